@@ -1,0 +1,59 @@
+"""Plain WebDataset tar shards, with every guarantee of a map-style DataLoader.
+
+Names load on first use, so that importing the package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardpipe import speech
+    from shardpipe.convert.write import write
+    from shardpipe.dataset.dataset import Dataset
+    from shardpipe.dataset.mixture import Mixture, mix
+    from shardpipe.dataset.opening import open
+    from shardpipe.dataset.sample import context
+    from shardpipe.errors import ShardpipeError
+    from shardpipe.stream.collate import Collate
+    from shardpipe.stream.loader import Loader
+    from shardpipe.stream.stream import Stream
+
+__version__ = "0.1.0"
+__all__ = [
+    "Collate",
+    "Dataset",
+    "Loader",
+    "Mixture",
+    "ShardpipeError",
+    "Stream",
+    "context",
+    "mix",
+    "open",
+    "speech",
+    "write",
+]
+
+_HOMES = {
+    "Collate": "stream.collate",
+    "Dataset": "dataset.dataset",
+    "Loader": "stream.loader",
+    "Mixture": "dataset.mixture",
+    "ShardpipeError": "errors",
+    "Stream": "stream.stream",
+    "context": "dataset.sample",
+    "mix": "dataset.mixture",
+    "open": "dataset.opening",
+    "write": "convert.write",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'shardpipe' has no attribute {name!r}")
+    module = importlib.import_module(f"shardpipe.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,33 @@
+"""The exception types. Each takes one message, so that DataLoader can raise it again."""
+
+
+class ShardpipeError(Exception):
+    """Base of every error that data, storage or a saved state can cause."""
+
+
+class UsageError(ShardpipeError, ValueError):
+    """An argument is wrong, or does not fit the data."""
+
+
+class DataError(ShardpipeError):
+    """A source, manifest or index does not hold what it should."""
+
+
+class DamagedSampleError(DataError):
+    """A stored sample is cut, changed or undecodable. Only these count against `max_errors`."""
+
+
+class StorageError(ShardpipeError):
+    """A file or object cannot be read or written."""
+
+
+class StateError(ShardpipeError, ValueError):
+    """A saved state is malformed, or belongs to another stream."""
+
+
+class TransformError(ShardpipeError):
+    """A transform or collate function raised; the original exception is the cause."""
+
+
+class WorkerError(ShardpipeError):
+    """A worker process died or could not start."""

@@ -1,0 +1,1 @@
+"""The stored form of a dataset: manifest, index, tar layout and codecs."""

@@ -1,0 +1,71 @@
+"""Join the index rows of finished shards into index parts, and fingerprint their content."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from shardpipe.format import index
+from shardpipe.format.manifest import Part
+
+
+class Assembler:
+    """Writes tables to a scratch folder in parts, holding one part in memory at a time."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        # A hash per column, so that where shards and parts end makes no difference.
+        self._hashes: defaultdict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+
+    def write(self, name: str, tables: Iterable[pa.Table], schema: pa.Schema) -> list[Part]:
+        """Write the tables as `name-NNNNN.parquet`. No table is split between parts."""
+        parts: list[Part] = []
+        pending: list[pa.Table] = []
+        rows = 0
+        for table in tables:
+            pending.append(_conform(table, schema))
+            rows += table.num_rows
+            if rows >= index.PART_ROWS:
+                parts.append(self._write_part(name, len(parts), pending))
+                pending, rows = [], 0
+        return [*parts, self._write_part(name, len(parts), pending)] if rows else parts
+
+    def fingerprint(self, *description: Any) -> str:
+        """Hash the logical content: everything written but offsets, and the description."""
+        columns = {name: each.hexdigest() for name, each in self._hashes.items()}
+        return xxhash.xxh3_128_hexdigest(msgspec.json.encode([columns, description], order="sorted"))
+
+    def _write_part(self, name: str, number: int, tables: list[pa.Table]) -> Part:
+        table = pa.concat_tables(tables).combine_chunks()
+        for column in table.column_names:
+            if not column.startswith(index.member_column("", "offset")):
+                self._hash(f"{name}/{column}", table[column])
+        data = index.encode_table(table)
+        path = f"{name}-{number:05d}.parquet"
+        (self._scratch / path).write_bytes(data)
+        return Part(path, table.num_rows, len(data), xxhash.xxh3_64_hexdigest(data))
+
+    def _hash(self, name: str, column: pa.ChunkedArray) -> None:
+        if pa.types.is_string(column.type):
+            sizes, data = index.string_buffers(column)
+            self._hashes[f"{name}/sizes"].update(sizes.data)
+            self._hashes[name].update(data.data)
+        elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+            self._hashes[name].update(np.ascontiguousarray(index.to_numpy(column, missing=0)).data)
+
+
+def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    if table.schema == schema:
+        return table
+    columns = [
+        table[each.name].cast(each.type, safe=False)
+        if each.name in table.column_names
+        else pa.nulls(table.num_rows, each.type)
+        for each in schema
+    ]
+    return pa.table(columns, schema=schema)

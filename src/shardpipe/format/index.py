@@ -1,0 +1,90 @@
+"""The index: a Parquet table in parts, with a row per sample and three columns per member."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+from numpy.typing import NDArray
+
+from shardpipe.errors import DataError
+from shardpipe.format.manifest import Part
+from shardpipe.storage import Location
+
+PART_ROWS = 1 << 20
+MEMBER_COLUMNS = {"offset": pa.int64(), "size": pa.int64(), "xxh3": pa.uint64()}
+
+
+def member_column(member: str, what: str) -> str:
+    """Name the column with a member's `offset`, `size` or `xxh3`."""
+    return f"_{what}:{member}"
+
+
+def encode_table(table: pa.Table) -> bytes:
+    """Return a table as Parquet."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
+    return bytes(sink.getvalue())
+
+
+def decode_table(data: bytes, columns: Sequence[str] | None = None) -> pa.Table:
+    """Parse Parquet without threads, which a forked worker does not have."""
+    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+
+
+def to_numpy(column: pa.ChunkedArray, *, missing: int | float) -> NDArray[Any]:
+    """Return a column of numbers as an array."""
+    array = column.combine_chunks()
+    if array.null_count:
+        array = array.fill_null(missing)
+    # Arrow's own conversion imports pandas where it is installed, which takes half a second.
+    return np.from_dlpack(array) if len(array) else np.empty(0, np.int64)
+
+
+def string_buffers(column: pa.ChunkedArray) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """Return the byte length of each string, and all their bytes."""
+    array = column.combine_chunks()
+    width = np.int64 if pa.types.is_large_string(array.type) else np.int32
+    _, offsets, data = array.buffers()
+    edges = np.frombuffer(offsets, width)[array.offset :][: len(array) + 1].astype(np.int64)
+    return np.diff(edges), np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
+
+
+class StoredTable:
+    """A table whose parts are checked against the manifest each time they are read."""
+
+    def __init__(self, folder: Location, parts: Sequence[Part]) -> None:
+        self.rows = sum(part.rows for part in parts)
+        self._folder = folder
+        self._parts = parts
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        """The columns and their types."""
+        return pq.read_schema(pa.BufferReader(self._read(self._parts[0])))
+
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Yield these columns of each part."""
+        for part in self._parts:
+            try:
+                table = decode_table(self._read(part), columns).select(columns)
+            except (pa.ArrowException, KeyError, OSError) as error:
+                raise self._damaged(part, str(error)) from None
+            if table.num_rows != part.rows:
+                raise self._damaged(part, f"it has {table.num_rows:,} rows, not {part.rows:,}")
+            yield table
+
+    def _read(self, part: Part) -> bytes:
+        data = (self._folder / part.path).read()
+        if xxhash.xxh3_64_hexdigest(data) != part.xxh3:
+            raise self._damaged(part, "its checksum is not the manifest's")
+        return data
+
+    def _damaged(self, part: Part, cause: str) -> DataError:
+        return DataError(
+            f"{self._folder / part.path} is damaged, or was replaced after the dataset was opened: "
+            f"{cause}. Open the dataset again, or copy or convert it again."
+        )

@@ -1,0 +1,154 @@
+"""The manifest, `shardpipe.json`: what a dataset holds and where. Writing it is the commit."""
+
+import contextlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from shardpipe.errors import DataError
+from shardpipe.storage import Location
+
+MANIFEST_NAME = "shardpipe.json"
+FORMAT_VERSION = 1
+KNOWN_FEATURES = frozenset({"items"})
+MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Layout = Literal["stack", "pad", "list"]
+
+
+class Field(Struct, frozen=True, omit_defaults=True):
+    """How one field of a sample is stored, and how it is batched."""
+
+    member: str  # the extension of the tar member that holds it
+    codec: str
+    layout: Layout = "stack"
+    dtype: str | None = None  # as delivered
+    stored: str | None = None  # as in the member, where that differs
+    shape: tuple[int | None, ...] | None = None  # None marks an axis that varies
+    pad: int | float = 0
+    optional: bool = False  # read only when asked for
+
+
+class Length(Struct, frozen=True):
+    """The index column that `max_batch_length` refers to."""
+
+    column: str
+    unit: str
+
+
+class Shard(Struct, frozen=True, omit_defaults=True):
+    """One tar file."""
+
+    path: str
+    samples: Count
+    bytes: Count
+    xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+    total_length: float | None = None
+    max_length: float | None = None
+
+
+class Part(Struct, frozen=True):
+    """One Parquet file of a table."""
+
+    path: str
+    rows: Count
+    bytes: Count
+    xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+
+
+class Items(Struct, frozen=True):
+    """Makes the dataset a list of equally long segments of one array field."""
+
+    field: str
+    length: Annotated[int, Meta(gt=0)]
+    parts: list[Part]
+
+
+class Manifest(Struct, kw_only=True):
+    """The parsed manifest. Unknown keys are ignored."""
+
+    format_version: int = FORMAT_VERSION
+    requires: list[str] = []
+    kind: str
+    fingerprint: str
+    samples: Count
+    fields: dict[str, Field]
+    length: Length | None = None
+    info: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    items: Items | None = None
+    index: list[Part]
+    shards: list[Shard]
+
+    def encode(self) -> bytes:
+        """Return the file's bytes."""
+        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
+
+
+class _Preamble(Struct):
+    format_version: int
+    requires: list[str] = []
+
+
+def read_manifest(folder: Location) -> Manifest | None:
+    """Read and check a folder's manifest; None if it has none."""
+    file = folder / MANIFEST_NAME
+    status = file.stat()
+    if status is None:
+        return None
+    if status.size > MAX_MANIFEST_BYTES:
+        raise _invalid(file, f"it is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
+    try:
+        text = file.read().decode("utf-8-sig")
+        _check_version(file, msgspec.json.decode(text, type=_Preamble))
+        manifest = msgspec.json.decode(text, type=Manifest)
+    except (ValueError, RecursionError) as error:
+        raise _invalid(file, str(error)) from None
+
+    stored = sum(shard.samples for shard in manifest.shards)
+    indexed = sum(part.rows for part in manifest.index)
+    if not manifest.samples == stored == indexed > 0:
+        counts = f"{manifest.samples:,} samples, {stored:,} in shards and {indexed:,} in the index"
+        raise _invalid(file, f"it lists {counts}")
+    if manifest.items and manifest.items.field not in manifest.fields:
+        raise _invalid(file, f"its items refer to an unknown field, {manifest.items.field!r}")
+    for name in file_names(manifest):
+        if not is_inside(name):
+            raise _invalid(file, f"the path {name!r} leads outside the dataset's folder")
+    return manifest
+
+
+def readable_manifest(folder: Location) -> Manifest | None:
+    """Read a folder's manifest; None if it has none or a broken one."""
+    with contextlib.suppress(DataError):
+        return read_manifest(folder)
+    return None
+
+
+def file_names(manifest: Manifest) -> list[str]:
+    """List every file that a manifest refers to."""
+    parts = manifest.index + (manifest.items.parts if manifest.items else [])
+    return [part.path for part in parts] + [shard.path for shard in manifest.shards]
+
+
+def is_inside(relative: str) -> bool:
+    """Tell whether a path found in data stays within the folder that it is relative to."""
+    parts = relative.replace("\\", "/").split("/")
+    return bool(parts[0]) and ".." not in parts and "\0" not in relative and "://" not in relative
+
+
+def _check_version(file: Location, preamble: _Preamble) -> None:
+    unknown = sorted(set(preamble.requires) - KNOWN_FEATURES)
+    if preamble.format_version != FORMAT_VERSION:
+        raise DataError(
+            f"{file} has format version {preamble.format_version}, and this shardpipe reads "
+            f"version {FORMAT_VERSION}. Upgrade shardpipe."
+        )
+    if unknown:
+        raise DataError(f"{file} requires the features {unknown}. Upgrade shardpipe.")
+
+
+def _invalid(file: Location, cause: str) -> DataError:
+    return DataError(f"{file} is not a valid manifest: {cause}. Copy or convert the dataset again.")

@@ -1,0 +1,46 @@
+"""Arrays as `.npy` members with a header of fixed size, so that a reader need not parse it."""
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.format.manifest import Field
+
+HEADER_BYTES = 128
+_MAGIC = b"\x93NUMPY\x01\x00" + (HEADER_BYTES - 10).to_bytes(2, "little")
+
+
+def encode(array: NDArray[Any]) -> bytes:
+    """Store an array little-endian and in C order. A view stores only what it shows."""
+    array = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    text = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}}}"
+    header = (_MAGIC + text.encode()).ljust(HEADER_BYTES - 1) + b"\n"
+    if len(header) > HEADER_BYTES:
+        raise ValueError(f"an array of {array.ndim} dimensions has too many")
+    return header + array.tobytes()
+
+
+def stored_dtype(field: Field) -> np.dtype[Any]:
+    """Return the type of an array field's values in the shard."""
+    dtype = np.dtype(field.stored or field.dtype)
+    if dtype.kind not in "biufc":
+        raise ValueError(f"{dtype} is not a type of number")
+    return dtype.newbyteorder("<")
+
+
+def row_shape(field: Field) -> tuple[int, ...] | None:
+    """Return the shape after the first axis, if the field is an array that always has the same."""
+    if field.codec != "array" or not field.shape or not all(field.shape[1:]):
+        return None
+    return tuple(size for size in field.shape[1:] if size)
+
+
+def decode(data: bytes, field: Field) -> NDArray[Any]:
+    """Return a read-only array of the stored type."""
+    row = row_shape(field)
+    if row is None:
+        array: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
+        return array
+    return np.frombuffer(data, stored_dtype(field), offset=HEADER_BYTES).reshape(-1, *row)

@@ -1,0 +1,71 @@
+"""A sample as it goes into a shard, and the schema that many of them add up to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from shardpipe.format.manifest import Field
+
+#: Names that mean a sequence even where every sample happens to be equally long.
+SEQUENCES = ("input_ids", "features", "audio")
+
+
+@dataclass(slots=True)
+class Record:
+    """One encoded sample."""
+
+    key: str
+    members: Mapping[str, bytes]  # by extension
+    fields: Mapping[str, Field]  # share one object among records where you can: it is faster
+    columns: Mapping[str, Any] = field(default_factory=dict)  # for the index
+
+
+def merge_fields(known: Mapping[str, Field], new: Mapping[str, Field]) -> dict[str, Field]:
+    """Return fields that describe both, or raise ValueError with how `new` differs."""
+    if missing := [name for name in known if name not in new]:
+        raise ValueError(f"it lacks {_names(missing)}, which earlier samples have")
+    if extra := [name for name in new if name not in known]:
+        raise ValueError(f"it has {_names(extra)}, which earlier samples lack")
+    return {name: merge_field(name, known[name], new[name]) for name in known}
+
+
+def merge_field(name: str, known: Field, new: Field) -> Field:
+    """Return a field that describes both, or raise ValueError with how `new` differs."""
+    if known == new:
+        return known
+    if known.codec == new.codec == "json":
+        return _merge_json(known, new)
+    if _type(known) != _type(new):
+        raise ValueError(f"its field {name!r} is {_type(new)}, but earlier it is {_type(known)}")
+    return _merge_shapes(known, new)
+
+
+def _merge_json(known: Field, new: Field) -> Field:
+    """Widen the type. The stored text is the same whichever wins."""
+    types = {each.dtype for each in (known, new) if each.shape != (0,)}  # [] fits any type
+    dtype = "float64" if types == {"int64", "float64"} else types.pop() if len(types) == 1 else None
+    if dtype is None or len(known.shape or ()) != len(new.shape or ()):
+        return Field(known.member, "json", layout="list")
+    return replace(_merge_shapes(known, new), dtype=dtype)
+
+
+def _merge_shapes(known: Field, new: Field) -> Field:
+    if known.shape is None or new.shape is None or len(known.shape) != len(new.shape):
+        return replace(known, shape=None, layout="list")
+    shape = tuple(a if a == b else None for a, b in zip(known.shape, new.shape, strict=True))
+    layouts = {known.layout, new.layout}
+    if None in shape[1:] or "list" in layouts:
+        return replace(known, shape=shape, layout="list")
+    return replace(known, shape=shape, layout="pad" if None in shape else known.layout)
+
+
+def _type(field: Field) -> str:
+    if field.codec == "array":
+        return f"an array of {field.dtype}" + (f" in {field.stored}" if field.stored else "")
+    return {"json": "a JSON value", "text": "a string"}.get(field.codec, field.codec)
+
+
+def _names(names: list[str]) -> str:
+    return f"the field{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"

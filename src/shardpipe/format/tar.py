@@ -1,0 +1,79 @@
+"""Write samples as a plain ustar archive whose bytes depend on the samples alone."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import xxhash
+
+BLOCK = 512
+MAX_MEMBER_BYTES = (2 << 30) - 4096  # the most that one read returns on Linux
+MAX_EXTENSION = 36
+
+_MAX_STEM = 52  # with a repeat count and an extension, this fits ustar's 100 bytes
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
+_OWNER = b"0000644\0" + b"0000000\0" * 2
+_TIME = b"00000000000\0"
+_TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")
+_FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _TAIL)
+
+
+class Placed(NamedTuple):
+    """Where a member's payload is in its shard."""
+
+    offset: int
+    size: int
+    xxh3: int
+
+
+def packed_size(*payload_sizes: int) -> int:
+    """Return the bytes that members of these sizes take in a shard."""
+    return sum(BLOCK + size + -size % BLOCK for size in payload_sizes)
+
+
+def safe_name(text: str, limit: int = _MAX_STEM) -> str:
+    """Return the text if it is harmless in a file name, else a harmless form with its hash."""
+    if 0 < len(text) <= limit and not _UNSAFE.search(text) and not text.startswith(("-", "__")):
+        return text
+    readable = _UNSAFE.sub("_", text)[9 - limit :].lstrip("_-")
+    return f"{readable}_{xxhash.xxh32_hexdigest(text.encode())}"
+
+
+class TarWriter:
+    """Appends samples to one shard, and keeps its size and hash."""
+
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self.size = 0
+        self._write = write
+        self._hash = xxhash.xxh3_64()
+        self._stems: set[str] = set()
+
+    def add(self, key: str, members: Mapping[str, bytes]) -> dict[str, Placed]:
+        """Write one sample's members next to each other."""
+        stem = safe_name(key)
+        if stem in self._stems:  # WebDataset readers would merge or refuse equal names
+            stem = f"{stem}~{len(self._stems)}"
+        self._stems.add(stem)
+        placed = {}
+        for extension, payload in members.items():
+            self._append(_header(f"{stem}.{extension}".encode(), len(payload)))
+            placed[extension] = Placed(self.size, len(payload), xxhash.xxh3_64_intdigest(payload))
+            self._append(payload)
+            self._append(bytes(-len(payload) % BLOCK))
+        return placed
+
+    def finish(self) -> str:
+        """End the archive, and return its hash."""
+        self._append(bytes(2 * BLOCK))
+        return self._hash.hexdigest()
+
+    def _append(self, data: bytes) -> None:
+        self._write(data)
+        self._hash.update(data)
+        self.size += len(data)
+
+
+def _header(name: bytes, size: int) -> bytes:
+    size_field = b"%011o\0" % size
+    checksum = b"%06o\0 " % (_FIXED_SUM + sum(name) + sum(size_field))
+    return b"".join((name.ljust(100, b"\0"), _OWNER, size_field, _TIME, checksum, _TAIL))

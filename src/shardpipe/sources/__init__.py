@@ -1,0 +1,1 @@
+"""One module per input format, each of which makes a `Source`."""

@@ -1,0 +1,77 @@
+"""The protocol between an input format and the converter.
+
+A source lists *pieces* cheaply and in order. The converter groups them into shards by size, and
+a worker, perhaps on another machine, turns each piece into records.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import pyarrow as pa
+
+from shardpipe.errors import DataError
+from shardpipe.format.manifest import Length
+from shardpipe.format.record import Record
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Piece(NamedTuple):
+    """The least work that a worker takes: usually one sample, or a run of small ones."""
+
+    size: int  # about the bytes that it will take in a shard; see `format.tar.packed_size`
+    stamp: str  # changes whenever its records would; equal on every machine and run
+    payload: Any  # picklable, for `Source.read`
+
+
+class Note(NamedTuple):
+    """Something to count for the closing summary, such as "boxes without area"."""
+
+    what: str
+    times: int = 1
+
+
+class ItemTable(NamedTuple):
+    """Segments of an array field that take the place of whole samples."""
+
+    field: str
+    length: int
+    tables: Callable[[], Iterable[pa.Table]]  # columns `row` and `start`
+
+
+@dataclass(kw_only=True)
+class Source:
+    """One dataset to be written.
+
+    A `DataError` that `pieces` or `read` yields, or that `read` raises, is one bad sample, which
+    `--max-errors` may skip. One that `pieces` raises ends the conversion.
+    """
+
+    name: str  # for messages
+    kind: str  # speech, features, detection, tokens, ...
+    pieces: Iterable[Piece | DataError]
+    read: Callable[[Any], Iterable[Record | Note | DataError]]  # picklable and small
+    options: dict[str, Any] = field(default_factory=dict)  # all that shapes the records; no paths
+    info: dict[str, Any] = field(default_factory=dict)  # becomes `Dataset.info`
+    length: Length | None = None  # inferred from the records if not given
+    items: ItemTable | None = None
+    total_bytes: int | None = None  # for the progress bar; summed here if `pieces` is a list
+    notes: Counter[str] = field(default_factory=Counter)
+
+
+class Workers(Protocol):
+    """The conversion's workers, for a source that must survey its input before listing it."""
+
+    def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
+        """Yield results in order, with few tasks in flight. Make each worth 50 ms or more."""
+
+
+def is_litter(path: str) -> bool:
+    """Tell whether a relative path is what a file manager or archiver left, and no data."""
+    return any(
+        part.startswith("._") or part in (".DS_Store", "__MACOSX", "Thumbs.db")
+        for part in path.split("/")
+    )

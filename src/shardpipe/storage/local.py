@@ -1,0 +1,150 @@
+"""Files on this machine, or on a file system mounted here."""
+
+import contextlib
+import os
+import secrets
+import stat
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
+
+TEMPORARY_SUFFIX = ".tmp"
+_OPEN_FILES = 256
+
+
+@dataclass(frozen=True)
+class LocalLocation(Location):
+    """An absolute path."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.path.parent)
+
+    def __truediv__(self, relative: str) -> Self:
+        return type(self)(self.path / relative)
+
+    def stat(self) -> Stat | None:
+        with self._doing("read"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            status = self.path.stat()
+            return None if stat.S_ISDIR(status.st_mode) else _summary(status)
+        return None
+
+    def files(self, *, recursive: bool = False) -> dict[str, Stat]:
+        with self._doing("list"):
+            return dict(sorted(_walk(str(self.path), "", recursive, frozenset())))
+
+    def read(self) -> bytes:
+        with self._doing("read"), open(self.path, "rb", buffering=0) as file:
+            return file.read()
+
+    def open(self) -> BinaryIO:
+        with self._doing("read"):
+            return self.path.open("rb")
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        staged = self.path.with_name(f".{self.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+        with self._doing("write"):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with staged.open("wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())  # else a power cut may keep the name but not the bytes
+                staged.replace(self.path)
+            finally:
+                staged.unlink(missing_ok=True)
+
+    def move(self, target: Self) -> None:
+        with self._doing("move"):
+            self.path.replace(target.path)
+
+    def delete(self) -> None:
+        with self._doing("delete"):
+            if self.path.is_dir():
+                with contextlib.suppress(OSError):  # not empty
+                    self.path.rmdir()
+            else:
+                self.path.unlink(missing_ok=True)
+
+    def reader(self, names: Sequence[str], sizes: Sequence[int], ids: Sequence[str]) -> RangeReader:
+        return LocalReader([str(self.path / name) for name in names])
+
+    @contextlib.contextmanager
+    def _doing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise os_failure(action, self, error) from None
+
+
+def _summary(status: os.stat_result) -> Stat:
+    return Stat(status.st_size, str(status.st_mtime_ns))
+
+
+def _walk(
+    folder: str, prefix: str, recursive: bool, above: frozenset[tuple[int, int]]
+) -> Iterator[tuple[str, Stat]]:
+    """Yield files, following links (corpora are often put together from them) but not loops."""
+    try:
+        status, entries = os.stat(folder), list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    identity = status.st_dev, status.st_ino
+    if identity in above:
+        return
+    for entry in entries:
+        if not entry.is_dir():
+            with contextlib.suppress(FileNotFoundError):  # a dangling link, or just deleted
+                yield prefix + entry.name, _summary(entry.stat())
+        elif recursive:
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", True, above | {identity})
+
+
+class Descriptors(dict[str, int]):
+    """Read-only descriptors by path, opened on first use and closed with their owner."""
+
+    def __missing__(self, path: str) -> int:
+        self[path] = os.open(path, os.O_RDONLY)
+        return self[path]
+
+    def trim(self, keep: int = 0) -> None:
+        """Close the oldest, until `keep` are left."""
+        while len(self) > keep:
+            os.close(self.pop(next(iter(self))))
+
+
+class LocalReader(RangeReader):
+    """Reads shards in place."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+        self._open = Descriptors()
+        weakref.finalize(self, self._open.trim)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalReader, (self._paths,)
+
+    def describe(self, file: int) -> str:
+        return self._paths[file]
+
+    def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
+        self._open.trim(_OPEN_FILES)
+        paths = map(self._paths.__getitem__, ranges.files.tolist())
+        try:
+            return list(map(self._open.__getitem__, paths)), ranges.offsets.tolist()
+        except OSError as error:
+            raise os_failure("read", error.filename, error) from None

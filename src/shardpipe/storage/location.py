@@ -1,0 +1,150 @@
+"""The few operations that every kind of storage provides. All failures are `StorageError`."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.errors import StorageError
+
+# Ranges resolved at once, which bounds the descriptors that one read needs.
+_RANGES_AT_ONCE = 128
+
+
+class Stat(NamedTuple):
+    """A file's size, and a token that changes when the file does."""
+
+    size: int
+    version: str
+
+
+class Ranges(NamedTuple):
+    """Byte ranges in the files of a `RangeReader`, which are given by their number."""
+
+    files: NDArray[np.integer]
+    offsets: NDArray[np.integer]
+    sizes: NDArray[np.integer]
+
+
+class RangeReader(ABC):
+    """Reads many byte ranges from a fixed list of files. It survives fork and pickling.
+
+    Reads are `pread` calls, not mappings: a mapped file that is cut short kills the process.
+    """
+
+    #: How many bytes `prefetch` wants to hear of in one call; 0 when it has no use for any.
+    prefetch_bytes = 0
+
+    @abstractmethod
+    def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
+        """Return a descriptor and an offset for each range, valid until the next call."""
+
+    @abstractmethod
+    def describe(self, file: int) -> str:
+        """Name one of the files for a message."""
+
+    def prefetch(self, ranges: Ranges) -> None:  # noqa: B027
+        """Announce ranges that will be read soon, in the order of need."""
+
+    def read(self, ranges: Ranges) -> list[bytes]:
+        """Read the ranges. One that passes the end of its file comes back short."""
+        data: list[bytes] = []
+        for part, (fds, offsets) in self._parts(ranges):
+            try:
+                data.extend(map(os.pread, fds, part.sizes.tolist(), offsets))
+            except OSError as error:
+                raise self._failure(int(ranges.files[len(data)]), error) from None
+        return data
+
+    def read_into(self, ranges: Ranges, targets: Sequence[NDArray[np.generic]]) -> list[int]:
+        """Fill each target from its range, and return the byte counts that were read."""
+        counts: list[int] = []
+        for _, (fds, offsets) in self._parts(ranges):
+            try:
+                buffers = ((target.data,) for target in targets[len(counts) :])
+                counts.extend(map(os.preadv, fds, buffers, offsets))
+            except OSError as error:
+                raise self._failure(int(ranges.files[len(counts)]), error) from None
+        return counts
+
+    def _parts(self, ranges: Ranges) -> Iterator[tuple[Ranges, tuple[list[int], list[int]]]]:
+        for start in range(0, len(ranges.files), _RANGES_AT_ONCE):
+            part = Ranges(*(column[start : start + _RANGES_AT_ONCE] for column in ranges))
+            yield part, self._resolve(part)
+
+    def _failure(self, file: int, error: OSError) -> StorageError:
+        return os_failure("read", self.describe(file), error)
+
+
+class Location(ABC):
+    """A file or folder that may not exist yet. `str()` names it without credentials."""
+
+    #: The path on this machine, if it has one.
+    path: Path | None = None
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The last part of the path."""
+
+    @property
+    @abstractmethod
+    def parent(self) -> Self:
+        """The folder that holds this."""
+
+    @abstractmethod
+    def __truediv__(self, relative: str) -> Self: ...
+
+    @abstractmethod
+    def stat(self) -> Stat | None:
+        """Describe the file; None for a folder or for nothing."""
+
+    @abstractmethod
+    def files(self, *, recursive: bool = False) -> dict[str, Stat]:
+        """List a folder's files by relative name, sorted; empty if there is no such folder."""
+
+    @abstractmethod
+    def read(self) -> bytes:
+        """Read the whole file."""
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """Open the file for buffered reading and seeking."""
+
+    @abstractmethod
+    def create(self) -> AbstractContextManager[BinaryIO]:
+        """Write a file that appears whole when the block ends without error, or not at all."""
+
+    @abstractmethod
+    def move(self, target: Self) -> None:
+        """Rename the file, replacing the target."""
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Remove the file or empty folder, if it exists."""
+
+    @abstractmethod
+    def reader(self, names: Sequence[str], sizes: Sequence[int], ids: Sequence[str]) -> RangeReader:
+        """Read ranges of these files in this folder. `ids` are hashes of their contents."""
+
+    def write(self, data: bytes) -> None:
+        """Write the whole file, as `create` does."""
+        with self.create() as file:
+            file.write(data)
+
+
+def os_failure(action: str, name: object, error: OSError) -> StorageError:
+    """Word an operating system's error, with the remedy that fits it."""
+    remedies = {
+        "No space left on device": "Free some space or choose another folder, then run again.",
+        "Disk quota exceeded": "Free some space or choose another folder, then run again.",
+        "Permission denied": "Check the permissions.",
+        "Too many open files": "Raise the limit with `ulimit -n`.",
+    }
+    cause = error.strerror or str(error)
+    return StorageError(f"Cannot {action} {name}: {cause}. {remedies.get(cause, 'Check the path.')}")

@@ -1,0 +1,46 @@
+"""Fixtures and settings for the whole suite."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_UPDATE_CHECK="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real sample files, which is not part of the project."""
+    folder = Path(os.environ.get("SHARDPIPE_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("no real sample files; set SHARDPIPE_TEST_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Run the command line in a process of its own, and check its exit status."""
+
+    def run(*arguments, status=0, **options):
+        command = [sys.executable, "-m", "shardpipe", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run
