@@ -1,0 +1,69 @@
+"""What all commands share: the look of help, progress and amounts."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+import typer
+
+
+def new_app(help: str | None = None) -> typer.Typer:
+    """Make a group of commands with plain help and plain errors."""
+    return typer.Typer(
+        help=help,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+def say(text: str) -> None:
+    """Tell the user something that is not the command's result."""
+    print(text, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress(
+    label: str, total_bytes: int | None, *, quiet: bool = False
+) -> Iterator[Callable[[int], object]]:
+    """Show a bar if stderr is a terminal, and yield a function that advances it by some bytes."""
+    if quiet or not sys.stderr.isatty():
+        yield int
+        return
+    from rich import console
+    from rich import progress as bars
+
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.DownloadColumn(),
+        bars.TransferSpeedColumn(),
+        bars.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task(label, total=total_bytes)
+        yield lambda count: bar.advance(task, count)
+
+
+def plural(count: int, noun: str) -> str:
+    """Word a count: "1 shard", "2,048 shards"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def byte_amount(count: float) -> str:
+    """Word a size in decimal units."""
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):  # noqa: B007
+        if count < 999.95 or unit == "TB":
+            break
+        count /= 1000
+    return f"{count:.{int(unit != 'bytes')}f} {unit}"
+
+
+def length_amount(total: float, unit: str) -> str:
+    """Word a dataset's total length."""
+    if unit != "seconds":
+        return f"{total:,.0f} {unit}"
+    return f"{total / 3600:,.1f} hours" if total >= 3600 else f"{total / 60:.1f} minutes"

@@ -1,0 +1,16 @@
+"""`shardpipe convert`, with one module per input format."""
+
+from shardpipe.cli.common import new_app
+from shardpipe.cli.convert import librispeech
+from shardpipe.cli.convert.job import converter
+
+app = new_app(
+    """Pack a corpus into tar shards with an index.
+
+    \b
+    Example:
+      shardpipe convert librispeech LibriSpeech/ shards/ --subsets dev-clean
+    """
+)
+for command in (librispeech.librispeech,):
+    app.command()(converter(command))

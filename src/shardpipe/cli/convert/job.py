@@ -1,0 +1,110 @@
+"""The options, progress and closing summary that every `convert` command has."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardpipe.cli.common import byte_amount, length_amount, plural, progress, say
+
+if TYPE_CHECKING:
+    from shardpipe.convert.conversion import Summary
+    from shardpipe.sources.source import Source
+    from shardpipe.storage import Location
+
+Out = Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")]
+
+
+class Job:
+    """One run of a `convert` command. Its arguments are the shared options."""
+
+    def __init__(
+        self,
+        shard_size: Annotated[
+            str, typer.Option(metavar="SIZE", help="About how large each shard is.")
+        ] = "256MB",
+        workers: Annotated[
+            int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
+        ] = None,
+        max_errors: Annotated[
+            int, typer.Option(min=0, metavar="N", help="Skip and list up to N bad samples.")
+        ] = 0,
+        overwrite: Annotated[
+            bool, typer.Option("--overwrite", help="Replace a dataset that OUT already holds.")
+        ] = False,
+        quiet: Annotated[
+            bool, typer.Option("--quiet", help="Print only errors and skipped samples.")
+        ] = False,
+    ) -> None:
+        from shardpipe.convert.conversion import Settings
+        from shardpipe.convert.engines import LocalWorkers
+        from shardpipe.storage.sizes import parse_size
+
+        self.quiet = quiet
+        self.workers = LocalWorkers(workers)
+        self.settings = Settings(
+            parse_size(shard_size, "--shard-size"), self.workers, max_errors, overwrite
+        )
+        self._started = time.monotonic()
+
+    def run(self, source: "Source", out: "Location") -> None:
+        """Convert one source, and say how it went."""
+        from shardpipe.convert.conversion import convert
+        from shardpipe.sources.source import Piece
+
+        total = source.total_bytes
+        if isinstance(source.pieces, list):
+            total = sum(piece.size for piece in source.pieces if isinstance(piece, Piece))
+        with progress(out.name, total, quiet=self.quiet) as advance:
+            summary = convert(source, out, self.settings, advance)
+        for message in summary.skipped:
+            say(f"Skipped: {message}")
+        if not self.quiet:
+            say(_report(summary, out, time.monotonic() - self._started))
+        self._started = time.monotonic()
+
+
+def converter(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a function whose first argument is a `Job` into a command with the shared options."""
+    shared = inspect.signature(Job).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        command(Job(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def _report(summary: "Summary", out: "Location", seconds: float) -> str:
+    manifest = summary.manifest
+    if manifest is None:
+        lines = [
+            f"{out}: this part is done. Other parts still have to write "
+            f"{plural(summary.missing_shards, 'shard')}, from the same source and options."
+        ]
+    else:
+        facts = [plural(manifest.samples, "sample")]
+        if manifest.items:
+            facts.append(plural(sum(part.rows for part in manifest.items.parts), "segment"))
+        if manifest.length:
+            total = sum(shard.total_length or 0 for shard in manifest.shards)
+            facts.append(length_amount(total, manifest.length.unit))
+        size = byte_amount(sum(shard.bytes for shard in manifest.shards))
+        facts.append(f"{size} in {plural(len(manifest.shards), 'shard')}")
+        outcome = "already there" if summary.unchanged else f"written in {seconds:.1f} s"
+        lines = [f"{out}: {', '.join(facts)}, {outcome}"]
+    counts = {
+        "shards kept from an earlier run": summary.kept_shards,
+        "shards written again because the source or options changed": summary.redone_shards,
+        "bad samples skipped": len(summary.skipped),
+        **summary.notes,
+    }
+    lines += [f"  {what}: {count:,}" for what, count in counts.items() if count]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Any source to shards: boundaries, writing, commit and engines."""

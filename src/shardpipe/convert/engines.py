@@ -1,0 +1,53 @@
+"""Run conversion tasks in order, with few in flight, on this machine's cores."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import TypeVar
+
+from shardpipe import system
+from shardpipe.errors import WorkerError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class LocalWorkers:
+    """Processes on this machine. One worker, or one task, needs no other process."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self._count = system.usable_cores() if count is None else count
+
+    def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
+        """Yield `function(task)` for each task, in order."""
+        tasks = iter(tasks)
+        first = list(itertools.islice(tasks, self._count if self._count > 1 else 0))
+        count = len(first)
+        tasks = itertools.chain(_drain(first), tasks)
+        if count <= 1:
+            yield from map(function, tasks)
+            return
+        pool = ProcessPoolExecutor(count, system.process_context(), system.become_worker)
+        running: deque[Future[R]] = deque()
+        try:
+            for task in tasks:
+                running.append(pool.submit(function, task))
+                if len(running) > count:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        except BrokenProcessPool:
+            raise WorkerError(
+                "A conversion worker was killed, most likely for lack of memory. Run again with "
+                "fewer --workers or a smaller --shard-size."
+            ) from None
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _drain(items: list[T]) -> Iterator[T]:
+    """Yield the items without keeping them: a task may hold a whole shard's data."""
+    while items:
+        yield items.pop(0)
