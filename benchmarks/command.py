@@ -1,0 +1,83 @@
+"""What the benchmark commands share: options, the order of rounds, and output."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import tempfile
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+
+BASELINE = "webdataset"
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser with the options that every benchmark takes."""
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument(
+        "--workloads", nargs="+", choices=workloads.names(), default=workloads.names()
+    )
+    made.add_argument(
+        "--source",
+        type=_source,
+        action="append",
+        default=[],
+        metavar="WORKLOAD=DIR",
+        help="the real files to make a corpus from (default: those in ../shared/data)",
+    )
+    made.add_argument(
+        "--scratch",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "shardpipe-benchmarks"),
+        help="where corpora are kept between runs (default: %(default)s)",
+    )
+    made.add_argument("--rebuild", action="store_true", help="remake what the scratch folder keeps")
+    made.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    return made
+
+
+def positive(text: str) -> int:
+    """Parse a count of at least one."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def interleaved(names: Sequence[str], rounds: int) -> Iterator[str]:
+    """Yield each name once a round, each round starting one further on, so that drift hits all."""
+    for number in range(rounds):
+        for place in range(len(names)):
+            yield names[(number + place) % len(names)]
+
+
+def print_table(title: str, rows: list[dict[str, str]]) -> None:
+    """Print a Markdown table whose columns are the keys of the rows."""
+    print(f"\n{title}\n")
+    rule = ["---", *["---:"] * (len(rows[0]) - 1)]
+    for cells in [list(rows[0]), rule, *(row.values() for row in rows)]:
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+def save(options: argparse.Namespace, results: dict[str, Any]) -> None:
+    """Write the results, with what they were measured on, if `--json` asks for them."""
+    if options.json:
+        libraries = ("shardpipe", "webdataset", "torch", "torchaudio", "numpy")
+        report = {
+            "cores": workloads.CORES,
+            "platform": platform.platform(),
+            "versions": {"python": platform.python_version()} | {n: version(n) for n in libraries},
+            "results": results,
+        }
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def _source(text: str) -> tuple[str, Path]:
+    workload, _, folder = text.partition("=")
+    if workload not in workloads.names() or not folder:
+        raise argparse.ArgumentTypeError(f"expected WORKLOAD=DIR, with one of {workloads.names()}")
+    return workload, Path(folder).expanduser()
