@@ -44,3 +44,19 @@ def cli():
         return done
 
     return run
+
+
+@pytest.fixture
+def run_cli(monkeypatch, capsys):
+    """Run the command line in this process, check its exit status, and return its stderr."""
+    from shardpipe.cli import main
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["shardpipe", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        messages = capsys.readouterr().err
+        assert ending.value.code == status, messages
+        return messages
+
+    return run

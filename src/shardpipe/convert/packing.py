@@ -90,7 +90,7 @@ def skip(error: DataError, skipped: list[str], max_errors: int) -> None:
     elif max_errors:
         raise DataError(f"{error} That is one more bad sample than --max-errors {max_errors}.")
     else:
-        raise error
+        raise DataError(f"{error} To skip bad samples, pass --max-errors N.")
 
 
 def mismatch(source: str, key: str, cause: Exception) -> DataError:

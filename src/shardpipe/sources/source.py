@@ -6,6 +6,7 @@ a worker, perhaps on another machine, turns each piece into records.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -17,6 +18,9 @@ from shardpipe.format.record import Record
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+#: Shows a bar with this label and total, and yields a function that advances it by some bytes.
+Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], object]]]
 
 
 class Piece(NamedTuple):

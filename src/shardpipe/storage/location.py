@@ -143,6 +143,7 @@ def os_failure(action: str, name: object, error: OSError) -> StorageError:
     remedies = {
         "No space left on device": "Free some space or choose another folder, then run again.",
         "Disk quota exceeded": "Free some space or choose another folder, then run again.",
+        "File too large": "Raise the limit with `ulimit -f` or choose another folder.",
         "Permission denied": "Check the permissions.",
         "Too many open files": "Raise the limit with `ulimit -n`.",
     }

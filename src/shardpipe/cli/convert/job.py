@@ -44,6 +44,7 @@ class Job:
         from shardpipe.storage.sizes import parse_size
 
         self.quiet = quiet
+        self.written: list[Location] = []
         self.workers = LocalWorkers(workers)
         self.settings = Settings(
             parse_size(shard_size, "--shard-size"), self.workers, max_errors, overwrite
@@ -60,6 +61,7 @@ class Job:
             total = sum(piece.size for piece in source.pieces if isinstance(piece, Piece))
         with progress(out.name, total, quiet=self.quiet) as advance:
             summary = convert(source, out, self.settings, advance)
+        self.written.append(out)
         for message in summary.skipped:
             say(f"Skipped: {message}")
         if not self.quiet:

@@ -1,0 +1,1 @@
+"""What `shardpipe demo` runs: a made-up corpus, and a training script to copy from."""

@@ -1,0 +1,147 @@
+"""Download LibriSpeech's official archives, resuming where a transfer stopped."""
+
+import hashlib
+import http.client
+import itertools
+import re
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from http import HTTPStatus
+from pathlib import Path
+
+from shardpipe.errors import DataError, StorageError, UsageError
+from shardpipe.sources.source import Progress
+from shardpipe.storage import Location
+from shardpipe.storage.location import os_failure
+
+DEFAULT_MIRROR = "https://www.openslr.org/resources/12"
+MD5 = {
+    "dev-clean": "42e2234ba48799c1f50f24a7926300a1",
+    "dev-other": "c8d0bcc9cca99d4f8b62fcc847357931",
+    "test-clean": "32fa31d27d2e1cad72775fee3f4849a9",
+    "test-other": "fb5a50374b501bb3bac4815ee91d3135",
+    "train-clean-100": "2a93770f6d5c6c964bc36631d331a522",
+    "train-clean-360": "c0e676e450a7ff2f54aeade5171606fa",
+    "train-other-500": "d1a0fd59409feb2c614ce4d30c387708",
+}
+
+_CHUNK = 1 << 20
+_TIMEOUT_SECONDS = 60
+_PAUSES = (0.5, 1, 2, 4, 8)  # between attempts that bring nothing new
+_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+
+
+def download(
+    subsets: Sequence[str], folder: Location, mirror: str, progress: Progress
+) -> list[Location]:
+    """Make sure that the folder holds each subset's archive with the official MD5."""
+    unknown = [name for name in subsets if name not in MD5]
+    if unknown or not subsets:
+        cause = f"cannot fetch {unknown[0]!r}" if unknown else "needs --subsets"
+        raise UsageError(f"--download {cause}. Choose from {', '.join(MD5)}.")
+    if not re.fullmatch(r"(?i)https?://[\w.:\[\]-]+(/[^\s?#]*)?", mirror) or not mirror.isascii():
+        raise UsageError(
+            "--mirror must be the http or https URL of a folder, without a password or query, "
+            f"such as {DEFAULT_MIRROR}."
+        )
+    if folder.path is None or folder.stat() is not None:
+        raise UsageError(f"{folder} is no local folder. With --download, give one as SRC.")
+    for subset in subsets:
+        file = folder.path / f"{subset}.tar.gz"
+        try:
+            _provide(file, f"{mirror.rstrip('/')}/{file.name}", MD5[subset], progress)
+        except OSError as error:
+            raise os_failure("download to", file, error) from None
+    return [folder / f"{subset}.tar.gz" for subset in subsets]
+
+
+def _provide(file: Path, url: str, md5: str, progress: Progress) -> None:
+    if file.exists():
+        if (found := _md5(file, progress)) != md5:
+            raise DataError(
+                f"{file} has the MD5 {found}, and the official archive has {md5}. Remove the file "
+                "to download it again, or leave out --download to convert it as it is."
+            )
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    part = file.with_name(f"{file.name}.part")
+    # What an earlier run left may be the damaged piece, so that case gets a second try.
+    for _ in range(1 + part.exists()):
+        _fetch(url, part, progress)
+        if (found := _md5(part, progress)) == md5:
+            part.replace(file)
+            return
+        part.unlink()
+    raise DataError(
+        f"{url} has the MD5 {found}, and the official archive has {md5}. Run again, or choose "
+        "another --mirror."
+    )
+
+
+class _Interrupted(Exception):
+    """The transfer failed in a way that may pass."""
+
+
+def _fetch(url: str, part: Path, progress: Progress) -> None:
+    pauses, most = iter(_PAUSES), _size(part)
+    while True:
+        try:
+            return _fetch_rest(url, part, progress)
+        except _Interrupted as error:
+            if _size(part) > most:
+                pauses, most = itertools.chain([0], _PAUSES), _size(part)
+            if (pause := next(pauses, None)) is None:
+                raise StorageError(
+                    f"Cannot download {url}: {error}. Run again to resume, or choose another "
+                    "--mirror."
+                ) from None
+            time.sleep(pause)
+
+
+def _fetch_rest(url: str, part: Path, progress: Progress) -> None:
+    start = _size(part)
+    request = urllib.request.Request(url, headers={"Range": f"bytes={start}-"} if start else {})
+    try:
+        response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
+    except urllib.error.HTTPError as error:
+        error.close()
+        if start and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # nothing is left to fetch
+        if error.code in _WORTH_RETRYING:
+            raise _Interrupted(error) from None
+        raise StorageError(f"Cannot download {url}: {error}. Choose another --mirror.") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise _Interrupted(getattr(error, "reason", error)) from None
+
+    with response:
+        if response.status != HTTPStatus.PARTIAL_CONTENT:
+            start = 0  # the server ignores Range
+        total = None if response.length is None else start + response.length
+        with part.open("ab" if start else "wb") as file, progress(part.stem, total) as advance:
+            advance(start)
+            while chunk := _receive(response):
+                advance(file.write(chunk))
+    if total is not None and _size(part) < total:
+        raise _Interrupted(f"the connection closed after {_size(part):,} of {total:,} bytes")
+
+
+def _receive(response: http.client.HTTPResponse) -> bytes:
+    try:
+        return response.read1(_CHUNK)
+    except (OSError, http.client.HTTPException) as error:
+        raise _Interrupted(error) from None
+
+
+def _size(file: Path) -> int:
+    return file.stat().st_size if file.exists() else 0
+
+
+def _md5(file: Path, progress: Progress) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with file.open("rb") as content, progress(f"Checking {file.name}", _size(file)) as advance:
+        while chunk := content.read(_CHUNK):
+            digest.update(chunk)
+            advance(len(chunk))
+    return digest.hexdigest()
