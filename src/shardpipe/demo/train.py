@@ -3,7 +3,7 @@
     python -m shardpipe.demo.train shards/train-clean-100 --checkpoint run.pt
     torchrun --nproc-per-node 2 -m shardpipe.demo.train shards/train-clean-100
 
-Run again after a kill, it continues from its checkpoint and, on the CPU, reaches the same weights.
+Run again after a kill, it continues from its checkpoint and, on the CPU, reaches the same wsixs.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from shardpipe.demo.corpus import ALPHABET
 from shardpipe.speech import LogMel
 
 BLANK = len(ALPHABET)
-EPOCHS = 8
+EPOCHS = 5
 MELS = 80
 
 
@@ -80,7 +80,8 @@ def train(
     for epoch in range(loader.epoch, epochs):
         losses = []
         for step, batch in enumerate(loader, 1):
-            loss = ctc_loss(*network(batch["features"], batch["features_lengths"]), batch["text"])
+            scores, lengths = network(batch["features"], batch["features_lengths"])
+            loss = ctc_loss(scores, lengths, batch["text"])
             optimizer.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
