@@ -96,7 +96,7 @@ def train(
     if is_first and batch is not None:
         scores, lengths = model(batch["features"], batch["features_lengths"])
         print(f"said:  {batch['text'][0]}\nheard: {decode(scores[: lengths[0], 0])}")
-        print(loader.stats())
+        print(f"Training waited for the loader {loader.stats()['wait_share']:.0%} of the time.")
     loader.close()
     if distributed:
         dist.destroy_process_group()
