@@ -12,11 +12,16 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_UPDATE_CHECK="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_DATASETS_OFFLINE="1",
     AWS_EC2_METADATA_DISABLED="true",
     RAY_USAGE_STATS_ENABLED="0",
 )
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -55,7 +55,7 @@ def plural(count: int, noun: str) -> str:
 
 def byte_amount(count: float) -> str:
     """Word a size in decimal units."""
-    for unit in ("bytes", "kB", "MB", "GB", "TB"):  # noqa: B007
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
         if count < 999.95 or unit == "TB":
             break
         count /= 1000

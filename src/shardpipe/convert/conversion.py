@@ -118,7 +118,9 @@ class _Conversion:
         part, parts = self._settings.part
         for number, pieces in enumerate(self._groups()):
             what = [shardpipe.__version__, source.kind, source.options, [p.stamp for p in pieces]]
-            receipt = output.receipt(number, xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(what)))
+            receipt = output.receipt(
+                number, xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(what))
+            )
             self._receipts.append(receipt)
             size = sum(piece.size for piece in pieces)
             if number % parts != part or (not self._comparing and self._keep(number, receipt)):

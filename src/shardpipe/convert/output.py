@@ -9,11 +9,16 @@ import re
 from pathlib import Path
 
 from shardpipe.errors import DataError, StorageError
-from shardpipe.format.manifest import MANIFEST_NAME, Manifest, file_names, readable_manifest
+from shardpipe.format.manifest import (
+    MANIFEST_NAME,
+    WORK_FOLDER,
+    Manifest,
+    file_names,
+    readable_manifest,
+)
 from shardpipe.storage import Location
 from shardpipe.storage.local import TEMPORARY_SUFFIX
 
-WORK_FOLDER = ".unfinished"
 _MARKER = "README"
 _MARKER_TEXT = b"An unfinished shardpipe conversion. Run the same command again to finish it.\n"
 _OWN_FILE = r"(shard-\d{6,}\.tar|(index|items)-\d{5,}\.parquet)"
@@ -72,7 +77,9 @@ class Output:
         for name in (*self.receipts_found(number), _staged(number)):
             if name in self._work_files:
                 (self._work / name).delete()
-        return self._work / _staged(number) if self.holds_dataset else self.folder / shard_name(number)
+        return (
+            self._work / _staged(number) if self.holds_dataset else self.folder / shard_name(number)
+        )
 
     def count_missing(self, receipts: list[Location]) -> int:
         """Count the shards that no part has finished yet."""

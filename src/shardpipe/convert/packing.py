@@ -95,7 +95,9 @@ def skip(error: DataError, skipped: list[str], max_errors: int) -> None:
 
 def mismatch(source: str, key: str, cause: Exception) -> DataError:
     """Word the error for a sample whose fields differ from those before it."""
-    return DataError(f"{source}, sample {key!r}: {cause}. Give all samples the same fields and types.")
+    return DataError(
+        f"{source}, sample {key!r}: {cause}. Give all samples the same fields and types."
+    )
 
 
 def _read(task: ShardTask) -> Iterator[Record | Note | DataError]:

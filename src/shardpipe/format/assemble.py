@@ -38,7 +38,9 @@ class Assembler:
     def fingerprint(self, *description: Any) -> str:
         """Hash the logical content: everything written but offsets, and the description."""
         columns = {name: each.hexdigest() for name, each in self._hashes.items()}
-        return xxhash.xxh3_128_hexdigest(msgspec.json.encode([columns, description], order="sorted"))
+        return xxhash.xxh3_128_hexdigest(
+            msgspec.json.encode([columns, description], order="sorted")
+        )
 
     def _write_part(self, name: str, number: int, tables: list[pa.Table]) -> Part:
         table = pa.concat_tables(tables).combine_chunks()

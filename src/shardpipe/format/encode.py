@@ -120,7 +120,9 @@ def _array_field(name: str, value: Any) -> tuple[Field, bytes]:
     if array.dtype.kind not in "biufc":
         raise ValueError(f"it is an array of {array.dtype}, not of numbers")
     member = _extension(name, "npy")
-    field = Field(member, "array", dtype=dtype or array.dtype.name, stored=stored, shape=array.shape)
+    field = Field(
+        member, "array", dtype=dtype or array.dtype.name, stored=stored, shape=array.shape
+    )
     return field, npy.encode(array)
 
 

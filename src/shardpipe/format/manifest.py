@@ -10,7 +10,9 @@ from shardpipe.errors import DataError
 from shardpipe.storage import Location
 
 MANIFEST_NAME = "shardpipe.json"
+WORK_FOLDER = ".unfinished"  # exists while a conversion is under way
 FORMAT_VERSION = 1
+CODECS = frozenset({"array", "audio", "bytes", "json", "text"})
 KNOWN_FEATURES = frozenset({"items"})
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 

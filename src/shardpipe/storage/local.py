@@ -1,9 +1,11 @@
 """Files on this machine, or on a file system mounted here."""
 
 import contextlib
+import io
 import os
 import secrets
 import stat
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_f
 
 TEMPORARY_SUFFIX = ".tmp"
 _OPEN_FILES = 256
+_WRITE_BACK_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class LocalLocation(Location):
         with self._doing("write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with staged.open("wb") as file:
+                with io.BufferedWriter(_EagerFile(staged, "w"), 1 << 16) as file:
                     yield file
                     file.flush()
                     os.fsync(file.fileno())  # else a power cut may keep the name but not the bytes
@@ -89,6 +92,19 @@ class LocalLocation(Location):
             yield
         except OSError as error:
             raise os_failure(action, self, error) from None
+
+
+class _EagerFile(io.FileIO):
+    """Has the disk work while more is being written, so that the closing `fsync` is short."""
+
+    _sent = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        if sys.platform == "linux" and (end := self.tell()) - self._sent >= _WRITE_BACK_BYTES:
+            os.posix_fadvise(self.fileno(), self._sent, end - self._sent, os.POSIX_FADV_DONTNEED)
+            self._sent = end
+        return count
 
 
 def _summary(status: os.stat_result) -> Stat:

@@ -148,4 +148,6 @@ def os_failure(action: str, name: object, error: OSError) -> StorageError:
         "Too many open files": "Raise the limit with `ulimit -n`.",
     }
     cause = error.strerror or str(error)
-    return StorageError(f"Cannot {action} {name}: {cause}. {remedies.get(cause, 'Check the path.')}")
+    return StorageError(
+        f"Cannot {action} {name}: {cause}. {remedies.get(cause, 'Check the path.')}"
+    )

@@ -1,8 +1,8 @@
 """`shardpipe convert`, with one module per input format."""
 
 from shardpipe.cli.common import new_app
-from shardpipe.cli.convert import librispeech
 from shardpipe.cli.convert.job import converter
+from shardpipe.cli.convert.librispeech import librispeech
 
 app = new_app(
     """Pack a corpus into tar shards with an index.
@@ -12,5 +12,5 @@ app = new_app(
       shardpipe convert librispeech LibriSpeech/ shards/ --subsets dev-clean
     """
 )
-for command in (librispeech.librispeech,):
+for command in (librispeech,):
     app.command()(converter(command))

@@ -1,0 +1,1 @@
+"""Open datasets, take views of them, and read their samples."""

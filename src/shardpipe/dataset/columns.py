@@ -1,0 +1,121 @@
+"""Index columns in memory: flat arrays, loaded on demand and shared with worker processes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardpipe import system
+from shardpipe.format import index
+from shardpipe.plan.draws import Ints
+
+_KEY_BYTES, _KEY_EDGES = "key/bytes", "key/edges"
+_Placement = dict[str, tuple[int, str, int]]
+
+
+class Table(Protocol):
+    """Where columns come from."""
+
+    rows: int
+
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]: ...
+
+
+class Columns:
+    """The loaded columns of one table. Whole numbers take the narrowest type that holds them."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._arrays: dict[str, NDArray[Any]] = {}
+        self._shared: tuple[system.SharedFile, _Placement] | None = None
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        """Return a column of numbers. A null is -1 among whole numbers, else NaN."""
+        if name not in self._arrays:
+            self.load([name])
+        return self._arrays[name]
+
+    def keys(self, rows: Ints) -> list[str]:
+        """Return the keys of some rows."""
+        self.load(["key"])
+        data, edges = self._arrays[_KEY_BYTES].data, self._arrays[_KEY_EDGES]
+        spans = zip(edges[rows].tolist(), edges[1:][rows].tolist(), strict=True)
+        return [str(data[start:stop], "utf-8") for start, stop in spans]
+
+    def load(self, names: Iterable[str]) -> None:
+        """Read the columns that are not in memory yet, in one pass."""
+        wanted = [n for n in names if (_KEY_BYTES if n == "key" else n) not in self._arrays]
+        if not wanted:
+            return
+        arrays: dict[str, NDArray[Any]] = {}
+        key_bytes, key_sizes = bytearray(), []
+        start = 0
+        for part in self.table.scan(wanted):
+            for name in wanted:
+                if name == "key":
+                    sizes, data = index.string_buffers(part[name])
+                    key_bytes += data.data
+                    key_sizes.append(_narrow(sizes))
+                    continue
+                values = _numbers(part[name])
+                array = arrays.get(name)
+                if array is None:
+                    array = np.empty(self.table.rows, values.dtype)
+                arrays[name] = array.astype(np.promote_types(array.dtype, values.dtype), copy=False)
+                arrays[name][start : start + len(values)] = values
+            start += part.num_rows
+        if key_sizes:
+            edges = np.zeros(start + 1, np.uint32 if len(key_bytes) < 1 << 32 else np.int64)
+            np.concatenate(key_sizes, out=edges[1:], casting="unsafe")
+            arrays[_KEY_EDGES] = edges.cumsum(dtype=edges.dtype, out=edges)
+            arrays[_KEY_BYTES] = np.frombuffer(key_bytes, np.uint8)
+        self._arrays |= arrays
+        self._shared = None
+        pa.default_memory_pool().release_unused()
+
+    def __getstate__(self) -> tuple[Table, tuple[system.SharedFile, _Placement] | None]:
+        """A spawned worker maps the same memory; any other copy loads its own when it needs to."""
+        if not (system.is_spawning() and self._arrays):
+            return self.table, None
+        if self._shared is None:
+            placement, size = {}, 0
+            for name, array in self._arrays.items():
+                placement[name] = size, array.dtype.str, len(array)
+                size += array.nbytes + 64 - array.nbytes % 64
+            self._shared = system.SharedFile(size), placement
+            for name, array in _map(*self._shared).items():
+                array[:] = self._arrays[name]
+                self._arrays[name] = array
+        return self.table, self._shared
+
+    def __setstate__(
+        self, state: tuple[Table, tuple[system.SharedFile, _Placement] | None]
+    ) -> None:
+        self.table, self._shared = state
+        self._arrays = _map(*self._shared) if self._shared else {}
+
+
+def _map(file: system.SharedFile, placement: _Placement) -> dict[str, NDArray[Any]]:
+    memory = file.map(0, 0)
+    return {
+        name: np.frombuffer(memory, dtype, count, offset)
+        for name, (offset, dtype, count) in placement.items()
+    }
+
+
+def _numbers(column: pa.ChunkedArray) -> NDArray[Any]:
+    if pa.types.is_floating(column.type):
+        return index.to_numpy(column, missing=float("nan"))
+    if pa.types.is_uint64(column.type):
+        return index.to_numpy(column, missing=0)
+    return _narrow(index.to_numpy(column.cast(pa.int64()), missing=-1))
+
+
+def _narrow(values: NDArray[np.int64]) -> NDArray[Any]:
+    reach = max(int(values.max(initial=0)), -int(values.min(initial=0)))
+    return values.astype(np.int16 if reach < 1 << 15 else np.int32 if reach < 1 << 31 else np.int64)

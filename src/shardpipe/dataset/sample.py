@@ -1,0 +1,86 @@
+"""Samples, and what a transform can learn about the one that it is given."""
+
+import functools
+import random
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardpipe.format.manifest import Layout
+
+
+class Batching(NamedTuple):
+    """How the default collate treats a field."""
+
+    layout: Layout
+    pad: int | float = 0
+
+
+STACK, PAD, LIST = Batching("stack"), Batching("pad"), Batching("list")
+
+
+class Sample(dict[str, Any]):
+    """A dict that remembers how its fields are batched, for a `Collate` outside any `Stream`."""
+
+    batching: Mapping[str, Batching] = {}
+
+
+class Context:
+    """The occurrence of a sample that is being transformed."""
+
+    def __init__(
+        self, seed: int, epoch: int, progress: float, batching: dict[str, Batching]
+    ) -> None:
+        #: The epoch, counted from 0.
+        self.epoch = epoch
+        #: The share of this epoch's steps that come before this sample's, from 0 to below 1.
+        self.progress = progress
+        self._seed = seed
+        self._batching = batching
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        """Random numbers that depend on the seed, the epoch and this occurrence alone."""
+        return np.random.Generator(np.random.PCG64(self._seed))
+
+
+CURRENT: ContextVar[Context | None] = ContextVar("shardpipe.context", default=None)
+
+
+def context() -> Context:
+    """Return the running transform's `rng`, `epoch` and `progress`.
+
+    Outside a `Stream`, it is the start of epoch 0, and `rng` is seeded from `random`.
+    """
+    return CURRENT.get() or Context(random.getrandbits(64), 0, 0.0, {})
+
+
+def batching_of(sample: Mapping[str, Any]) -> Mapping[str, Batching]:
+    """Return what is declared about the fields of a sample."""
+    current = CURRENT.get()
+    return current._batching if current else getattr(sample, "batching", {})
+
+
+def updated(
+    sample: Mapping[str, Any],
+    fields: Mapping[str, Any],
+    batching: Mapping[str, Batching] | None = None,
+    drop: Iterable[str] = (),
+) -> Sample:
+    """Return a copy of a sample with some fields replaced, declaring how they are batched.
+
+    The declaration also goes to the running batch, so that it holds when a user's function calls a
+    built-in transform and builds a dict of its own from the result.
+    """
+    result = Sample(sample)
+    for name in drop:
+        result.pop(name, None)
+    result.update(fields)
+    result.batching = batching_of(sample)
+    if batching:
+        result.batching = {**result.batching, **batching}
+        if current := CURRENT.get():
+            current._batching.update(batching)
+    return result

@@ -1,0 +1,212 @@
+"""A sequence of positions in some stores: what a `Dataset` is, and what a `Stream` reads."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from shardpipe.dataset.sample import LIST, PAD, STACK, Batching
+from shardpipe.dataset.store import Store
+from shardpipe.errors import UsageError
+from shardpipe.format import npy
+from shardpipe.format.manifest import Field, Length, Manifest
+from shardpipe.plan.draws import Ints, compact
+from shardpipe.storage.location import Ranges
+
+_CHUNK = 1 << 18
+#: Keys of `info` that give numbers in the samples their meaning.
+_MEANINGS = ("classes", "tokenizer")
+
+
+class Part(NamedTuple):
+    """A store as one view reads it."""
+
+    store: Store
+    fields: Mapping[str, Field]  # those selected
+    first_index: int  # the `__index__` of its first sample
+    source: int | None = None  # its `__source__` in a mixture
+
+    @property
+    def members(self) -> list[str]:
+        return list(dict.fromkeys(field.member for field in self.fields.values()))
+
+
+class View:
+    """Positions count through the parts end to end; None stands for all of them."""
+
+    def __init__(self, parts: Sequence[Part], positions: Ints | None = None) -> None:
+        self.parts = list(parts)
+        self.edges = np.cumsum([0, *(part.store.size for part in parts)])
+        self.positions = None if positions is None else compact(positions, int(self.edges[-1]))
+        self.size = int(self.edges[-1]) if positions is None else len(positions)
+        self.manifest = parts[0].store.manifest
+        for part in parts[1:]:
+            _check_compatible(parts[0].store, part.store)
+
+    @classmethod
+    def joined(cls, views: Sequence["View"]) -> Self:
+        """Lay the sources of a mixture end to end."""
+        parts = [p._replace(source=number) for number, v in enumerate(views) for p in v.parts]
+        if all(view.positions is None for view in views):
+            return cls(parts)
+        starts = np.cumsum([0, *(view.edges[-1] for view in views)])
+        every = (view.resolve(np.arange(view.size)) + starts[n] for n, view in enumerate(views))
+        return cls(parts, np.concatenate(list(every)))
+
+    @property
+    def length(self) -> Length | None:
+        """What `max_batch_length` counts by default."""
+        return self.manifest.length
+
+    def resolve(self, positions: Ints) -> Ints:
+        """Turn positions in this view into positions among the parts."""
+        return positions if self.positions is None else self.positions[positions]
+
+    def take(self, positions: Ints) -> "View":
+        """Return a view of these positions in this one."""
+        return View(self.parts, self.resolve(positions))
+
+    def in_storage_order(self) -> "View":
+        """Return the same samples with neighbours in the shards next to each other."""
+        return self if self.positions is None else View(self.parts, np.sort(self.positions))
+
+    def locate(self, positions: Ints) -> Iterator[tuple[Part, Ints | slice, Ints]]:
+        """Yield each part that has some of the positions, their places, and its own positions."""
+        resolved = self.resolve(positions)
+        if len(self.parts) == 1:
+            yield self.parts[0], slice(None), resolved
+            return
+        owners = self.edges.searchsorted(resolved, "right") - 1
+        for owner in np.flatnonzero(np.bincount(owners)):
+            places = np.flatnonzero(owners == owner)
+            yield self.parts[owner], places, resolved[places] - self.edges[owner]
+
+    def indices(self, positions: Ints) -> NDArray[np.int64]:
+        """Return the `__index__` of each position."""
+        indices = np.empty(len(positions), np.int64)
+        for part, places, own in self.locate(positions):
+            indices[places] = own + np.int64(part.first_index)
+        return indices
+
+    def key(self, position: int) -> str:
+        """Return one position's key."""
+        part, _, own = next(self.locate(np.array([position])))
+        return part.store.columns.keys(part.store.rows(own))[0]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the samples and their order, whichever fields are selected."""
+        digest = xxhash.xxh3_64(
+            "/".join(part.store.manifest.fingerprint for part in self.parts).encode()
+        )
+        positions = self.positions
+        if positions is not None and not np.array_equal(positions, np.arange(self.edges[-1])):
+            digest.update(np.ascontiguousarray(positions).data)
+        return digest.hexdigest()
+
+    @functools.cached_property
+    def batching(self) -> dict[str, Batching]:
+        """How the manifests say that each field is batched."""
+        result: dict[str, Batching] = {}
+        first: dict[str, Field] = {}
+        for part in self.parts:
+            items = part.store.manifest.items
+            for name, field in part.fields.items():
+                own = STACK if items and name == items.field else Batching(field.layout, field.pad)
+                shape, known = first.setdefault(name, field).shape, result.setdefault(name, own)
+                if own != known or (own.layout == "stack" and shape != field.shape):
+                    ragged = (shape or ())[1:] != (field.shape or ())[1:]
+                    result[name] = LIST if ragged or "list" in (own.layout, known.layout) else PAD
+        return result
+
+    def table(self) -> pa.Table:
+        """Return the key and metadata columns."""
+        tables = [part.store.public_table() for part in self.parts]
+        if sum(table["key"].nbytes for table in tables) >> 30:  # beyond what one `take` can join
+            tables = [t.set_column(0, "key", t["key"].cast(pa.large_string())) for t in tables]
+        table = pa.concat_tables(tables, promote_options="permissive")
+        return table if self.positions is None else table.take(self.positions)
+
+    def numbers(self, name: str) -> NDArray[Any]:
+        """Return a numeric column, without loading any other."""
+        for part in self.parts:
+            types = {each.name: each.type for each in part.store.columns.table.schema}
+            usable = [
+                column
+                for column, kind in types.items()
+                if column[0] != "_" and (pa.types.is_integer(kind) or pa.types.is_floating(kind))
+            ]
+            if name not in usable:
+                raise UsageError(
+                    f"{part.store.folder} has no column of numbers named {name!r}. Use one of "
+                    f"{usable}."
+                )
+        columns = [part.store.numbers(name, slice(None)) for part in self.parts]
+        values = columns[0] if len(columns) == 1 else np.concatenate(columns)
+        return values if self.positions is None else values[self.positions]
+
+    def sample_bytes(self, positions: Ints) -> Ints:
+        """Return about how many bytes each position takes in its shard."""
+        sizes = np.empty(len(positions), np.int64)
+        for part, places, own in self.locate(positions):
+            sizes[places] = part.store.sample_bytes(own)
+        return sizes
+
+    def all_sample_bytes(self) -> Iterator[Ints]:
+        """Yield `sample_bytes` of the whole view, in chunks."""
+        for start in range(0, self.size, _CHUNK):
+            yield self.sample_bytes(np.arange(start, min(start + _CHUNK, self.size)))
+
+    def load(self) -> None:
+        """Bring into memory all that reading needs, so that workers share one copy."""
+        for part in self.parts:
+            part.store.load(part.members)
+
+    @functools.cached_property
+    def prefetch_bytes(self) -> int:
+        """How far ahead the storage wants to know what will be read; 0 if it is all local."""
+        return min(
+            filter(None, (part.store.reader.prefetch_bytes for part in self.parts)), default=0
+        )
+
+    def prefetch(self, positions: Ints) -> None:
+        """Announce positions that will be read soon, in the order of need."""
+        for part, _, own in self.locate(positions):
+            if part.store.reader.prefetch_bytes and part.members and len(own):
+                rows = part.store.rows(own)
+                each = [part.store.ranges(rows, member) for member in part.members]
+                ranges = [np.stack(column, axis=1).ravel() for column in zip(*each, strict=True)]
+                part.store.reader.prefetch(Ranges(*(column[ranges[2] > 0] for column in ranges)))
+
+
+def _check_compatible(first: Store, other: Store) -> None:
+    for what, (ours, theirs) in _meanings(first.manifest, other.manifest):
+        if ours != theirs:
+            raise UsageError(
+                f"{first.folder} and {other.folder} cannot be read together: they have different "
+                f"{what} ({_brief(ours)} and {_brief(theirs)}). Convert them with the same "
+                f"{what}, or stream them apart."
+            )
+
+
+def _meanings(*manifests: Manifest) -> Iterator[tuple[str, list[Any]]]:
+    for key in _MEANINGS:
+        yield key if key.endswith("s") else f"{key}s", [each.info.get(key) for each in manifests]
+    yield "length units", [each.length and each.length.unit for each in manifests]
+    yield "segments", [_segment(each) for each in manifests]
+
+
+def _segment(manifest: Manifest) -> tuple[Any, ...] | None:
+    if manifest.items is None:
+        return None
+    field = manifest.fields[manifest.items.field]
+    return manifest.items.field, manifest.items.length, npy.row_shape(field), field.dtype
+
+
+def _brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 160 else f"{text[:100]} ... {text[-50:]}"

@@ -1,0 +1,271 @@
+"""Cut an order into the same number of batches for every rank."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from shardpipe.plan.buckets import Buckets, count_batches
+from shardpipe.plan.draws import Ints
+from shardpipe.plan.order import Order
+
+Split = Literal["strided", "contiguous"]
+_CHUNK = 1 << 16
+
+
+class Layout(msgspec.Struct, frozen=True, array_like=True):
+    """The options that may change when a run is resumed."""
+
+    world_size: int
+    batch_size: int | None
+    budget: float | None
+    length: str | None  # the column that the budget counts
+    drop_last: bool
+    split: Split
+
+
+class Span(NamedTuple):
+    """Consecutive batches: their samples end to end, and how many each has."""
+
+    samples: Ints
+    sizes: Ints
+
+
+class Batches(ABC):
+    """Every rank's batches for one epoch, or for the rest of one."""
+
+    steps: int
+
+    def __init__(self, order: Order, layout: Layout) -> None:
+        self.order = order
+        self._layout = layout
+
+    @abstractmethod
+    def span(self, rank: int, start: int, stop: int) -> Span:
+        """Return these steps of a rank, without fillers."""
+
+    def filled_size(self, step: int, size: int) -> int:
+        """Return the size of a batch with its fillers."""
+        return max(size, 1)
+
+
+def steps_for(batches: int, layout: Layout) -> int:
+    """Return the steps that each rank takes to get through so many batches."""
+    return batches // layout.world_size if layout.drop_last else -(-batches // layout.world_size)
+
+
+def fixed_steps(samples: int, layout: Layout) -> int:
+    """Return the steps for batches of a fixed size."""
+    size = layout.batch_size or 1
+    return steps_for(samples // size if layout.drop_last else -(-samples // size), layout)
+
+
+class _Dealt(Batches):
+    """Samples are dealt to the ranks first; each rank cuts its lane without reordering it."""
+
+    def __init__(self, order: Order, layout: Layout, *, shuffle: bool) -> None:
+        super().__init__(order, layout)
+        self._in_blocks = layout.split == "contiguous"
+        self._stride = 1 if shuffle or self._in_blocks else layout.world_size
+        self._dealt = order.size
+
+    @abstractmethod
+    def _edges(self, rank: int, start: int, stop: int) -> Ints: ...
+
+    def _lane(self, rank: int) -> tuple[int, int]:
+        """Return where a rank's samples start in the order, and how many there are."""
+        if self._in_blocks:
+            block = -(-self._dealt // self._layout.world_size)
+            return rank * block, max(0, min(block, self._dealt - rank * block))
+        share, extra = divmod(self._dealt, self._layout.world_size)
+        first = rank * share + min(rank, extra) if self._stride == 1 else rank
+        return first, share + (rank < extra)
+
+    def _take(self, rank: int, start: int, stop: int) -> Ints:
+        first, stride = self._lane(rank)[0], self._stride
+        end = first + (stop - 1) * stride + 1 if stop > start else 0
+        return self.order.take(first + start * stride, end, stride)
+
+    def span(self, rank: int, start: int, stop: int) -> Span:
+        edges = self._edges(rank, start, stop)
+        return Span(self._take(rank, int(edges[0]), int(edges[-1])), np.diff(edges))
+
+
+class FixedBatches(_Dealt):
+    """Batches of `batch_size`. A lane that is a batch short splits its last one."""
+
+    def __init__(self, order: Order, layout: Layout, *, shuffle: bool) -> None:
+        super().__init__(order, layout, shuffle=shuffle)
+        self._size = layout.batch_size or 1
+        self.steps = fixed_steps(order.size, layout)
+        if layout.drop_last:
+            self._dealt = self.steps * self._size * layout.world_size
+
+    def _edges(self, rank: int, start: int, stop: int) -> Ints:
+        count = self._lane(rank)[1]
+        edges = np.minimum(np.arange(start, stop + 1) * self._size, count)
+        last = self.steps - 1
+        if not self._in_blocks and 0 < count == last * self._size and start <= last <= stop:
+            edges[last - start] -= self._size // 2
+        return edges
+
+    def filled_size(self, step: int, size: int) -> int:
+        if not self._in_blocks:
+            return max(size, 1)
+        return min(self._size, self._lane(0)[1] - step * self._size)
+
+
+class GreedyBatches(_Dealt):
+    """Each batch takes the next samples of its lane for as long as the budget allows."""
+
+    def __init__(self, order: Order, layout: Layout, capacity: Callable[[Ints], Ints]) -> None:
+        super().__init__(order, layout, shuffle=False)
+        self._lanes = [self._cut(rank, capacity) for rank in range(layout.world_size)]
+        self.steps = (min if layout.drop_last else max)(map(len, self._lanes))
+        self._lane_edges: dict[int, Ints] = {}
+
+    def _cut(self, rank: int, capacity: Callable[[Ints], Ints]) -> Ints:
+        sizes, size, room, count = [], 0, self.order.size, self._lane(rank)[1]
+        for start in range(0, count, _CHUNK):
+            for fits in capacity(self._take(rank, start, min(start + _CHUNK, count))).tolist():
+                if fits < room or not size:
+                    room = fits
+                if size >= room:
+                    sizes.append(size)
+                    size, room = 0, fits
+                size += 1
+        if size and (size == room or not self._layout.drop_last):
+            sizes.append(size)
+        return np.array(sizes, np.int64)
+
+    def _edges(self, rank: int, start: int, stop: int) -> Ints:
+        if rank not in self._lane_edges:
+            sizes = split_batches(self._lanes[rank][: self.steps], self.steps)
+            self._lane_edges = {rank: np.cumsum(np.append(0, sizes))}
+        return self._lane_edges[rank][start : stop + 1]
+
+
+class BucketBatches(Batches):
+    """A batch is due when its bucket fills; the list of batches is cut into one lane per rank.
+
+    Counting each bucket's samples per window is enough to find any batch without the ones before.
+    """
+
+    def __init__(
+        self, order: Order, layout: Layout, buckets: Buckets, steps: int | None = None
+    ) -> None:
+        super().__init__(order, layout)
+        self._of, self._sizes = buckets.of, buckets.batch_sizes
+        windows, width = len(order.edges) - 1, len(self._sizes)
+        self._seen = np.zeros((windows + 1, width), np.int64)
+        for window in range(windows):
+            self._seen[window + 1] = np.bincount(self._of[order.members(window)], minlength=width)
+        self._seen.cumsum(axis=0, out=self._seen)
+        total = count_batches(self._seen[-1], self._sizes, drop_last=layout.drop_last)
+        # Batches due before each window; those never filled are due in one more, at the end.
+        self._due = np.append((self._seen // self._sizes).sum(axis=1), total)
+        self._kept: dict[int, tuple[Ints, Ints]] = {}
+        self.steps = steps_for(total, layout) if steps is None else steps
+        self._whole = min(total, self.steps * layout.world_size)
+        self._extra = self.steps * layout.world_size - self._whole
+        self._tail: tuple[int, Ints, Ints] | None = None
+
+    def span(self, rank: int, start: int, stop: int) -> Span:
+        start, stop = rank * self.steps + start, rank * self.steps + stop
+        first, samples, edges = self._split_tail()
+        head = self._unsplit(min(start, first), min(stop, first))
+        edges = edges[max(start - first, 0) : max(stop - first, 0) + 1]
+        return _join([head, Span(samples[edges[0] : edges[-1]], np.diff(edges))])
+
+    def _split_tail(self) -> tuple[int, Ints, Ints]:
+        """Split the last batches until their number divides by the world size."""
+        if self._tail is None:
+            count = min(self._extra, self._whole)
+            while True:
+                samples, sizes = self._unsplit(self._whole - count, self._whole)
+                if len(samples) >= count + self._extra or count == self._whole:
+                    break
+                count = min(2 * count, self._whole)
+            edges = np.cumsum(np.append(0, split_batches(sizes, count + self._extra)))
+            self._tail = self._whole - count, samples, edges
+        return self._tail
+
+    def _unsplit(self, start: int, stop: int) -> Span:
+        parts = []
+        while start < stop:
+            window = int(self._due.searchsorted(start, "right")) - 1
+            if window not in self._kept:
+                self._kept = {**dict(list(self._kept.items())[-1:]), window: self._batch(window)}
+            samples, edges = self._kept[window]
+            due = int(self._due[window])
+            edges = edges[start - due : stop - due + 1]
+            parts.append(Span(samples[edges[0] : edges[-1]], np.diff(edges)))
+            start += len(edges) - 1
+        return _join(parts)
+
+    def _batch(self, window: int) -> tuple[Ints, Ints]:
+        """Return the samples and edges of the batches that are due in a window."""
+        waiting = self._waiting(window)
+        if window == len(self._seen) - 1:
+            return _edged([samples for samples in waiting if len(samples)])
+        samples = self.order.window(window)
+        places = np.argsort(self._of[samples], kind="stable")
+        ends = np.cumsum(self._seen[window + 1] - self._seen[window])
+        due: list[tuple[int, Ints]] = []
+        for own, before, size in zip(
+            np.split(places, ends[:-1]), waiting, self._sizes, strict=True
+        ):
+            moments = own[size - len(before) - 1 :: size]
+            queue = np.concatenate([before, samples[own]])[: len(moments) * size]
+            due.extend(zip(moments.tolist(), queue.reshape(-1, size), strict=True))
+        return _edged([batch for _, batch in sorted(due, key=lambda each: each[0])])
+
+    def _waiting(self, window: int) -> list[Ints]:
+        """Return each bucket's samples that came before a window and are in no batch yet."""
+        missing = self._seen[window] % self._sizes
+        waiting: list[Ints] = [np.empty(0, np.int64)] * len(missing)
+        earlier = window
+        while missing.any():
+            earlier -= 1
+            found = np.flatnonzero((self._seen[earlier + 1] > self._seen[earlier]) & (missing > 0))
+            if len(found):
+                samples = self.order.window(earlier)
+                buckets = self._of[samples]
+                for bucket in found:
+                    last = samples[buckets == bucket][-missing[bucket] :]
+                    waiting[bucket] = np.concatenate([last, waiting[bucket]])
+                    missing[bucket] -= len(last)
+        return waiting
+
+
+def split_batches(sizes: Ints, count: int) -> Ints:
+    """Split the largest batches evenly until there are `count`; empty ones make up the rest."""
+    if count == len(sizes):
+        return sizes
+    whole = sizes.tolist()
+    pieces = [1] * len(whole)
+    largest = [(-float(size), -place) for place, size in enumerate(whole) if size > 1]
+    heapq.heapify(largest)
+    for _ in range(min(count, sum(whole)) - len(whole)):
+        place = -heapq.heappop(largest)[1]
+        pieces[place] += 1
+        if pieces[place] < whole[place]:
+            heapq.heappush(largest, (-whole[place] / pieces[place], -place))
+    result = [
+        size // parts + (part < size % parts)
+        for size, parts in zip(whole, pieces, strict=True)
+        for part in range(parts)
+    ]
+    return np.array(result + [0] * (count - len(result)), np.int64)
+
+
+def _edged(batches: list[Ints]) -> tuple[Ints, Ints]:
+    return np.concatenate(batches), np.cumsum([0, *map(len, batches)])
+
+
+def _join(spans: list[Span]) -> Span:
+    nothing = np.empty(0, np.int64)
+    return Span(*(np.concatenate(parts) for parts in zip((nothing, nothing), *spans, strict=True)))

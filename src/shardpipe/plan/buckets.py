@@ -1,0 +1,66 @@
+"""Group samples by length, with one batch size per group that keeps within the budget."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.plan.draws import Ints
+
+Lengths = NDArray[np.number[Any]]
+
+_WIDTH = 1.05
+_CHUNK = 1 << 20
+
+
+class Buckets(NamedTuple):
+    """Each sample's bucket, and each bucket's batch size and number of samples."""
+
+    of: Ints
+    batch_sizes: Ints
+    counts: Ints
+
+
+def capacity(lengths: Lengths, budget: float, limit: int) -> Ints:
+    """Return for each length the largest n, up to `limit`, with n * length <= budget."""
+    exact = lengths.astype(np.float64)
+    with np.errstate(divide="ignore", over="ignore"):
+        count = np.minimum(np.floor(budget / exact), limit)
+    count -= count * exact > budget  # the quotient may have been rounded up
+    return count.astype(np.int64)
+
+
+def make_buckets(lengths: Lengths, budget: float, limit: int, *, all_fill: bool) -> Buckets:
+    """Cut buckets 5 % wide from the longest sample down, widening each to hold a full batch.
+
+    With `all_fill`, the shortest samples join the bucket above if they cannot fill a batch, since
+    `drop_last` would otherwise leave them out of every epoch.
+    """
+    ordered = np.sort(lengths)
+    tops, sizes = [], []
+    counts: list[int] = []
+    stop = len(ordered)
+    while stop:
+        top = ordered[stop - 1]
+        size = int(capacity(np.array([top]), budget, limit)[0])
+        floor = np.array(float(top) / _WIDTH).astype(ordered.dtype)
+        start = min(int(ordered.searchsorted(floor, "right")), max(0, stop - size))
+        start = int(ordered.searchsorted(ordered[start], "left"))  # equal lengths stay together
+        if all_fill and stop < size and counts:
+            counts[-1] += stop
+        else:
+            tops.append(top)
+            sizes.append(size)
+            counts.append(stop - start)
+        stop = start
+    del ordered
+    ascending = np.array(tops[::-1])
+    of = np.empty(len(lengths), np.min_scalar_type(len(tops)))
+    for start in range(0, len(lengths), _CHUNK):
+        of[start : start + _CHUNK] = ascending.searchsorted(lengths[start : start + _CHUNK])
+    return Buckets(of, np.array(sizes[::-1]), np.array(counts[::-1]))
+
+
+def count_batches(counts: Ints, batch_sizes: Ints, *, drop_last: bool) -> int:
+    """Count the batches that buckets of these sizes make."""
+    return int((counts // batch_sizes if drop_last else -(-counts // batch_sizes)).sum())

@@ -1,0 +1,148 @@
+"""The order of an epoch's samples, worked out a window at a time and never held whole."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from shardpipe.plan.draws import Ints, compact, derive, permutations, permute
+
+BLOCK_BYTES = 1 << 20
+DEFAULT_WINDOW_BYTES = 512 << 20
+
+_STRETCH = 1 << 16  # the window of an order that has none of its own
+_LARGEST_SORTED = 1 << 20
+_WINDOWS_KEPT = 4
+
+
+class Blocks(NamedTuple):
+    """Runs of neighbouring samples that are read together, and how many windows they fill."""
+
+    edges: Ints
+    windows: int
+
+
+def cut_blocks(sample_bytes: Iterable[Ints], window_bytes: int) -> Blocks:
+    """Start a block at the first sample in each MiB. Shard boundaries play no part."""
+    starts, count, total, last = [], 0, 0, -1
+    for sizes in sample_bytes:
+        ends = np.cumsum(sizes, dtype=np.int64) + total
+        numbers = (ends - sizes) // BLOCK_BYTES
+        starts.append(np.flatnonzero(np.diff(numbers, prepend=last)) + count)
+        count, total, last = count + len(sizes), int(ends[-1]), int(numbers[-1])
+    edges = compact(np.concatenate([*starts, [count]]), count)
+    return Blocks(edges, min(len(edges) - 1, -(-total // window_bytes)))
+
+
+class Order(ABC):
+    """A sequence of distinct samples, in windows that begin at `edges`."""
+
+    def __init__(self, edges: Ints) -> None:
+        self.edges = edges
+        self.size = int(edges[-1])
+        self._kept: dict[int, Ints] = {}
+
+    @abstractmethod
+    def _build(self, window: int) -> Ints: ...
+
+    def window(self, window: int) -> Ints:
+        """Return a window's samples in order."""
+        samples = self._kept.pop(window, None)
+        if samples is None:
+            samples = self._build(window)
+        self._kept[window] = samples
+        if len(self._kept) > _WINDOWS_KEPT:
+            del self._kept[next(iter(self._kept))]
+        return samples
+
+    def members(self, window: int) -> Ints:
+        """Return a window's samples in any order."""
+        return self.window(window)
+
+    def take(self, start: int, stop: int, stride: int = 1) -> Ints:
+        """Return a slice of the sequence."""
+        parts: list[Ints] = [np.empty(0, np.int64)]
+        while start < stop:
+            window = int(self.edges.searchsorted(start, "right")) - 1
+            edge = int(self.edges[window])
+            parts.append(self.window(window)[start - edge : stop - edge : stride])
+            start += len(parts[-1]) * stride
+        return np.concatenate(parts)
+
+
+class Listed(Order):
+    """Samples as given; or all of them, ascending."""
+
+    def __init__(self, size: int, samples: Ints | None = None) -> None:
+        super().__init__(_even_edges(size))
+        self._samples = samples
+
+    def _build(self, window: int) -> Ints:
+        return self.take(int(self.edges[window]), int(self.edges[window + 1]))
+
+    def take(self, start: int, stop: int, stride: int = 1) -> Ints:
+        if self._samples is None:
+            return np.arange(start, stop, stride)
+        return self._samples[start:stop:stride]
+
+
+class _BlockShuffle(Order):
+    """Blocks are permuted and shared out among windows; each window is shuffled."""
+
+    def __init__(self, blocks: Blocks, key: int) -> None:
+        count = len(blocks.edges) - 1
+        self._key = key
+        self._block_edges = blocks.edges
+        self._blocks = compact(permutations(derive(key, 0), count)[0], count)
+        self._cuts = np.arange(blocks.windows + 1) * count // blocks.windows
+        sizes = np.add.reduceat(np.diff(blocks.edges)[self._blocks], self._cuts[:-1])
+        super().__init__(np.cumsum(np.append(0, sizes)))
+
+    def members(self, window: int) -> Ints:
+        blocks = self._blocks[self._cuts[window] : self._cuts[window + 1]]
+        starts = self._block_edges[blocks]
+        sizes = self._block_edges[blocks + 1] - starts
+        ends = sizes.cumsum()
+        members: Ints = np.repeat(starts - (ends - sizes), sizes) + np.arange(ends[-1])
+        return members
+
+    def _build(self, window: int) -> Ints:
+        members = self.members(window)
+        order: Ints = permutations(derive(self._key, 1, window), len(members))[0]
+        return members[order]
+
+
+class _LargeShuffle(Order):
+    """Any sample may come anywhere."""
+
+    def __init__(self, size: int, key: int) -> None:
+        super().__init__(_even_edges(size))
+        self._key = key
+
+    def _build(self, window: int) -> Ints:
+        return permute(self._key, self.size, np.arange(*self.edges[window : window + 2]))
+
+
+def shuffled(size: int, blocks: Blocks | None, key: int) -> Order:
+    """Shuffle within windows of blocks or, without blocks, everything."""
+    if blocks is not None and blocks.windows > 1:
+        return _BlockShuffle(blocks, key)
+    if size <= _LARGEST_SORTED:
+        return Listed(size, permutations(key, size)[0])
+    return _LargeShuffle(size, key)
+
+
+def without(order: Order, used: Iterable[Ints], limit: int) -> Order:
+    """Return what is left of an order, whose samples are below `limit`."""
+    left = np.ones(limit, bool)
+    for samples in used:
+        left[samples] = False
+    windows = (order.window(window) for window in range(len(order.edges) - 1))
+    kept = (compact(samples[left[samples]], limit) for samples in windows)
+    rest = np.concatenate([np.empty(0, np.int32), *kept])
+    return Listed(len(rest), rest)
+
+
+def _even_edges(size: int) -> Ints:
+    return np.append(np.arange(0, size, _STRETCH), size)

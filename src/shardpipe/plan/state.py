@@ -1,0 +1,100 @@
+"""A place in a stream, and its saved form."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from shardpipe.errors import StateError
+from shardpipe.plan.batches import Layout
+
+PLAN_VERSION = 1
+MAX_RESIZES = 64
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+#: The earlier layouts of this epoch, each with the number of steps taken under it.
+History = tuple[tuple[Layout, Count], ...]
+
+
+class Position(Struct, frozen=True):
+    """The next batch to deliver. `step` counts under `layout`; an epoch's start needs none."""
+
+    epoch: Count = 0
+    step: Count = 0
+    layout: Layout | None = None
+    history: Annotated[History, Meta(max_length=MAX_RESIZES)] = ()
+
+
+class Identity(Struct, frozen=True):
+    """What must stay the same for a position to mean the same samples."""
+
+    data: str
+    samples: int
+    seed: int
+    shuffle: bool
+    shuffle_window: int | None
+    block_bytes: int
+
+
+def dump_state(identity: Identity, position: Position) -> dict[str, Any]:
+    """Return a state made of JSON's types alone."""
+    parts = [msgspec.json.decode(msgspec.json.encode(each)) for each in (identity, position)]
+    return {"plan_version": PLAN_VERSION, **parts[0], **parts[1]}
+
+
+def parse_state(state: object, identity: Identity) -> Position:
+    """Return the position in a state, which must come from a stream with this identity."""
+    if not isinstance(state, Mapping):
+        raise malformed(f"it is a {type(state).__name__}, not a dict")
+    version = state.get("plan_version")
+    if type(version) is int and version > PLAN_VERSION:
+        raise StateError(
+            f"The state has plan version {version}, and this shardpipe knows version "
+            f"{PLAN_VERSION}. Upgrade shardpipe to resume from it."
+        )
+    if missing := [key for key in dump_state(identity, Position()) if key not in state]:
+        raise malformed(f"it lacks {', '.join(map(repr, missing))}")
+    if version != PLAN_VERSION:
+        raise malformed(f"its plan version is {version!r}")
+    try:
+        saved, position = (msgspec.convert(dict(state), kind) for kind in (Identity, Position))
+    except msgspec.ValidationError as error:
+        raise malformed(str(error)) from None
+    assert isinstance(saved, Identity) and isinstance(position, Position)
+
+    remedy = "or start afresh with set_epoch() instead of loading the state."
+    if (saved.data, saved.samples) != (identity.data, identity.samples):
+        raise StateError(
+            f"The state is from other data: it has fingerprint {saved.data} ({saved.samples:,} "
+            f"samples), and this stream has {identity.data} ({identity.samples:,} samples). Open "
+            f"the same datasets, in the same order and with the same views and weights, {remedy}"
+        )
+    for name in ("seed", "shuffle", "shuffle_window", "block_bytes"):
+        was, now = getattr(saved, name), getattr(identity, name)
+        if was != now:
+            raise StateError(
+                f"The state was saved with {name}={was}, and this stream has {name}={now}. "
+                f"Use {name}={was}, {remedy}"
+            )
+    _check_layouts(position)
+    return position
+
+
+def malformed(cause: str) -> StateError:
+    """Word the error for something that no `state_dict()` returned."""
+    return StateError(
+        f"The state is malformed: {cause}. Pass what state_dict() returned, unchanged."
+    )
+
+
+def _check_layouts(position: Position) -> None:
+    if position.layout is None and (position.step or position.history):
+        raise malformed("it has a step but no layout")
+    for layout in (position.layout, *(layout for layout, _ in position.history)):
+        if layout is not None and not (
+            0 < layout.world_size <= 1 << 24
+            and (layout.batch_size is None or 0 < layout.batch_size < 1 << 62)
+            and (layout.budget is None or (layout.budget > 0 and layout.length is not None))
+        ):
+            raise malformed(f"{layout} is impossible")

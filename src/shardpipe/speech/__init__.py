@@ -1,0 +1,5 @@
+"""Transforms for audio and its transcripts."""
+
+from shardpipe.speech.features import LogMel
+
+__all__ = ["LogMel"]

@@ -1,0 +1,1 @@
+"""Batches for a trainer: `Stream`, `Loader` and `Collate`."""

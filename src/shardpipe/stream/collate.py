@@ -1,0 +1,152 @@
+"""`Collate`: samples to a batch, with a layout per field that no batch's content can change."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.reading import Allocate, ArrayColumn
+from shardpipe.dataset.sample import LIST, STACK, Batching, batching_of
+from shardpipe.errors import UsageError
+
+
+class Collate:
+    """The default collate, adjustable.
+
+    Strings become lists, numbers and fixed shapes are stacked, and sequences are padded
+    batch-first and get `<field>_lengths`. `pad` names further sequences, or other values to pad
+    with; `lists` names fields to leave as lists; `drop` names keys to leave out of the batch.
+    """
+
+    def __init__(
+        self,
+        *,
+        pad: Mapping[str, float] | None = None,
+        lists: Iterable[str] = (),
+        drop: Iterable[str] = (),
+    ) -> None:
+        if not isinstance(pad, Mapping | None):
+            raise UsageError('pad maps fields to values, as in Collate(pad={"labels": -100}).')
+        self._chosen = {name: Batching("pad", value) for name, value in (pad or {}).items()}
+        self._chosen |= dict.fromkeys([lists] if isinstance(lists, str) else lists, LIST)
+        self._drop = frozenset([drop] if isinstance(drop, str) else drop)
+
+    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> Any:
+        return self._from_samples(samples, np.empty)
+
+    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> Any:
+        """Reshape the finished batch. Subclasses that do so here keep the fast path."""
+        return batch
+
+    def _from_samples(self, samples: Sequence[Mapping[str, Any]], allocate: Allocate) -> Any:
+        names = None
+        for sample in samples:
+            if not isinstance(sample, Mapping):
+                raise UsageError(
+                    f"Collate needs dicts, but a sample is a {type(sample).__name__}. Return the "
+                    "sample from your transform, or pass a collate_fn of your own."
+                )
+            own = sample.keys() - self._drop
+            if own != (names := own if names is None else names):
+                odd = sorted(own ^ names)
+                raise UsageError(
+                    f"Samples {samples[0].get('__key__')!r} and {sample.get('__key__')!r} differ "
+                    f"in the fields {odd}. Use Collate(drop={odd}) or select_fields()."
+                )
+        columns = {n: [each[n] for each in samples] for n in samples[0] if n not in self._drop}
+        return self._from_columns(columns, batching_of(samples[0]), allocate)
+
+    def _from_columns(
+        self, columns: Mapping[str, Any], declared: Mapping[str, Batching], allocate: Allocate
+    ) -> Any:
+        batch: dict[str, Any] = {}
+        for name, values in columns.items():
+            if name in self._drop:
+                continue
+            batching = self._chosen.get(name) or declared.get(name, STACK)
+            if batching.layout == "list":
+                batch[name] = _as_list(values)
+                continue
+            batch[name], lengths = _gather(name, values, batching, allocate)
+            if lengths is not None and f"{name}_lengths" not in self._drop:
+                batch[f"{name}_lengths"] = torch.from_numpy(np.asarray(lengths, np.int64))
+        return self._finish(batch, allocate)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
+    """Allocate a tensor of any type, those that NumPy lacks included."""
+    count = int(np.prod(shape)) * dtype.itemsize
+    if not count:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(allocate((count,), np.uint8)).view(dtype).view(tuple(shape))
+
+
+def _as_list(values: Any) -> list[Any]:
+    if isinstance(values, ArrayColumn):
+        return values.tensors()
+    if isinstance(values, torch.Tensor):
+        return values.tolist() if values.ndim == 1 else list(values)
+    return list(values)
+
+
+def _gather(name: str, values: Any, batching: Batching, allocate: Allocate) -> tuple[Any, Any]:
+    """Return a field's batch, and its lengths if it is a sequence."""
+    padded = batching.layout == "pad"
+    if isinstance(values, ArrayColumn):
+        return values.padded(batching.pad, allocate), values.lengths if padded else None
+    if isinstance(values, torch.Tensor):
+        return values, [values.shape[1]] * len(values) if padded and values.ndim > 1 else None
+    first = values[0]
+    if isinstance(first, numbers.Number | np.bool_):
+        array = np.array(values) if all(np.isscalar(each) for each in values) else np.array(None)
+        return torch.from_numpy(array) if array.dtype.kind in "biufc" else values, None
+    if not (isinstance(first, torch.Tensor | np.ndarray) or (padded and isinstance(first, list))):
+        return values, None
+    tensors = [each if type(each) is torch.Tensor else _as_tensor(name, each) for each in values]
+    padded = padded and tensors[0].ndim > 0
+    shapes = {tensor.shape[padded:] if tensor.ndim else None for tensor in tensors}
+    if len(shapes) > 1:
+        raise _mismatch(name, tensors, padded)
+    dtype = next((tensor.dtype for tensor in tensors if tensor.numel()), tensors[0].dtype)
+    for tensor in tensors:
+        if tensor.dtype != dtype and tensor.numel():
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    lengths = [len(tensor) for tensor in tensors] if padded else []
+    shape = (max(lengths), *tensors[0].shape[1:]) if padded else tensors[0].shape
+    out = empty((len(tensors), *shape), dtype, allocate)
+    with torch.no_grad():
+        if not padded:
+            return torch.stack([tensor.to(dtype) for tensor in tensors], out=out), None
+        for target, tensor, length in zip(out, tensors, lengths, strict=True):
+            target[:length], target[length:] = tensor, batching.pad
+    return out, lengths
+
+
+def _as_tensor(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.as_subclass(torch.Tensor)
+    try:
+        return torch.tensor(np.ascontiguousarray(value) if np.ndim(value) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(
+            f"The field {name!r} holds a {type(value).__name__} that is no array of numbers. Use "
+            f"Collate(lists=[{name!r}])."
+        ) from None
+
+
+def _mismatch(name: str, tensors: list[torch.Tensor], padded: bool) -> UsageError:
+    first = tensors[0].shape
+    other = next(
+        each.shape
+        for each in tensors
+        if each.shape[padded:] != first[padded:] or len(each.shape) != len(first)
+    )
+    remedy = f"Collate(lists=[{name!r}]) to keep a list"
+    if len(first) == len(other) and first[1:] == other[1:]:
+        remedy = f"Collate(pad={{{name!r}: 0}}) to pad it, or {remedy}"
+    return UsageError(
+        f"The field {name!r} has the shapes {list(first)} and {list(other)} in one batch. Pass "
+        f"collate_fn={remedy}."
+    )

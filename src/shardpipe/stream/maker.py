@@ -1,0 +1,228 @@
+"""Make one batch: read, decode, transform and collate. Every executor runs this same code."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.reading import Allocate, Reading, has_columns
+from shardpipe.dataset.sample import Batching, Context
+from shardpipe.dataset.view import View
+from shardpipe.errors import DamagedSampleError, UsageError
+from shardpipe.plan.batches import Layout
+from shardpipe.plan.draws import Ints, derive
+from shardpipe.plan.planner import Epoch, Planner
+from shardpipe.plan.state import History
+from shardpipe.stream import callables
+from shardpipe.stream.collate import Collate
+
+STAGES = ("read", "decode", "transform", "collate")
+_SAMPLE, _FILLER, _BATCH = 2, 3, 4  # kinds of random keys; the planner has the first two
+
+log = logging.getLogger("shardpipe")
+
+
+class Lane(NamedTuple):
+    """One rank's part of one epoch."""
+
+    epoch: int
+    layout: Layout
+    history: History
+    rank: int
+
+
+class Made(NamedTuple):
+    """A finished batch, and the damaged samples that it lacks."""
+
+    batch: Any
+    samples: int
+    damage: list[str]
+
+
+class BatchMaker:
+    """Everything about a stream that does not change as it runs. Without `collate`, samples."""
+
+    def __init__(
+        self,
+        view: View,
+        planner: Planner,
+        seed: int,
+        transforms: Sequence[Callable[[Any], Any]],
+        collate: Callable[[Any], Any] | None,
+        max_errors: int,
+    ) -> None:
+        self.view = view
+        self.planner = planner
+        self.max_errors = max_errors
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self._seed = seed
+        self._transforms = list(transforms)
+        self._collate = collate
+        self._seed_samples = any(map(callables.is_users, transforms))
+        # Only the built-in collate may fill reused memory: another might keep what it made.
+        plain = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
+        self._built_in = collate if plain and isinstance(collate, Collate) else None
+        self._by_columns = plain and not transforms and has_columns(view)
+        self._announced: tuple[Lane, int] | None = None
+
+    def make_here(self, lane: Lane, step: int) -> Made:
+        """Make a batch in the trainer's own process, just as a worker would."""
+        with contextlib.ExitStack() as stack:
+            users_collate = self._collate is not None and self._built_in is None
+            if self._seed_samples or users_collate:
+                stack.enter_context(callables.generators_kept())
+            if self._transforms or users_collate:
+                stack.enter_context(callables.one_thread())
+            return self.make(lane, step)
+
+    def make(
+        self, lane: Lane, step: int, allocate: Allocate = np.empty, *, look_ahead: bool = True
+    ) -> Made:
+        """Make a batch, putting its large arrays in memory from `allocate`."""
+        started = perf_counter()
+        epoch = self.planner.epoch(lane.epoch, lane.layout, lane.history)
+        positions, slots, real = epoch.step(lane.rank, step)
+        if step >= epoch.stop // 2:
+            self.planner.plan_ahead(lane.epoch + 1, lane.layout)
+        reading = Reading(self.view, positions, allocate if self._by_columns else np.empty)
+        if look_ahead and self.view.prefetch_bytes:  # after the reading, whose bytes come first
+            self._announce(lane, epoch, step)
+        started = self._spent("read", started)
+
+        if self._built_in and self._by_columns and (columns := reading.columns()) is not None:
+            columns["__filler__"] = torch.from_numpy(np.arange(len(positions)) >= real)
+            batch = self._built_in._from_columns(columns, self.view.batching, allocate)
+            self._spent("collate", started)
+            return Made(batch, len(positions), [])
+
+        batching, progress = dict(self.view.batching), step / epoch.stop
+        sample_key = derive(self._seed, _SAMPLE, lane.epoch)
+        samples, keys = [], []
+        for place, sample in self._decode(reading, positions, real):
+            started = self._spent("decode", started)
+            keys.append(sample["__key__"])
+            if sample["__filler__"]:
+                seed = derive(self._seed, _FILLER, lane.epoch, lane.rank, step, place)
+            else:
+                seed = derive(sample_key, int(slots[place]))
+            samples.append(self._transform(sample, Context(seed, lane.epoch, progress, batching)))
+            started = self._spent("transform", started)
+        context = self.batch_context(lane, step, epoch.stop, batching)
+        batch = self._collated(samples, keys, context, allocate)
+        self._spent("collate", started)
+        damage = [str(error) for place, error in sorted(reading.damage.items()) if place < real]
+        return Made(batch, len(samples), damage)
+
+    def batch_context(
+        self, lane: Lane, step: int, stop: int, batching: dict[str, Batching], stage: int = 0
+    ) -> Context:
+        """Return the context for a function that takes a whole batch."""
+        seed = derive(self._seed, _BATCH, lane.epoch, lane.rank, step, stage)
+        return Context(seed, lane.epoch, step / stop, batching)
+
+    def _decode(self, reading: Reading, positions: Ints, real: int) -> Iterator[tuple[int, Any]]:
+        """Yield the sound samples or, if there is none, the next sound one as a filler."""
+        sound = 0
+        for place in range(len(positions)):
+            if (sample := reading.sample(place)) is not None:
+                sample["__filler__"] = place >= real
+                sound += 1
+                yield place, sample
+            elif sum(each < real for each in reading.damage) > self.max_errors:
+                raise too_damaged(str(reading.damage[min(reading.damage)]), self.max_errors)
+        if sound:
+            return
+        # Leaps that double soon get clear of a lost shard; the sweep after them misses nothing.
+        size = self.view.size
+        for distance in (*(1 << n for n in range(size.bit_length())), *range(min(size, 1 << 16))):
+            position = (int(positions[0]) + distance) % size
+            if (sample := Reading(self.view, np.array([position])).sample(0)) is not None:
+                sample["__filler__"] = True
+                yield 0, sample
+                return
+        raise DamagedSampleError(f"{reading.damage[0]} No sound sample was found to stand in.")
+
+    def _transform(self, sample: Any, context: Context) -> Any:
+        if not self._transforms:
+            return sample
+        key = sample["__key__"]
+        return callables.call(
+            self._apply,
+            sample,
+            context,
+            seed=self._seed_samples,
+            describe=lambda: f"The transform failed on sample {key!r}",
+        )
+
+    def _apply(self, sample: Any) -> Any:
+        for transform in self._transforms:
+            sample = transform(sample)
+            if sample is None:
+                raise UsageError("it returned None. Return the sample; to filter, use where().")
+        return sample
+
+    def _collated(
+        self, samples: list[Any], keys: list[str], context: Context, allocate: Allocate
+    ) -> Any:
+        if self._collate is None:
+            return samples[0]
+        built_in = self._built_in
+        return callables.call(
+            (lambda each: built_in._from_samples(each, allocate)) if built_in else self._collate,
+            samples,
+            context,
+            seed=built_in is None,
+            describe=lambda: (
+                f"Collating failed on the batch of {', '.join(map(repr, keys[:4]))}"
+                + ", ..." * (len(keys) > 4)
+            ),
+        )
+
+    def _announce(self, lane: Lane, epoch: Epoch, step: int) -> None:
+        """Tell remote storage what the lane reads next: this stretch of steps, and the one after."""
+        view = self.view
+        sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 64))
+        step_bytes = sampled.mean() * self.planner.size / lane.layout.world_size / epoch.stop
+        stretch = max(1, int(view.prefetch_bytes / step_bytes))
+        start = step + 1
+        if self._announced is not None and self._announced[0] == lane:
+            start = max(start, self._announced[1])
+        stop = min((step // stretch + 2) * stretch, epoch.stop)
+        while start < stop:
+            end = min((start // stretch + 1) * stretch, stop)
+            view.prefetch(epoch.positions(lane.rank, start, end))
+            start = end
+        self._announced = lane, stop
+
+    def _spent(self, stage: str, since: float) -> float:
+        now = perf_counter()
+        self.seconds[stage] += now - since
+        return now
+
+
+class ErrorBudget:
+    """Counts one epoch's damaged samples, in the order of delivery."""
+
+    def __init__(self, max_errors: int) -> None:
+        self._max_errors = max_errors
+        self._count = 0
+
+    def spend(self, damage: list[str]) -> None:
+        """Log dropped samples, or raise if they are too many."""
+        for message in damage:
+            self._count += 1
+            if self._count > self._max_errors:
+                raise too_damaged(message, self._max_errors)
+            log.warning(
+                "Dropped sample %d of %d allowed: %s", self._count, self._max_errors, message
+            )
+
+
+def too_damaged(message: str, max_errors: int) -> DamagedSampleError:
+    """Word the error for damage beyond `max_errors`."""
+    more = f" This epoch has more damaged samples than max_errors={max_errors}." * bool(max_errors)
+    return DamagedSampleError(message + more)

@@ -1,0 +1,99 @@
+"""Check a stream's arguments against its data, and build its planner."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from shardpipe.dataset.dataset import Dataset, view_of
+from shardpipe.dataset.mixture import Mixture
+from shardpipe.dataset.view import View
+from shardpipe.errors import UsageError
+from shardpipe.plan.mixing import Blend
+from shardpipe.plan.order import BLOCK_BYTES, DEFAULT_WINDOW_BYTES, cut_blocks
+from shardpipe.plan.planner import Planner
+from shardpipe.plan.state import Identity
+from shardpipe.storage.sizes import parse_size
+
+Function = Callable[[Any], Any]
+
+
+def whole_number(name: str, value: Any, least: int, most: int = (1 << 62) - 1) -> int:
+    """Return an argument that must be a whole number within limits."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise UsageError(f"{name} is {value!r}. Give a whole number.")
+    if not least <= int(value) <= most:
+        bound = f"at least {least}" if int(value) < least else f"at most {most:,}"
+        raise UsageError(f"{name} is {value}. Give a number that is {bound}.")
+    return int(value)
+
+
+def functions(name: str, given: Function | Sequence[Function] | None) -> list[Function]:
+    """Return an argument that is a function, a list of them to run in order, or None."""
+    listed = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+    for each in listed:
+        if isinstance(each, type) and each.__module__.startswith("shardpipe."):
+            raise UsageError(f"{name} is the class {each.__name__}. Pass {each.__name__}(...).")
+        if not callable(each):
+            raise UsageError(f"{name} is {each!r}. Give a function.")
+    return listed
+
+
+def make_planner(
+    data: Dataset | Mixture, *, shuffle: bool, shuffle_window: int | str | None, seed: int
+) -> tuple[View, Planner, Identity]:
+    """Return what a stream reads, its planner, and the identity of its saved states."""
+    sources = data.sources if isinstance(data, Mixture) else ((data, 1.0),)
+    views = [view_of(each) for each, _ in sources]
+    if not views[0].size:
+        raise UsageError("The dataset has no samples: its view is empty. Loosen the filter.")
+    window = blocks = None
+    if shuffle:
+        views = [view.in_storage_order() for view in views]
+        if shuffle_window == "auto":
+            window = None if views[0].manifest.items else DEFAULT_WINDOW_BYTES
+        elif shuffle_window is not None:
+            window = parse_size(shuffle_window, "shuffle_window")
+        blocks = [cut_blocks(view.all_sample_bytes(), window) if window else None for view in views]
+
+    view, blend, fingerprint = views[0], None, views[0].fingerprint
+    if isinstance(data, Mixture):
+        weights = [weight for _, weight in sources]
+        view, blend = View.joined(views), Blend([v.size for v in views], weights, data.epoch_size)
+        described = [each.fingerprint for each in views], weights
+        fingerprint = xxhash.xxh3_64_hexdigest(repr(described).encode())
+    identity = Identity(fingerprint, len(data), seed, shuffle, window, BLOCK_BYTES)
+    return view, Planner(view.size, seed, blocks, view.numbers, blend), identity
+
+
+def budget_column(view: View, budget: Any, length: str | None) -> str:
+    """Return the column that `max_batch_length` counts, having checked every sample against it."""
+    if isinstance(budget, bool) or not (
+        isinstance(budget, numbers.Real) and 0 < float(budget) < math.inf
+    ):
+        raise UsageError(f"max_batch_length is {budget!r}. Give a positive number.")
+    column = length or (view.length and view.length.column)
+    if not column:
+        raise UsageError(
+            "This dataset has no length for max_batch_length to count. Name a column of "
+            "data.index with length=, or use batch_size."
+        )
+    lengths = view.numbers(column)
+    if not lengths.min() >= 0:
+        place = int(np.flatnonzero(~(lengths >= 0))[0])
+        raise UsageError(
+            f"Sample {view.key(place)!r} has no usable {column} (it is missing or negative). Leave "
+            f"it out with data.where(pyarrow.compute.field({column!r}) >= 0)."
+        )
+    longest = int(lengths.argmax())
+    if lengths[longest].item() > budget:
+        raise UsageError(
+            f"Sample {view.key(longest)!r} has a {column} of {lengths[longest]}, over "
+            f"max_batch_length={budget} ({np.count_nonzero(lengths > budget):,} such in all). Raise "
+            f"the limit, or leave them out with data.where(pyarrow.compute.field({column!r}) <= "
+            f"{budget})."
+        )
+    return column

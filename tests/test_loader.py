@@ -1,0 +1,281 @@
+"""`Loader` and its workers: the same batches as any executor, and nothing left behind."""
+
+import copy
+import gc
+import os
+import random
+import signal
+import subprocess
+import sys
+import traceback
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from tests.helpers import eventually, is_running, numbered, plain, real_keys
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("data"), 50, shard_size=20_000)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Samples large enough that batches are views of shared memory."""
+    return numbered(tmp_path_factory.mktemp("large"), 150, lengths=[9000] * 150)
+
+
+def noisy(sample):
+    draws = [random.random(), np.random.rand(), torch.rand(1).item(), sp.context().rng.random()]
+    return {**sample, "draws": torch.tensor(draws), "epoch": sp.context().epoch}
+
+
+def odd_collate(samples):
+    ids = torch.stack([sample["input_ids"] for sample in samples])
+    views = ids.t(), ids[:, ::2], ids.bfloat16(), ids.numpy(), ids[:0], ids.sum(), ids > 3
+    return views, {"keys": np.array([sample["__key__"] for sample in samples])}, random.random()
+
+
+def whose(sample):
+    return {**sample, "pid": os.getpid()}
+
+
+def workers_of(batches):
+    return [psutil.Process(pid) for pid in {int(batch["pid"][0]) for batch in batches}]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 4},
+        {"batch_size": 4, "transform": noisy},
+        {"max_batch_length": 60, "transform": noisy, "rank": 1, "world_size": 3},
+        {"transform": noisy},
+    ],
+    ids=["columns", "transform", "budget", "samples"],
+)
+def test_batches_do_not_depend_on_the_executor(data, options):
+    stream = sp.Stream(data, shuffle=True, **options)
+    loaders = [sp.Loader(stream, num_workers=count) for count in (0, 1, 3)]
+    stock = [
+        DataLoader(stream, batch_size=None, num_workers=2),
+        DataLoader(stream, batch_size=None, num_workers=3, persistent_workers=True),
+    ]
+    epochs = []
+    for epoch in range(3):
+        stream.set_epoch(epoch)
+        epochs.append(plain(list(stream)))
+        for loader in loaders:
+            assert plain(list(loader)) == epochs[-1]
+        for loader in stock:
+            stream.set_epoch(epoch, step=0)
+            assert plain(list(loader)) == epochs[-1]
+    assert epochs[0] != epochs[1] != epochs[2] and len(epochs[0]) == len(stream) == len(loaders[0])
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_other_start_methods_give_the_same_batches(data, method):
+    stream = sp.Stream(data, batch_size=8, shuffle=True, transform=noisy)
+    stream.set_epoch(2)
+    with sp.Loader(stream, num_workers=1, multiprocessing_context=method) as loader:
+        ours = plain(list(loader))
+    stock = DataLoader(stream, None, num_workers=1, multiprocessing_context=method)
+
+    assert ours == plain(list(stock))
+    unpicklable = sp.Stream(data, transform=lambda sample: sample)
+    with pytest.raises(sp.ShardpipeError, match="top level of a module"):
+        list(sp.Loader(unpicklable, num_workers=1, multiprocessing_context=method))
+
+
+def test_any_structure_crosses_from_a_worker(large):
+    stream = sp.Stream(large.take(range(6)), batch_size=3, collate_fn=odd_collate)
+
+    assert plain(list(sp.Loader(stream, num_workers=2))) == plain(list(stream))
+
+
+def test_kept_batches_are_never_overwritten_and_need_few_descriptors(large, monkeypatch):
+    monkeypatch.setattr("shardpipe.stream.pool._TASK_STEPS", 1)
+    before = psutil.Process().num_fds()
+    with sp.Loader(sp.Stream(large, batch_size=1), num_workers=2) as loader:
+        kept = [batch["input_ids"][0, 100:].numpy() for _ in range(2) for batch in loader]
+        assert psutil.Process().num_fds() - before < 80
+
+    assert [set(array.tolist()) for array in kept] == [{n % 150} for n in range(300)]
+
+
+def test_memory_is_used_again_once_a_batch_is_dropped(large):
+    with sp.Loader(sp.Stream(large, batch_size=75), num_workers=1) as loader:
+        addresses = {batch["input_ids"].data_ptr() for _ in range(40) for batch in loader}
+
+    assert len(addresses) < 25
+
+
+def test_the_trainers_generators_are_left_alone(data):
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    results = []
+    for iterate in (False, True):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        for workers in (0, 1) * iterate:
+            stream = sp.Stream(data, batch_size=8, transform=noisy)
+            list(sp.Loader(stream, num_workers=workers, device_transform=noisy))
+        results.append(draws())
+    assert results[0] == results[1]
+
+
+def test_epochs_advance_at_the_last_batch_and_workers_stay(data):
+    loader = sp.Loader(sp.Stream(data, batch_size=10, shuffle=True, transform=whose), num_workers=2)
+    other, batches = copy.deepcopy(loader), []
+    for epoch in range(3):
+        iterator = iter(loader)
+        for _ in range(len(loader)):  # as trainers do: never asking for one more
+            assert loader.epoch == epoch
+            batches.append(next(iterator))
+    assert (loader.epoch, other.epoch, loader.dataset.epoch) == (3, 0, 0)
+    assert len(workers_of(batches)) == 2
+
+    loader.sampler.set_epoch(1)
+    assert real_keys(loader) == real_keys(batches[5:10])
+    assert real_keys(
+        batch for batch, _ in zip(other.forever(), batches, strict=False)
+    ) == real_keys(batches)
+
+
+def test_an_abandoned_epoch_starts_over_and_its_old_iterator_says_so(data):
+    loader = sp.Loader(sp.Stream(data, batch_size=10, shuffle=True), num_workers=1)
+    old = iter(loader)
+    first = next(old)
+    new = iter(loader)
+
+    assert plain(next(new)) == plain(first)
+    with pytest.raises(sp.ShardpipeError, match="iterated anew"):
+        next(old)
+    assert len(list(new)) == 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_exception_arrives_with_its_key_and_traceback(data, workers):
+    def faulty_transform(sample):
+        return {"ratio": 1 / (sample["number"] - 13)}
+
+    delivered = []
+    loader = sp.Loader(
+        sp.Stream(data, batch_size=4, transform=faulty_transform), num_workers=workers
+    )
+    with pytest.raises(sp.ShardpipeError, match="'s13': ZeroDivisionError") as caught:
+        delivered.extend(loader)
+
+    assert len(delivered) == 3 and isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert "in faulty_transform" in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_killed_worker_is_an_error_and_the_loader_recovers(large):
+    loader = sp.Loader(sp.Stream(large, batch_size=1, transform=whose), num_workers=2)
+    batches = iter(loader)
+    workers_of([next(batches)])[0].kill()
+    with pytest.raises(sp.ShardpipeError, match="killed by SIGKILL"):
+        list(batches)
+    assert len(list(loader)) == 150
+
+
+def test_break_leaves_no_process_descriptor_or_shared_memory(large):
+    def held():
+        gc.collect()
+        me = psutil.Process()
+        mapped = [each for each in me.memory_maps(grouped=False) if "memfd:shardpipe" in each.path]
+        return {child.pid for child in me.children()}, me.num_fds(), len(mapped)
+
+    loader = sp.Loader(sp.Stream(large, batch_size=4), num_workers=2)
+    before = held()
+    for _ in range(10):
+        for _ in loader:
+            break
+    del _
+    assert held() == before
+    assert len(list(loader)) == len(loader) and held() != before
+    del loader
+    assert held()[0] == before[0]
+
+
+TRAINER = """
+import os, sys, time, shardpipe as sp
+def slow(sample):
+    time.sleep(600 * (sample["number"] > 3))
+    return {"pid": os.getpid()}
+for batch in sp.Loader(sp.Stream(sp.open(sys.argv[1]), transform=slow), num_workers=2):
+    print(batch["pid"], flush=True)
+"""
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
+def test_workers_end_with_their_trainer_even_while_busy(tmp_path, how):
+    numbered(tmp_path, 20)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", TRAINER, tmp_path]
+    with subprocess.Popen(command, start_new_session=True, **pipes) as trainer:
+        workers = [psutil.Process(int(trainer.stdout.readline())) for _ in range(2)]
+        if how == "kill":
+            trainer.kill()
+        else:
+            os.killpg(trainer.pid, signal.SIGINT)
+        assert eventually(lambda: not any(map(is_running, workers)))
+        assert trainer.stderr.read().count("KeyboardInterrupt") == (how == "Ctrl-C")
+
+
+def test_a_tiny_dev_shm_is_enough(tmp_path):
+    numbered(tmp_path, 8, lengths=[500_000] * 8)
+    code = (
+        "import sys, shardpipe as sp; stream = sp.Stream(sp.open(sys.argv[1]), batch_size=4);"
+        "print(sum(int(b['input_ids'].sum()) for b in sp.Loader(stream, num_workers=2)))"
+    )
+    shrink = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=64k tmpfs /dev/shm && "$@"',
+        "-",
+    ]
+    if subprocess.run([*shrink, "true"], capture_output=True).returncode:
+        pytest.skip("cannot mount a private /dev/shm")
+    done = subprocess.run([*shrink, sys.executable, "-c", code, tmp_path], capture_output=True)
+
+    assert int(done.stdout) == 500_000 * sum(range(8))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_stats_say_where_the_time_went(data, workers):
+    loader = sp.Loader(sp.Stream(data, batch_size=10, transform=noisy), num_workers=workers)
+    list(loader)
+    stats = loader.stats(reset=True)
+
+    assert (stats["batches"], stats["samples"]) == (5, 50) and 0 < stats["wait_share"] <= 1
+    assert all(stats["worker_seconds"][s] > 0 for s in ("read", "decode", "transform", "collate"))
+    assert loader.stats()["batches"] == loader.stats()["wait_seconds"] == 0
+
+
+def test_device_moves_every_tensor_before_the_device_transform(large):
+    stream = sp.Stream(large, batch_size=2, collate_fn=odd_collate)
+    loader = sp.Loader(stream, num_workers=1, device="meta", device_transform=lambda b: b[0][:3])
+
+    assert [tensor.device.type for tensor in next(iter(loader))] == ["meta"] * 3
+
+
+@cuda
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_arrive_unchanged_on_a_busy_gpu(large, workers):
+    stream = sp.Stream(large, batch_size=5, shuffle=True)
+    work, batches = torch.ones(2048, 2048, device="cuda"), []
+    for batch in sp.Loader(stream, num_workers=workers, device="cuda"):
+        work = work @ work / 2048
+        batches.append(batch)
+
+    assert batches[0]["input_ids"].is_cuda and plain(batches) == plain(list(stream))

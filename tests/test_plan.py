@@ -1,0 +1,256 @@
+"""The promises about epochs, ranks and resuming, as properties of the plan alone."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from shardpipe.plan import draws
+from shardpipe.plan.batches import Layout
+from shardpipe.plan.mixing import Blend
+from shardpipe.plan.order import BLOCK_BYTES, cut_blocks, shuffled
+from shardpipe.plan.planner import Planner
+from shardpipe.plan.state import Position
+
+LONGEST = 40
+many = settings(max_examples=300)
+
+
+def planner_for(lengths, *, shuffle=True, window_blocks=4, seed=0, blend=None):
+    lengths = np.array(lengths)
+    sources = itertools.pairwise(blend.edges if blend else [0, len(lengths)])
+    blocks = [
+        window_blocks and cut_blocks([lengths[a:b] * 20_000 + 1], window_blocks * BLOCK_BYTES)
+        for a, b in sources
+    ]
+    return Planner(len(lengths), seed, blocks if shuffle else None, lambda _: lengths, blend)
+
+
+@st.composite
+def layouts(draw, drop_last=False):
+    budget = draw(st.none() | st.integers(LONGEST, 6 * LONGEST).map(float))
+    size = draw(st.integers(1, 9) if budget is None else st.none() | st.integers(1, 9))
+    split = draw(st.sampled_from(["strided", "strided", "contiguous"]))
+    return Layout(draw(st.integers(1, 7)), size, budget, budget and "length", drop_last, split)
+
+
+@st.composite
+def corpora(draw):
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
+    count = draw(st.integers(1, 12) | st.integers(1, 300))
+    return rng.integers(draw(st.sampled_from([0, 1, 30])), LONGEST + 1, count).tolist()
+
+
+orders = st.fixed_dictionaries(
+    {
+        "shuffle": st.booleans(),
+        "window_blocks": st.sampled_from([None, 1, 4]),
+        "seed": st.integers(0, 9),
+    }
+)
+
+
+def steps_of(planner, position, stop=None):
+    """Every rank's steps from a position on."""
+    epoch = planner.epoch(position.epoch, position.layout, position.history)
+    return [
+        epoch.step(rank, step)
+        for rank in range(position.layout.world_size)
+        for step in range(position.step, epoch.stop if stop is None else stop)
+    ]
+
+
+def real(steps, what="positions"):
+    return [each for step in steps for each in getattr(step, what)[: step.real].tolist()]
+
+
+def assert_within_limits(steps, lengths, layout):
+    for step in steps:
+        assert 0 < len(step.positions) <= (layout.batch_size or 10**9)
+        if layout.budget:
+            assert len(step.positions) * max(lengths[i] for i in step.positions) <= layout.budget
+
+
+@many
+@given(corpora(), layouts(), orders, st.integers(0, 3))
+def test_every_sample_comes_once_in_equal_steps(lengths, layout, order, epoch):
+    planner = planner_for(lengths, **order)
+    steps = steps_of(planner, Position(epoch, 0, layout))
+
+    assert sorted(real(steps)) == list(range(len(lengths)))
+    assert len(steps) == layout.world_size * planner.steps(layout)
+    assert_within_limits(steps, lengths, layout)
+    fillers = sum(len(step.positions) - step.real for step in steps)
+    if layout.split == "strided":
+        assert fillers == max(0, len(steps) - len(lengths))
+
+
+@many
+@given(corpora(), layouts(drop_last=True), orders)
+def test_drop_last_gives_full_batches_without_repeats(lengths, layout, order):
+    planner = planner_for(lengths, **order)
+    steps = steps_of(planner, Position(0, 0, layout))
+
+    assert len(set(real(steps))) == sum(len(step.positions) for step in steps)
+    assert len(steps) == layout.world_size * planner.steps(layout)
+    assert_within_limits(steps, lengths, layout)
+    if layout.budget is None:
+        assert all(step.real == layout.batch_size for step in steps)
+        assert len(lengths) - len(real(steps)) < layout.batch_size * layout.world_size
+
+
+@pytest.mark.parametrize(("size", "budget"), [(8, None), (None, 200.0)])
+def test_drop_last_leaves_no_sample_out_of_every_epoch(size, budget):
+    lengths = [1, 2, 40, *range(20, 30)] + [25] * 90
+    planner, layout = planner_for(lengths), Layout(2, size, budget, "length", True, "strided")
+    epochs = [set(real(steps_of(planner, Position(e, 0, layout)))) for e in range(30)]
+
+    assert all(len(seen) < len(lengths) for seen in epochs)
+    assert set.union(*epochs) == set(range(len(lengths)))
+
+
+@given(corpora(), layouts())
+def test_without_shuffling_ranks_take_turns_or_blocks(lengths, layout):
+    planner, count, world = planner_for(lengths, shuffle=False), len(lengths), layout.world_size
+    epoch, block = planner.epoch(3, layout), -(-count // world)
+    for rank in range(world):
+        lane = [epoch.step(rank, step) for step in range(epoch.stop)]
+        if layout.split == "strided":
+            assert real(lane) == list(range(rank, count, world))
+            continue
+        assert real(lane) == list(range(count))[rank * block : (rank + 1) * block]
+        if layout.budget is None:
+            everything = np.concatenate([step.positions for step in lane]).tolist()
+            assert everything == real(lane) + [0] * (block - len(real(lane)))
+
+
+@many
+@given(corpora(), orders, st.lists(layouts(), min_size=2, max_size=4), st.booleans(), st.data())
+def test_resizing_within_an_epoch_loses_and_repeats_nothing(lengths, order, sizes, mixed, data):
+    assume(not mixed or len(lengths) > 1)
+    blend = Blend([1, len(lengths) - 1], [1, 3], 57) if mixed else None
+    position, seen = Position(1), []
+    for layout in sizes:
+        planner = planner_for(lengths, **order, blend=blend)  # a new process each time
+        position = planner.resize(position, layout)
+        stop = planner.bounds(position)[1]
+        until = stop if layout is sizes[-1] else data.draw(st.integers(position.step, stop))
+        steps = steps_of(planner, position, until)
+        assert_within_limits(steps, lengths, layout)
+        seen += real(steps, "slots")
+        position = replace(position, step=until)
+
+    assert sorted(seen) == list(range(planner.size))
+
+
+@many
+@given(
+    corpora(),
+    st.lists(st.tuples(st.integers(1, 60), st.floats(0.001, 5)), min_size=1, max_size=4),
+    st.integers(1, 200),
+    layouts() | layouts(drop_last=True),
+    orders,
+)
+def test_mixtures_keep_their_shares_and_steps_and_finish_each_pass(
+    pool, sources, epoch_size, layout, order
+):
+    sizes, weights = zip(*sources, strict=True)
+    lengths = list(itertools.islice(itertools.cycle(pool), sum(sizes)))
+    blend = Blend(sizes, weights, epoch_size)
+    planner, counts = planner_for(lengths, **order, blend=blend), Counter()
+    for epoch in range(5):
+        steps = steps_of(planner, Position(epoch, 0, layout))
+        assert len(steps) == layout.world_size * planner.steps(layout)
+        assert_within_limits(steps, lengths, layout)
+        if layout.drop_last:
+            assert all(step.real == len(step.positions) for step in steps)
+            continue
+        assert sorted(real(steps, "slots")) == list(range(epoch_size))
+        counts.update(real(steps))
+        for (start, stop), weight in zip(itertools.pairwise(blend.edges), weights, strict=True):
+            own = [counts[position] for position in range(start, stop)]
+            assert max(own) - min(own) <= 1
+            assert abs(sum(own) - (epoch + 1) * epoch_size * weight / sum(weights)) <= len(sizes)
+
+
+@pytest.mark.parametrize("budget", [None, 300.0])
+def test_a_large_source_of_a_mixture_finishes_each_pass(budget):
+    lengths = np.random.default_rng(0).integers(1, LONGEST, 5003)
+    planner = planner_for(lengths, window_blocks=64, blend=Blend([3, 5000], [1, 1], 4000))
+    layout = Layout(3, 16, budget, "length", False, "strided")
+    counts = Counter(i for e in range(5) for i in real(steps_of(planner, Position(e, 0, layout))))
+
+    assert {counts[position] for position in range(3, 5003)} == {2}
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
+def test_the_feistel_network_is_a_permutation(size, key):
+    assert sorted(draws.permute(key, size, np.arange(size)).tolist()) == list(range(size))
+
+
+def test_a_shuffle_too_large_to_sort_is_whole_and_even():
+    size = (1 << 20) + 12345
+    order = shuffled(size, None, 7).take(0, size)
+
+    assert np.array_equal(np.sort(order), np.arange(size))
+    assert abs(np.corrcoef(order, np.arange(size))[0, 1]) < 0.01
+    assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.01
+
+
+def test_draws_are_splitmix64():
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423]  # seed 1234567
+
+    assert draws.draws(1234567, np.arange(3)).tolist() == published
+    assert [draws.derive(1234567, counter) for counter in range(3)] == published
+
+
+def pinned_plans():
+    lengths = [1 + i * 7 % LONGEST for i in range(18)]
+    fixed, budget = (
+        Layout(2, 4, None, None, False, "strided"),
+        Layout(2, None, 90.0, "length", False, "strided"),
+    )
+    blend = Blend([3, 15], [1, 2], 12)
+    cases = {
+        "windows": (planner_for(lengths, window_blocks=2), fixed),
+        "global": (planner_for(lengths, window_blocks=None), fixed),
+        "buckets": (planner_for(lengths, window_blocks=2), budget),
+        "in order": (planner_for(lengths, shuffle=False), budget),
+        "mixed": (planner_for(lengths, blend=blend), fixed),
+        "mixed buckets": (planner_for(lengths, blend=blend), budget),
+    }
+    plans = {}
+    for name, (planner, layout) in cases.items():
+        start = Position(1, 0, layout)
+        resized = planner.resize(replace(start, step=1), replace(layout, world_size=3))
+        for label, position in ((name, start), (f"{name}, resized", resized)):
+            batches = (step.positions for step in steps_of(planner, position))
+            plans[label] = "|".join(" ".join(map(str, batch)) for batch in batches)
+    plans["large"] = " ".join(map(str, shuffled(3_000_000, None, 5).take(0, 4)))
+    return plans
+
+
+def test_plans_stay_as_saved_states_expect():
+    """If this fails, saved states resume wrongly. Keep the old plan, under its PLAN_VERSION."""
+    assert pinned_plans() == PINNED
+
+
+PINNED = {
+    "windows": "3 4 1 2|0 16 15 5|11|7 9 8 6|10 17 14 12|13",
+    "windows, resized": "0 16 15 5|11 10 17|14 12 13",
+    "global": "12 6 0 17|4 5 2 10|7|15 9 1 13|16 11 8 14|3",
+    "global, resized": "4 5 2 10|7 16 11|8 14 3",
+    "buckets": "16 5|3 15 9|4 10|11 17|2 8 14 13|1 0 7 6 12",
+    "buckets, resized": "3 15 9|4 10|2 8|14 13|1 0 7|6 12",
+    "in order": "0 2|4|6 8|10 12|14 16|1 3|5 7|9 11|13 15|17",
+    "in order, resized": "4 7|10 13|16|5 8|11 14|17|6 9|12|15",
+    "mixed": "14 4 0 1|16 17|2 15 8 5|7 1",
+    "mixed, resized": "16 17|7|1",
+    "mixed buckets": "1 1|12 7|2 8|2|3 15|4|5|17",
+    "mixed buckets, resized": "12 7|2 8|2|4|5|17",
+    "large": "2087557 291975 1912679 1626606",
+}
