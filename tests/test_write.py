@@ -151,6 +151,15 @@ class Killed(BaseException):
     pass
 
 
+def until(changes, function):
+    def counted(*arguments):
+        if next(changes, None) is None:
+            raise Killed
+        return function(*arguments)
+
+    return counted
+
+
 def test_stopping_at_any_change_to_the_folder_leaves_the_old_the_new_or_no_dataset(
     tmp_path, monkeypatch
 ):
@@ -166,13 +175,7 @@ def test_stopping_at_any_change_to_the_folder_leaves_the_old_the_new_or_no_datas
         numbered(folder, 4, shard_size=1)
         with monkeypatch.context() as patch:
             for name in ("create", "move", "delete"):
-
-                def counted(*arguments, real=getattr(LocalLocation, name), changes=changes):
-                    if next(changes, None) is None:
-                        raise Killed
-                    return real(*arguments)
-
-                patch.setattr(LocalLocation, name, counted)
+                patch.setattr(LocalLocation, name, until(changes, getattr(LocalLocation, name)))
             try:
                 write_new(folder)
                 break
@@ -279,10 +282,11 @@ def test_tar_webdataset_and_hugging_face_read_the_shards(tmp_path):
     stock = webdataset.WebDataset(shards, shardshuffle=False).decode()
     assert [(s["flac"], s["txt"], s["ids.npy"].tolist(), s["json"]["n"]) for s in stock] == expected
     options = {"split": "train", "streaming": True, "cache_dir": str(tmp_path / "cache")}
-    rows = datasets.load_dataset("webdataset", data_files=shards, **options).decode(False)
-    assert [
-        (r["flac"]["bytes"], r["txt"], list(r["ids.npy"]), r["json"]["n"]) for r in rows
-    ] == expected
+    rows = datasets.load_dataset("webdataset", data_files=shards, **options)
+    assert isinstance(rows.features["flac"], datasets.Audio)
+    undecoded = datasets.Features({**rows.features, "flac": datasets.Value("binary")})  # no FFmpeg
+    rows = datasets.load_dataset("webdataset", data_files=shards, features=undecoded, **options)
+    assert [(r["flac"], r["txt"], list(r["ids.npy"]), r["json"]["n"]) for r in rows] == expected
 
 
 def test_writing_and_opening_do_not_import_torch(tmp_path):

@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 import shardpipe
-from shardpipe.cli import convert, demo
 from shardpipe.cli.common import new_app
+from shardpipe.cli.convert import app as convert
+from shardpipe.cli.demo import demo
 from shardpipe.errors import ShardpipeError, UsageError
 
 app = new_app()
-app.add_typer(convert.app, name="convert")
-app.command()(demo.demo)
+app.add_typer(convert, name="convert")
+app.command()(demo)
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,7 +3,7 @@
     python -m shardpipe.demo.train shards/train-clean-100 --checkpoint run.pt
     torchrun --nproc-per-node 2 -m shardpipe.demo.train shards/train-clean-100
 
-Run again after a kill, it continues from its checkpoint and, on the CPU, reaches the same wsixs.
+Run again after a kill, it continues from its checkpoint and, on the CPU, reaches the same weights.
 """
 
 import argparse

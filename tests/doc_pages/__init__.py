@@ -1,0 +1,1 @@
+"""What each page of the docs expects to find in its folder: `prepare(folder)`, by page name."""

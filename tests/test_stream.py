@@ -1,0 +1,365 @@
+"""Epochs, ranks, views, mixtures and resuming, on real shards."""
+
+import json
+import warnings
+from collections import Counter
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from tests.helpers import length_of, numbered, plain, real_keys
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("data"), 100, shard_size=30_000)
+
+
+def keys(numbers):
+    return [f"s{number}" for number in numbers]
+
+
+def streams(data, world, **options):
+    return [sp.Stream(data, rank=rank, world_size=world, **options) for rank in range(world)]
+
+
+def drawing(sample):
+    return {**sample, "draw": torch.rand(1).item() + sp.context().rng.random()}
+
+
+def take(loader, count):
+    return [batch for _, batch in zip(range(count), loader, strict=False)]
+
+
+limits = st.sampled_from(
+    [
+        {"batch_size": 1},
+        {"batch_size": 3},
+        {"batch_size": 16},
+        {"max_batch_length": 23},
+        {"max_batch_length": 70, "batch_size": 5},
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("count", "per_shard", "world", "workers"),
+    [(23, 99, 2, 4), (23, 10, 2, 2), (2, 99, 5, 1)],
+    ids=["one shard, 2 ranks x 4 workers", "shards of 10, 10 and 3", "fewer samples than ranks"],
+)
+def test_cases_that_hang_or_starve_other_loaders(tmp_path, count, per_shard, world, workers):
+    data = numbered(tmp_path, count, lengths=[1] * count, shard_size=per_shard * 2048)
+    assert len(list(tmp_path.glob("*.tar"))) == -(-count // per_shard)
+    ranks = streams(data, world, batch_size=4, shuffle=True)
+    for executor in (
+        lambda s: sp.Loader(s, num_workers=workers),
+        lambda s: DataLoader(s, None, num_workers=workers),
+    ):
+        lanes = [list(executor(stream)) for stream in ranks]
+        batches = [batch for lane in lanes for batch in lane]
+
+        assert {len(lane) for lane in lanes} == {len(ranks[0])}
+        assert sorted(real_keys(batches)) == sorted(keys(range(count)))
+        assert sum(int(batch["__filler__"].sum()) for batch in batches) == max(0, world - count)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 3), limits, st.booleans(), st.data())
+def test_a_restored_loader_yields_the_identical_remainder(
+    tmp_path_factory, count, per_shard, workers, limit, shuffle, extra
+):
+    def loader(shard_size, workers):
+        data = numbered(tmp_path_factory.mktemp("shards"), count, shard_size=shard_size)
+        stream = sp.Stream(data, shuffle=shuffle, transform=drawing, rank=1, world_size=2, **limit)
+        return sp.Loader(stream, num_workers=workers)
+
+    first, second = loader(per_shard * 2048, workers), loader("1MB", 3 - workers)
+    batches, done = first.forever(), extra.draw(st.integers(0, 2 * len(first)))
+    take(batches, done)
+    state = json.dumps(first.state_dict())
+    second.load_state_dict(json.loads(state))
+    second.set_epoch(done // len(first))
+
+    assert len(state) < 1000 and len(second) == len(first)
+    assert plain(take(second.forever(), len(first) + 1)) == plain(take(batches, len(first) + 1))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("last_limit", [{"batch_size": 2}, {"max_batch_length": 50}])
+def test_four_ranks_then_three_then_five_within_one_epoch(data, shuffle, last_limit):
+    state, draws = None, []
+    for world, limit, steps in [
+        (4, {"batch_size": 3}, 2),
+        (3, {"max_batch_length": 60}, 2),
+        (5, last_limit, 99),
+    ]:
+        ranks = streams(data, world, shuffle=shuffle, transform=drawing, **limit)
+        loaders, counts = [sp.Loader(stream, num_workers=0) for stream in ranks], set()
+        for loader in loaders:
+            loader.load_state_dict(state) if state else loader.set_epoch(1)
+            batches = take(loader, steps)
+            counts.add(len(batches))
+            draws += [
+                (k, d)
+                for b in batches
+                for k, d, f in zip(b["__key__"], b["draw"].tolist(), b["__filler__"], strict=True)
+                if not f
+            ]
+        state = json.loads(json.dumps(loaders[0].state_dict()))
+        assert len(counts) == 1 and all(loader.state_dict() == state for loader in loaders)
+
+    alone = sp.Stream(data, shuffle=shuffle, transform=drawing)
+    alone.set_epoch(1)
+    assert sorted(draws) == sorted((sample["__key__"], sample["draw"]) for sample in alone)
+    assert (state["epoch"], state["step"], state["history"]) == (2, 0, [])
+
+
+def test_a_state_stays_under_a_kilobyte_through_many_resizes(data):
+    state = None
+    for world in [1, 2] * 8:
+        loader = sp.Loader(
+            streams(data, world, max_batch_length=23, shuffle=True)[0], num_workers=0
+        )
+        if state:
+            loader.load_state_dict(state)
+        take(loader, 1)
+        state = loader.state_dict()
+    assert len(state["history"]) == 15 and len(json.dumps(state)) < 1000
+
+
+def test_a_checkpoint_on_the_last_batch_resumes_at_the_next_epoch(data):
+    stream = sp.Stream(data, batch_size=32, shuffle=True)
+    loader, resumed = sp.Loader(stream, num_workers=1), sp.Loader(stream, num_workers=0)
+    take(loader, len(loader))
+    first = plain(take(sp.Loader(stream, num_workers=0), 1))
+    resumed.load_state_dict(loader.state_dict())
+    expected = plain(list(loader))
+    assert resumed.epoch == 1 and plain(list(resumed)) == expected and expected[:1] != first
+
+    take(stream, len(stream))
+    resumed.load_state_dict(stream.state_dict())
+    assert plain(list(resumed)) == expected
+
+
+def test_resuming_reads_nothing_that_came_before(tmp_path):
+    loader = sp.Loader(sp.Stream(numbered(tmp_path, 6, shard_size=1), batch_size=2), num_workers=1)
+    for number in range(4):
+        (tmp_path / f"shard-{number:06d}.tar").unlink()
+    loader.set_epoch(0, step=2)
+
+    assert real_keys(loader) == ["s4", "s5"]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 3, "persistent_workers": True}]
+)
+def test_under_dataloader_a_restored_step_holds_once_and_a_repeated_epoch_warns(data, options):
+    source, stream = (sp.Stream(data, batch_size=10, shuffle=True) for _ in range(2))
+    source.set_epoch(4)
+    whole = real_keys(take(source, 3))
+    stream.load_state_dict(source.state_dict())
+    stream.set_epoch(4)
+    loader = DataLoader(stream, batch_size=None, **options)
+    whole += real_keys(loader)
+
+    assert len(whole) == len(set(whole)) == 100 and len(loader) == 10
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert real_keys(loader) == whole
+    if options:
+        with pytest.raises(sp.ShardpipeError, match="cannot know how many batches"):
+            stream.state_dict()
+    else:
+        assert "Epoch 4 of a shuffled Stream starts again" in str(caught[0].message)
+
+
+def test_a_worker_warns_of_a_repeated_epoch(data):
+    loader = DataLoader(sp.Stream(data, batch_size=50, shuffle=True), None, num_workers=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Epoch")  # workers inherit this, and raise it here
+        assert len(list(loader)) == 2
+        with pytest.raises(UserWarning, match="set_epoch"):
+            list(loader)
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(1, 30),
+    st.integers(1, 6),
+    limits,
+    st.sampled_from(["strided", "contiguous"]),
+    st.booleans(),
+)
+def test_evaluation_without_fillers_equals_the_single_process_metric(
+    data, count, world, limit, split, shuffle
+):
+    view, total, seen = data.take(range(99, 99 - count, -1)), 0, []
+    for stream in streams(view, world, split=split, shuffle=shuffle, collate_fn=list, **limit):
+        for step, samples in enumerate(stream):
+            positions, fillers = stream.indices(step)
+            assert [(s["__index__"], s["__filler__"]) for s in samples] == list(
+                zip(positions, fillers, strict=True)
+            )
+            total += sum(int(s["input_ids"].sum()) for s in samples if not s["__filler__"])
+            seen += positions[~fillers].tolist()
+
+    assert total == sum(n * length_of(n) for n in range(100 - count, 100))
+    assert sorted(seen) == list(range(100 - count, 100))
+
+
+def test_views_compose_and_keep_each_samples_index(data):
+    view = (
+        data.where(pc.field("length") > 10).sort_by("length", descending=True).take([-1, 0, 0, 3])
+    )
+    ordered = sorted((n for n in range(100) if length_of(n) > 10), key=lambda n: -length_of(n))
+    expected = [ordered[place] for place in (-1, 0, 0, 3)]
+
+    assert [sample["__index__"] for sample in sp.Stream(view)] == expected
+    assert view.index["number"].to_pylist() == expected
+    assert view.where([False, True, False, True]).index["key"].to_pylist() == keys(expected[1::2])
+    shuffled = list(sp.Stream(view, shuffle=True, transform=drawing))
+    assert sorted(sample["number"] for sample in shuffled) == sorted(expected)
+    assert len({sample["draw"] for sample in shuffled}) == 4  # a repeat has draws of its own
+
+
+def test_length_names_another_column_for_the_budget(data):
+    batches = list(sp.Stream(data, max_batch_length=200, length="number", shuffle=True))
+
+    assert max(len(batch["number"]) * batch["number"].max() for batch in batches) in range(150, 201)
+    assert len(real_keys(batches)) == 100
+
+
+def test_context_gives_epoch_and_progress(data):
+    stream = sp.Stream(
+        data, batch_size=25, transform=lambda _: dict(vars(sp.context())), collate_fn=list
+    )
+    stream.set_epoch(3)
+
+    assert [(b[0]["epoch"], b[-1]["progress"]) for b in stream] == [(3, n / 4) for n in range(4)]
+
+
+@pytest.mark.parametrize("limit", [{"batch_size": 8}, {"max_batch_length": 120}])
+def test_three_samples_mixed_with_a_thousand_at_equal_weights(tmp_path, limit):
+    small, large = numbered(tmp_path / "a", 3, prefix="small"), numbered(tmp_path / "b", 1000)
+    mixture = sp.mix([(small, 1), (large, 1)], epoch_size=500)
+    loaders = [sp.Loader(s, num_workers=1) for s in streams(mixture, 2, shuffle=True, **limit)]
+    counts = Counter()
+    for _ in range(4):
+        lanes = [list(loader) for loader in loaders]
+        assert [len(lane) for lane in lanes] == [len(loaders[0])] * 2
+        batches = lanes[0] + lanes[1]
+        assert torch.cat([batch["__source__"] for batch in batches]).bincount().tolist() == [
+            250,
+            250,
+        ]
+        counts.update(real_keys(batches))
+
+    assert {counts[key] for key in keys(range(1000))} == {1}
+    assert sorted(counts[f"small{n}"] for n in range(3)) == [333, 333, 334]
+
+
+def test_datasets_with_different_meanings_are_not_read_together(tmp_path, data):
+    cats = numbered(tmp_path / "cats", 2, info={"classes": ["cat"]})
+    seconds = sp.write([{"duration": 1.5}], tmp_path / "seconds")
+    with pytest.raises(sp.ShardpipeError, match=r"different classes \(\['cat'\] and None"):
+        sp.mix([(cats, 1), (data, 1)])
+    with pytest.raises(sp.ShardpipeError, match="different length units"):
+        sp.mix([(seconds, 1), (data, 1)])
+    with pytest.raises(sp.ShardpipeError, match="different classes"):
+        sp.open(f"{tmp_path}/{{cats,seconds}}")
+
+
+def test_ranks_come_from_the_environment_at_use(data, monkeypatch):
+    stream = sp.Stream(data, batch_size=10)
+    assert len(stream) == 10
+    monkeypatch.setenv("WORLD_SIZE", "5")
+    with pytest.raises(sp.ShardpipeError, match="RANK is not set"):
+        len(stream)
+    monkeypatch.setenv("RANK", "3")
+    assert real_keys(stream) == keys(range(3, 100, 5))
+    assert len(sp.Stream(data, batch_size=10, world_size=1)) == 10
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda d: sp.Stream(d, rank=2, world_size=2), "rank=2 is outside world_size=2"),
+        (lambda d: len(sp.Stream(d, rank=1)), "rank=1 is outside world_size=1"),
+        (lambda d: len(sp.Stream(d, world_size=4)), "Pass rank="),
+        (
+            lambda d: sp.Stream(d, max_batch_length=22),
+            r"'s\d+' has a length of 23, over max_batch_length=22.*where",
+        ),
+        (
+            lambda d: sp.Stream(d, max_batch_length=9, length="key"),
+            "no column of numbers named 'key'",
+        ),
+        (lambda d: sp.Stream(d, batch_size=0), "batch_size is 0"),
+        (lambda d: sp.Stream(d, batch_size=2.5), "whole number"),
+        (lambda d: sp.Stream(d, shuffle=True, shuffle_window="lots"), "256MB"),
+        (lambda d: sp.Stream(d, transform=sp.speech.LogMel), r"Pass LogMel\("),
+        (lambda d: sp.Stream("shards/"), r"shardpipe.open\(\)"),
+        (lambda d: sp.Stream(d.where(pc.field("length") > 99)), "no samples"),
+        (lambda d: len(sp.Stream(d, batch_size=101, drop_last=True)), "one full batch"),
+        (
+            lambda d: d.where(pc.field("duration") < 9),
+            r"duration.*The columns are key \(string\), length",
+        ),
+        (lambda d: d.where([1, 2]), "use take"),
+        (lambda d: d.sort_by("size"), "no column 'size'.*number"),
+        (lambda d: d.take([100]), "position 100"),
+        (lambda d: d.select_fields(["audio"]), "no field 'audio'.*input_ids"),
+        (lambda d: sp.mix([(d, 0)]), "weight 0"),
+        (lambda d: sp.Loader(d), "takes a Stream"),
+        (lambda d: sp.Stream(d, batch_size=50).set_epoch(0, step=3), "at most 2"),
+        (lambda d: list(sp.Stream(d, transform=print)), "'s0': it returned None"),
+        (lambda d: list(DataLoader(sp.Stream(d, batch_size=2))), "batch_size=None"),
+        (lambda d: list(DataLoader(sp.Stream(d, batch_size=2), num_workers=1)), "batch_size=None"),
+    ],
+)
+def test_mistakes_are_refused_with_their_values(data, mistake, message):
+    with pytest.raises(sp.ShardpipeError, match=message):
+        mistake(data)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 7}, "saved with seed=7, and this stream has seed=0"),
+        ({"shuffle": False}, "shuffle=False"),
+        ({"plan_version": 2}, "plan version 2.*version 1.*Upgrade"),
+        ({"plan_version": "1"}, "malformed"),
+        ({"step": 11}, "malformed: its step is 11"),
+        ({"step": -1}, "malformed"),
+        ({"epoch": "3"}, r"malformed.*\$.epoch"),
+        ({"layout": None}, "malformed"),
+        ({"layout": [0, 10, None, None, False, "strided"]}, "malformed"),
+        ({"history": [[[2, 10, None, None, False, "strided"], 6]]}, "malformed"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(data, change, message):
+    loader = sp.Loader(sp.Stream(data, batch_size=10, shuffle=True), num_workers=0)
+    take(loader, 2)
+    state = loader.state_dict()
+    with pytest.raises(sp.ShardpipeError, match=message):
+        loader.load_state_dict(state | change)
+    assert loader.state_dict() == state
+
+
+def test_a_state_from_other_data_or_no_state_at_all_is_refused(data):
+    state = sp.Stream(data).state_dict()
+    for other in (data.take(np.arange(99)), data.sort_by("length"), sp.mix([(data, 1)])):
+        with pytest.raises(
+            sp.ShardpipeError, match=f"other data.*{state['data']}.*this stream has"
+        ):
+            sp.Stream(other).load_state_dict(state)
+    for wrong in (None, {}, [state], {"loader": state}):
+        with pytest.raises(sp.ShardpipeError, match="malformed"):
+            sp.Stream(data).load_state_dict(wrong)
+    sp.Stream(data.select_fields(["number"]).take(range(100))).load_state_dict(state)
