@@ -69,6 +69,7 @@ class Loader:
         self._start_method = multiprocessing_context
         self._position = stream._cursor.upcoming
         self._pending = True  # no iteration has started from `_position` yet
+        self._resumed = False
         self._iteration = 0
         self._running = _Running()
         self._counts: Counter[str] = Counter()
@@ -94,7 +95,7 @@ class Loader:
 
     @property
     def sampler(self) -> "_Sampler":
-        """For trainers that call `loader.sampler.set_epoch`."""
+        """For trainers that call `loader.sampler.set_epoch`. It never rewinds a resumed run."""
         return _Sampler(self)
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
@@ -116,6 +117,7 @@ class Loader:
             position.layout and position.step == self.dataset._maker.planner.bounds(position)[1]
         )
         self._move(Position(position.epoch + 1) if finished else position)
+        self._resumed = True
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: the position is read at the first batch, as trainers set it after iter().
@@ -261,4 +263,6 @@ class _Sampler:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
+        # Resumed twice from an epoch's last batch, Lightning counts one epoch too few from then on.
+        if not self._loader._resumed or epoch > self._loader.epoch:
+            self._loader.set_epoch(epoch)
