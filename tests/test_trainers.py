@@ -1,0 +1,158 @@
+"""Real trainers on two processes, running the scripts of docs/distributed.md."""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from tests.conftest import ROOT
+from tests.corpora import librispeech_tree
+from tests.helpers import eventually, is_running, numbered
+from tests.trainers.runs import EPOCHS, SAMPLES, STEPS
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+TORCHRUN += [
+    "--local-addr",
+    "127.0.0.1",
+    "--rdzv-backend",
+    "c10d",
+    "--rdzv-endpoint",
+    "127.0.0.1:0",
+]
+SETTINGS = {
+    "ACCELERATE_USE_CPU": "true",
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(ROOT),
+}
+TRAINERS = {
+    "ddp": "pytorch",
+    "stateful, no workers": "pytorch",
+    "stateful, workers": "pytorch",
+    "stateful, persistent workers": "pytorch",
+    "lightning": "lightning",
+    "lightning, epoch end": "lightning",
+    "lightning, before validation": "lightning",
+    "lightning, after validation": "lightning",
+    "accelerate": "hugging_face",
+    "trainer": "hugging_face",
+    "trainer, accumulating": "hugging_face",
+}
+
+
+@contextlib.contextmanager
+def launched(folder, *arguments):
+    """Start a module on two ranks. On leaving, SIGKILL whatever of the job still runs."""
+    with (folder / "log").open("w") as log:
+        command, env = [*TORCHRUN, "-m", *map(str, arguments)], os.environ | SETTINGS
+        job = psutil.Popen(command, cwd=folder, env=env, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        yield job
+    finally:
+        processes = [job, *job.children(recursive=True)] if is_running(job) else []
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        job.wait()
+        assert eventually(lambda: not any(map(is_running, processes)))
+
+
+def torchrun(folder, *arguments):
+    with launched(folder, *arguments) as job:
+        assert job.wait(240) == 0, (folder / "log").read_text()[-8000:]
+    return (folder / "log").read_text()
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """Both ranks' reports of a job, which is launched once as starting is slow."""
+
+    @functools.cache
+    def run(job):
+        folder = tmp_path_factory.mktemp(job)
+        numbered(folder / "data", SAMPLES, shard_size="200kB")
+        torchrun(folder, "tests.trainers.rank", job)
+        return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
+
+    return run
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_every_sample_comes_once_in_each_shuffled_epoch(reports, trainer):
+    lanes = [report[trainer]["unbroken"]["batches"] for report in reports(TRAINERS[trainer])]
+    assert [len(lane) for lane in lanes] == [EPOCHS * STEPS] * 2
+    epochs = [
+        [number for lane in lanes for batch in lane[start : start + STEPS] for number in batch]
+        for start in range(0, EPOCHS * STEPS, STEPS)
+    ]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(SAMPLES))] * EPOCHS
+    assert len(set(map(tuple, epochs))) == EPOCHS
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_resumed_runs_see_the_same_batches_and_reach_the_same_weights(reports, trainer):
+    for report in reports(TRAINERS[trainer]):
+        runs = report[trainer]
+        assert len(runs) > 1 and all(runs["unbroken"]["weights"])
+        for plan, run in runs.items():
+            assert run == runs["unbroken"], plan
+
+
+@pytest.mark.parametrize("pairing", ["max_steps, epoch end", "max_epochs, steps"])
+def test_lightning_still_miscounts_where_the_docs_warn_of_it(reports, pairing):
+    unbroken, resumed = reports("lightning")[0][f"lightning, {pairing}"].values()
+    assert resumed["batches"][:STEPS] == unbroken["batches"][:STEPS]
+    assert resumed["batches"] != unbroken["batches"]
+
+
+def test_evaluation_leaves_out_the_filler(reports):
+    assert [report["evaluation"] for report in reports("pytorch")] == [[1, 3], [1, 3]]
+
+
+def test_accelerate_is_refused_a_dataloader_in_every_mode(reports):
+    first, second = (report["prepared"] for report in reports("hugging_face"))
+    assert (len(first), len(second)) == (8, 4)
+    for case, outcome in [*first.items(), *second.items()]:
+        if case.startswith("shard") and case.endswith("batches"):
+            # Accelerate itself fails on batch_size=None here, before it asks the stream.
+            assert outcome.startswith("TypeError") and "NoneType" in outcome, case
+        else:
+            assert outcome.startswith("UsageError") and "Accelerate would split" in outcome, case
+
+
+def test_accelerate_leaves_a_loader_alone(reports):
+    assert all(report["passes through"] for report in reports("hugging_face"))
+
+
+def test_the_demo_killed_mid_epoch_on_two_ranks_resumes_to_the_same_weights(tmp_path, run_cli):
+    librispeech_tree(tmp_path, speakers=3, utterances=14, seconds=(0.8, 1.2))
+    run_cli("convert", "librispeech", tmp_path, tmp_path / "shards", "--shard-size", "200kB")
+    train = ["shardpipe.demo.train", "shards/dev-clean", "--epochs", 3, "--checkpoint-every", 1]
+    whole, killed = tmp_path / "whole.pt", tmp_path / "killed.pt"
+    torchrun(tmp_path, *train, "--checkpoint", whole)
+
+    def paused_mid_epoch():
+        # Paused first, or the checkpoint could move on between the look and the kill.
+        for rank in (ranks := job.children()):
+            rank.suspend()
+        assert eventually(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
+        if torch.load(killed)["loader"]["step"]:
+            return True
+        for rank in ranks:
+            rank.resume()
+        return False
+
+    with launched(tmp_path, *train, "--checkpoint", killed) as job:
+        assert eventually(killed.exists, 120) and eventually(paused_mid_epoch)
+    assert torch.load(killed)["loader"]["step"] > 0
+    assert "Resumed" in torchrun(tmp_path, *train, "--checkpoint", killed)
+    expected, actual = (torch.load(each)["model"] for each in (whole, killed))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

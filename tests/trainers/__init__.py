@@ -1,0 +1,1 @@
+"""What tests/test_trainers.py launches on each rank."""
