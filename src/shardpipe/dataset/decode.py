@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.format import audio, npy
+from shardpipe.format import audio, image, npy
 from shardpipe.format.manifest import Field
 
 
@@ -55,5 +55,6 @@ def _json(value: Any, field: Field) -> Any:
 _DECODERS: dict[str, Callable[[bytes, Field], Any]] = {
     "array": lambda payload, field: as_tensor(npy.decode(payload, field), field),
     "bytes": lambda payload, _: payload,
+    "image": lambda payload, _: torch.from_numpy(image.decode(payload)).permute(2, 0, 1),
     "text": lambda payload, _: payload.decode(),
 }

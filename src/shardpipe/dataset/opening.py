@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import braceexpand
 
@@ -17,12 +18,12 @@ Url = str | os.PathLike[str]
 MAX_EXPANSION = 1_000_000
 
 
-def open(url: Url | Iterable[Url]) -> Dataset:
+def open(url: Url | Iterable[Url], **remote: Any) -> Dataset:
     """Open a dataset, or several as one: a list, or a pattern such as `shards/{train,dev}`.
 
     Only manifests are read here; the index follows when it is needed.
     """
-    return Dataset(view_of_stores([open_store(locate(each)) for each in expand(url)]))
+    return Dataset(view_of_stores([open_store(locate(each, **remote)) for each in expand(url)]))
 
 
 def view_of_stores(stores: list[Store]) -> View:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from shardpipe.format import audio, npy
+from shardpipe.format import audio, image, npy
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import SEQUENCES, Record
 from shardpipe.format.tar import MAX_EXTENSION, safe_name
 
 AUDIO_EXTENSIONS = frozenset({"flac", "wav", "ogg", "opus", "mp3"})
+IMAGE_EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp"})
 MAX_NESTING = 64
 
 _BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
@@ -106,6 +107,9 @@ def _bytes_field(
     if name in AUDIO_EXTENSIONS and "audio" not in taken:
         measured["duration"] = audio.read_header(payload).duration
         return "audio", Field(name, "audio", layout="pad")
+    if name in IMAGE_EXTENSIONS and "image" not in taken:
+        measured["width"], measured["height"] = image.read_size(payload)
+        return "image", Field(name, "image", layout="list")
     return name, Field(_extension(name, "bin"), "bytes", layout="list")
 
 

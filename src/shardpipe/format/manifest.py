@@ -12,7 +12,7 @@ from shardpipe.storage import Location
 MANIFEST_NAME = "shardpipe.json"
 WORK_FOLDER = ".unfinished"  # exists while a conversion is under way
 FORMAT_VERSION = 1
-CODECS = frozenset({"array", "audio", "bytes", "json", "text"})
+CODECS = frozenset({"array", "audio", "bytes", "image", "json", "text"})
 KNOWN_FEATURES = frozenset({"items"})
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 
@@ -56,7 +56,7 @@ class Part(Struct, frozen=True):
 
     path: str
     rows: Count
-    bytes: Count
+    bytes: Annotated[int, Meta(ge=0, lt=1 << 31)]
     xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 
 

@@ -1,0 +1,70 @@
+"""Images decode as Pillow decodes them, and bad ones are errors."""
+
+import io
+import struct
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import shardpipe as sp
+from shardpipe.format import image
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
+
+
+def saved(picture, kind, **options):
+    out = io.BytesIO()
+    picture.save(out, kind, **options)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("JPEG", mode) for mode in ("RGB", "L", "CMYK")]
+    + [("PNG", mode) for mode in ("RGB", "L", "P", "RGBA", "LA", "1")]
+    + [("WEBP", "RGB"), ("WEBP", "RGBA"), ("BMP", "RGB"), ("PPM", "RGB"), ("TIFF", "RGB")],
+)
+def test_every_colour_mode_becomes_the_rgb_that_pillow_gives(kind, mode):
+    data = saved(Image.fromarray(PIXELS).convert(mode), kind)
+    found = image.decode(data)
+    assert image.read_size(data) == (40, 24) and found.dtype == np.uint8
+    assert np.abs(found - np.array(Image.open(io.BytesIO(data)).convert("RGB"), int)).max() <= 2
+
+
+def test_sixteen_bits_are_scaled():
+    data = saved(Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), "PNG")
+    assert np.array_equal(image.decode(data), PIXELS[..., [0, 0, 0]])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_exif_orientation_is_ignored(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    turned, plain = (saved(Image.fromarray(PIXELS), kind, **o) for o in ({"exif": exif}, {}))
+    assert np.array_equal(image.decode(turned), image.decode(plain))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {})]
+)
+def test_a_cut_image_is_an_error(kind, options):
+    data = saved(Image.fromarray(PIXELS), kind, **options)
+    for size in range(0, len(data) - 16, 7):
+        with pytest.raises(ValueError):
+            image.decode(data[:size])
+
+
+def test_too_many_pixels_are_refused_from_the_header():
+    data = bytearray(saved(Image.fromarray(PIXELS), "PNG"))
+    struct.pack_into(">II", data, 16, 20_000, 20_000)
+    with pytest.raises(ValueError, match="20,000 x 20,000"):
+        image.decode(bytes(data))
+
+
+def test_written_image_bytes_come_back_as_an_image(tmp_path):
+    data = sp.write([{"png": saved(Image.fromarray(PIXELS), "PNG")}] * 2, tmp_path)
+    assert data.index.select(["width", "height"]).to_pylist()[0] == {"width": 40, "height": 24}
+    (batch,) = sp.Stream(data, batch_size=2)
+    assert isinstance(batch["image"], list)
+    assert np.array_equal(batch["image"][1], PIXELS.transpose(2, 0, 1))
