@@ -33,6 +33,13 @@ def usable_cores() -> int:
     return cores
 
 
+def ranks_on_node() -> int:
+    """Count the ranks that the job's launcher has put on this machine."""
+    names = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdigit() and int(value)), 1)
+
+
 def process_context(method: str | None = None) -> Any:
     """Return the named start method, else the one the program chose, else fork on Linux."""
     method = method or multiprocessing.get_start_method(allow_none=True)

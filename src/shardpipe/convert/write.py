@@ -27,6 +27,7 @@ def write(
     columns: Collection[str] = (),
     info: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Write samples as a dataset, which appears whole or not at all, and open it.
 
@@ -48,8 +49,8 @@ def write(
         info=dict(info or {}),
     )
     settings = Settings(parse_size(shard_size, "shard_size"), LocalWorkers(1), overwrite=overwrite)
-    convert(source, locate(url), settings)
-    return open_dataset(url)
+    convert(source, locate(url, storage_options=storage_options), settings)
+    return open_dataset(url, storage_options=storage_options)
 
 
 def _pieces(samples: Iterable[Mapping[str, Any]], columns: list[str]) -> Iterator[Piece]:

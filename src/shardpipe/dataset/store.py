@@ -1,13 +1,11 @@
 """One stored dataset: find samples' bytes through its index, read them, and check them."""
 
-import math
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from shardpipe.dataset.columns import Columns, Table
 from shardpipe.errors import DamagedSampleError, DataError
@@ -18,6 +16,8 @@ from shardpipe.format.tar import BLOCK
 from shardpipe.plan.draws import Ints
 from shardpipe.storage import Location
 from shardpipe.storage.location import Ranges
+
+_ARRAYS_AT_ONCE = 32
 
 #: Errors by a sample's place in the batch.
 Damage = dict[int, DamagedSampleError]
@@ -42,7 +42,6 @@ class Store:
         shards = manifest.shards
         self.reader = self.shard_folder.reader(
             [shard.path for shard in shards],
-            [shard.bytes for shard in shards],
             [shard.xxh3 for shard in shards],
         )
         self._shard_ends = np.cumsum([shard.samples for shard in shards])
@@ -105,40 +104,43 @@ class Store:
             some = self.read(rows[present], member, found) if present else []
             damage |= {present[place]: error for place, error in found.items()}
             return list(map(dict(zip(present, some, strict=True)).get, range(len(rows))))
-        payloads = self.reader.read(ranges)
-        expected = self.columns[member_column(member, "xxh3")][rows].tolist()
-        actual = list(map(xxh3_64_intdigest, payloads))
-        if actual != expected:
-            for place, payload in enumerate(payloads):
-                if actual[place] != expected[place]:
-                    cause = _mismatch(member, len(payload), int(ranges.sizes[place]))
-                    damage.setdefault(place, self.damaged(int(rows[place]), cause))
+        hashes = self.columns[member_column(member, "xxh3")][rows].tolist()
+        payloads, wrong = self.reader.read_checked(ranges, hashes)
+        for place in wrong:
+            cause = _mismatch(member, len(payloads[place]), int(ranges.sizes[place]))
+            damage.setdefault(place, self.damaged(int(rows[place]), cause))
         return payloads
 
     def read_segments(self, positions: Ints, targets: list[NDArray[Any]], damage: Damage) -> None:
-        """Read items straight into their places in a batch, checking each array once."""
+        """Read items into their places in a batch. A local array is checked whole, but only once."""
         assert self.items is not None and self.manifest.items is not None
         member = self.manifest.fields[self.manifest.items.field].member
-        rows = self.rows(positions)
-        for place in np.flatnonzero(~self._verified[rows]).tolist():
-            if not self._verified[rows[place]]:
-                found: Damage = {}
-                self.read(rows[place : place + 1], member, found)
-                self._verified[rows[place]] = not found
-                if found:
-                    damage[place] = found[0]
+        rows, size = self.rows(positions), targets[0].nbytes
         files, offsets, sizes = self.ranges(rows, member)
-        size = targets[0].nbytes
-        row_bytes = targets[0].itemsize * math.prod(targets[0].shape[1:])
-        skip = npy.HEADER_BYTES + self.items["start"][positions].astype(np.int64) * row_bytes
-        if (skip < npy.HEADER_BYTES).any() or (skip + size > sizes).any():
+        starts = self.items["start"][positions].astype(np.int64)
+        skips = npy.HEADER_BYTES + starts * (size // len(targets[0]))
+        if starts.min() < 0 or (skips + size > sizes).any():
             raise DataError(f"{self.folder} has an item outside its array. Convert it again.")
-        segments = Ranges(files, offsets + skip, np.full(len(rows), size))
-        for place, count in enumerate(self.reader.read_into(segments, targets)):
+        known = self._verified[rows]
+        for first in range(0, len(rows), _ARRAYS_AT_ONCE):
+            places = first + np.flatnonzero(~known[first : first + _ARRAYS_AT_ONCE])
+            found: Damage = {}
+            for number, payload in enumerate(
+                self.read(rows[places], member, found) if len(places) else ()
+            ):
+                place = int(places[number])
+                if number in found:
+                    damage[place] = found[number]
+                else:
+                    targets[place].data.cast("B")[:] = memoryview(payload)[skips[place] :][:size]
+                    # A remote array may be evicted and fetched anew, so it is checked every time.
+                    self._verified[rows[place]] = not self.reader.prefetch_bytes
+        rest = np.flatnonzero(known).tolist()
+        segments = Ranges(files[known], (offsets + skips)[known], np.full(len(rest), size))
+        counts = self.reader.read_into(segments, [targets[place] for place in rest])
+        for place, count in zip(rest, counts, strict=True):
             if count != size:
-                damage.setdefault(
-                    place, self.damaged(int(rows[place]), _mismatch(member, count, size))
-                )
+                damage[place] = self.damaged(int(rows[place]), _mismatch(member, count, size))
 
     def damaged(self, row: int, cause: str) -> DamagedSampleError:
         """Word the error for a sample that cannot be delivered."""
@@ -153,4 +155,6 @@ class Store:
 def _mismatch(member: str, found: int, expected: int) -> str:
     if found < expected:
         return f"the shard is cut short, with {found:,} of the {expected:,} bytes of its {member!r}"
-    return f"the checksum of its {member!r} is not the one in the index"
+    return (
+        f"the checksum of its {member!r} is not the one in the index, so it was changed or replaced"
+    )

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import Part
 from shardpipe.storage import Location
+from shardpipe.storage.location import Ranges
 
 PART_ROWS = 1 << 20
 MEMBER_COLUMNS = {"offset": pa.int64(), "size": pa.int64(), "xxh3": pa.uint64()}
@@ -78,8 +78,11 @@ class StoredTable:
             yield table
 
     def _read(self, part: Part) -> bytes:
-        data = (self._folder / part.path).read()
-        if xxhash.xxh3_64_hexdigest(data) != part.xxh3:
+        # As a range, so that a remote part is fetched once per node, however often it is read.
+        reader = self._folder.reader([part.path], [part.xxh3])
+        whole = Ranges(*np.array([[0], [0], [part.bytes]]))
+        (data,), wrong = reader.read_checked(whole, [int(part.xxh3, 16)])
+        if wrong:
             raise self._damaged(part, "its checksum is not the manifest's")
         return data
 

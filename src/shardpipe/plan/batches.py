@@ -47,6 +47,10 @@ class Batches(ABC):
     def span(self, rank: int, start: int, stop: int) -> Span:
         """Return these steps of a rank, without fillers."""
 
+    def window_steps(self, rank: int) -> Ints:
+        """Return the steps at which a rank has passed into each window; some may be outside."""
+        return np.empty(0, np.int64)
+
     def filled_size(self, step: int, size: int) -> int:
         """Return the size of a batch with its fillers."""
         return max(size, 1)
@@ -111,6 +115,9 @@ class FixedBatches(_Dealt):
         if not self._in_blocks and 0 < count == last * self._size and start <= last <= stop:
             edges[last - start] -= self._size // 2
         return edges
+
+    def window_steps(self, rank: int) -> Ints:
+        return -((self._lane(rank)[0] - self.order.edges) // (self._size * self._stride))
 
     def filled_size(self, step: int, size: int) -> int:
         if not self._in_blocks:
@@ -179,6 +186,10 @@ class BucketBatches(Batches):
         head = self._unsplit(min(start, first), min(stop, first))
         edges = edges[max(start - first, 0) : max(stop - first, 0) + 1]
         return _join([head, Span(samples[edges[0] : edges[-1]], np.diff(edges))])
+
+    def window_steps(self, rank: int) -> Ints:
+        steps: Ints = self._due - rank * self.steps
+        return steps
 
     def _split_tail(self) -> tuple[int, Ints, Ints]:
         """Split the last batches until their number divides by the world size."""

@@ -1,5 +1,7 @@
 """Put order, mixing, batching and resuming together, and remember the results."""
 
+import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -64,6 +66,21 @@ class Epoch:
         """Return the positions that these steps read, in order."""
         span = self.batches.span(rank, start - self.first, stop - self.first)
         return self._positions(span.samples)
+
+    def stretches(self, rank: int, longest: int) -> list[int]:
+        """Cut a rank's steps into stretches, at windows where it can, to keep blocks whole."""
+        windows = self.batches.window_steps(rank) + self.first
+        cuts = [
+            self.first,
+            *windows[(windows > self.first) & (windows < self.stop)].tolist(),
+            self.stop,
+        ]
+        ends = [self.first]
+        for cut, following in itertools.pairwise([*cuts[1:], math.inf]):
+            if following - ends[-1] > longest:
+                pieces = max(1, round((cut - ends[-1]) / longest))
+                ends += np.linspace(ends[-1], cut, pieces + 1).astype(int)[1:].tolist()
+        return ends
 
     def _positions(self, slots: Ints) -> Ints:
         return slots if self.drawn is None else self.drawn[slots]

@@ -1,14 +1,35 @@
 """Files and folders, wherever they are."""
 
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from shardpipe.errors import UsageError
 from shardpipe.storage.local import LocalLocation
 from shardpipe.storage.location import Location, RangeReader, Stat
 
 __all__ = ["Location", "RangeReader", "Stat", "locate"]
 
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
-def locate(url: str | os.PathLike[str]) -> Location:
+
+def locate(
+    url: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Location:
     """Turn a path or URL from the user into a location. Nothing is read."""
-    return LocalLocation(Path(os.fspath(url).removeprefix("file://")).expanduser().absolute())
+    text = os.fspath(url).removeprefix("file://")
+    if text.startswith("pipe:"):
+        raise UsageError(
+            "Only `shardpipe convert shards` runs a pipe: command. Give a path or URL."
+        )
+    if not _URL.match(text):
+        return LocalLocation(Path(text).expanduser().absolute())
+    from shardpipe.storage.remote import RemoteLocation
+
+    return RemoteLocation.of(text, storage_options, cache_dir, cache_size)

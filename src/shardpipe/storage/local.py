@@ -83,7 +83,7 @@ class LocalLocation(Location):
             else:
                 self.path.unlink(missing_ok=True)
 
-    def reader(self, names: Sequence[str], sizes: Sequence[int], ids: Sequence[str]) -> RangeReader:
+    def reader(self, names: Sequence[str], ids: Sequence[str]) -> RangeReader:
         return LocalReader([str(self.path / name) for name in names])
 
     @contextlib.contextmanager

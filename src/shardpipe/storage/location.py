@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from shardpipe.errors import StorageError
 
@@ -51,6 +52,10 @@ class RangeReader(ABC):
     def prefetch(self, ranges: Ranges) -> None:  # noqa: B027
         """Announce ranges that will be read soon, in the order of need."""
 
+    def forget(self, ranges: Ranges) -> bool:
+        """Drop any copy of ranges that failed their checksum. Tells whether to read them again."""
+        return False
+
     def read(self, ranges: Ranges) -> list[bytes]:
         """Read the ranges. One that passes the end of its file comes back short."""
         data: list[bytes] = []
@@ -60,6 +65,23 @@ class RangeReader(ABC):
             except OSError as error:
                 raise self._failure(int(ranges.files[len(data)]), error) from None
         return data
+
+    def read_checked(self, ranges: Ranges, hashes: list[int]) -> tuple[list[bytes], list[int]]:
+        """Read the ranges, and also return the places of those whose XXH3 is not the given one."""
+        data = self.read(ranges)
+        found = list(map(xxh3_64_intdigest, data))
+        if found == hashes:
+            return data, []
+        wrong = []
+        for place in (place for place, each in enumerate(found) if each != hashes[place]):
+            one = Ranges(*(column[place : place + 1] for column in ranges))
+            if self.forget(one):  # the fault may be the cache's, or the network's
+                data[place] = self.read(one)[0]
+                if xxh3_64_intdigest(data[place]) == hashes[place]:
+                    continue
+                self.forget(one)
+            wrong.append(place)
+        return data, wrong
 
     def read_into(self, ranges: Ranges, targets: Sequence[NDArray[np.generic]]) -> list[int]:
         """Fill each target from its range, and return the byte counts that were read."""
@@ -129,7 +151,7 @@ class Location(ABC):
         """Remove the file or empty folder, if it exists."""
 
     @abstractmethod
-    def reader(self, names: Sequence[str], sizes: Sequence[int], ids: Sequence[str]) -> RangeReader:
+    def reader(self, names: Sequence[str], ids: Sequence[str]) -> RangeReader:
         """Read ranges of these files in this folder. `ids` are hashes of their contents."""
 
     def write(self, data: bytes) -> None:

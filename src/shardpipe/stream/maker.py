@@ -1,5 +1,6 @@
 """Make one batch: read, decode, transform and collate. Every executor runs this same code."""
 
+import bisect
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -67,7 +68,8 @@ class BatchMaker:
         plain = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
         self._built_in = collate if plain and isinstance(collate, Collate) else None
         self._by_columns = plain and not transforms and has_columns(view)
-        self._announced: tuple[Lane, int] | None = None
+        self._stretches: list[int] = []
+        self._announced: tuple[Lane, int, int] | None = None  # at which step, and up to which
 
     def make_here(self, lane: Lane, step: int) -> Made:
         """Make a batch in the trainer's own process, just as a worker would."""
@@ -185,18 +187,19 @@ class BatchMaker:
     def _announce(self, lane: Lane, epoch: Epoch, step: int) -> None:
         """Tell remote storage what the lane reads next: this stretch of steps, and the one after."""
         view = self.view
-        sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 64))
-        step_bytes = sampled.mean() * self.planner.size / lane.layout.world_size / epoch.stop
-        stretch = max(1, int(view.prefetch_bytes / step_bytes))
-        start = step + 1
-        if self._announced is not None and self._announced[0] == lane:
-            start = max(start, self._announced[1])
-        stop = min((step // stretch + 2) * stretch, epoch.stop)
-        while start < stop:
-            end = min((start // stretch + 1) * stretch, stop)
-            view.prefetch(epoch.positions(lane.rank, start, end))
-            start = end
-        self._announced = lane, stop
+        if self._announced is None or self._announced[0] != lane or step < self._announced[1]:
+            sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 256))
+            step_bytes = sampled.mean() * self.planner.size / lane.layout.world_size / epoch.stop
+            self._stretches = epoch.stretches(
+                lane.rank, max(1, int(view.prefetch_bytes / step_bytes))
+            )
+            self._announced = lane, step, step + 1
+        start, current = self._announced[2], bisect.bisect(self._stretches, step)
+        for end in self._stretches[current : current + 2]:
+            if start < end:
+                view.prefetch(epoch.positions(lane.rank, max(start, step + 1), end))
+                start = end
+        self._announced = lane, step, start
 
     def _spent(self, stage: str, since: float) -> float:
         now = perf_counter()

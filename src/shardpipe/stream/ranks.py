@@ -36,13 +36,9 @@ def check(rank: int, world_size: int) -> None:
 
 def default_workers() -> int:
     """Share the usable cores among the node's ranks, leaving one for the trainer if it can spare."""
-    names = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-    values = [os.environ.get(name, "") for name in names]
-    ranks = next((int(value) for value in values if value.isdigit() and int(value)), 1)
-    cores = system.usable_cores()
-    # A launcher that binds each rank to its own cores has shared them out already.
-    bound = ranks > 1 and "SLURM_CPUS_PER_TASK" in os.environ and not values[0]
-    share = cores if bound else cores // ranks
+    # Slurm binds each of its tasks to cores of its own; torchrun's ranks share theirs.
+    bound = "SLURM_CPUS_PER_TASK" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ
+    share = system.usable_cores() // (1 if bound else system.ranks_on_node())
     return max(1, min(share - (share > 4), _MOST_WORKERS))
 
 

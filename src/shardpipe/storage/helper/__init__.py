@@ -1,0 +1,1 @@
+"""The helper process: the only code that makes remote requests."""

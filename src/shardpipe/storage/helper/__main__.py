@@ -1,0 +1,106 @@
+"""Serve one rank's remote requests on a private socket, until the process that started this ends."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from multiprocessing.connection import Connection, Listener
+from pathlib import Path
+from typing import Any
+
+from shardpipe.errors import ShardpipeError, StorageError
+from shardpipe.storage.address import CacheSettings
+from shardpipe.storage.helper.cache import Cache
+from shardpipe.storage.helper.fetcher import Fetcher
+from shardpipe.storage.helper.requests import Requests
+
+_PREFIX = "shardpipe-remote-"
+_TEMPORARY_CACHE_BYTES = 2 << 30
+
+
+class _Server:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._requests = Requests()
+        self._fetchers: dict[CacheSettings, Fetcher] = {}
+        self._lock = threading.Lock()
+
+    def accept(self, listener: Listener) -> None:
+        while True:
+            threading.Thread(target=self._answer, args=(listener.accept(),), daemon=True).start()
+
+    def _answer(self, connection: Connection) -> None:
+        with connection, contextlib.suppress(EOFError, OSError):
+            while True:
+                operation, arguments = connection.recv()
+                try:
+                    result = self._do(operation, *arguments)
+                except ShardpipeError as error:
+                    result = error
+                except Exception as error:
+                    result = StorageError(f"A remote {operation} failed: {error!r}")
+                connection.send(result)
+
+    def _do(self, operation: str, *arguments: Any) -> Any:
+        if operation == "scratch":
+            return str(self._scratch)
+        if operation in ("fetch", "prefetch", "forget"):
+            return getattr(self._fetcher(arguments[0]), operation)(*arguments[1:])
+        return getattr(self._requests, operation)(*arguments)
+
+    def _fetcher(self, settings: CacheSettings) -> Fetcher:
+        with self._lock:
+            if settings not in self._fetchers:
+                if settings.folder is None:
+                    folder = self._scratch / f"cache-{settings.size}"
+                    cache = Cache(folder, settings.size, _TEMPORARY_CACHE_BYTES)
+                else:
+                    cache = Cache(Path(settings.folder), settings.size)
+                self._fetchers[settings] = Fetcher(self._requests, cache)
+            return self._fetchers[settings]
+
+
+def _remove_abandoned() -> None:
+    """Clear up after helpers that were killed, as a job scheduler kills a whole job."""
+    for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/owner"):
+        with contextlib.suppress(OSError), lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(lock.parent)
+
+
+def main(parent: int) -> None:
+    """Print the socket's path, then serve."""
+    ended = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: ended.set())
+    scratch = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    # A socket's path may have about 100 bytes, which a long TMPDIR alone can exceed.
+    short = (
+        scratch if len(bytes(scratch)) < 90 else Path(tempfile.mkdtemp(prefix=_PREFIX, dir="/tmp"))
+    )
+    try:
+        with (scratch / "starting").open("wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (scratch / "starting").rename(scratch / "owner")
+            listener = Listener(str(short / "socket"), backlog=256)
+            print(listener.address, flush=True)
+            os.dup2(2, 1)
+            threading.Thread(target=_Server(scratch).accept, args=(listener,), daemon=True).start()
+            _remove_abandoned()
+            while os.getppid() == parent and not ended.wait(0.1):
+                pass
+    finally:
+        doomed = scratch.with_name(f"{scratch.name}-ending")  # out of the reach of running fetches
+        with contextlib.suppress(OSError):
+            scratch.rename(doomed)
+        for folder in (doomed, scratch, short):
+            shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,117 @@
+"""A bounded folder of fetched byte ranges, which any number of processes may share.
+
+A range is the file `CONTENT_HASH/START-STOP`, which appears whole or not at all. Room is counted
+before it is used, so a kill can only leave the count too high, until the next scan.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shardpipe.storage.location import os_failure
+
+_RANGE = re.compile(r"(\d+)-(\d+)")
+_PAGE = 4096
+
+
+class Cache:
+    """Evicts what was fetched or announced longest ago. It touches no file that it did not make."""
+
+    def __init__(self, folder: Path, size: int | None, most_by_default: int = 1 << 62) -> None:
+        self._root = folder / "shardpipe-ranges"
+        self._threads = threading.Lock()
+        self._oldest: list[tuple[int, str, int]] = []  # from the last scan, oldest last
+        with self._failing():
+            self._root.mkdir(parents=True, exist_ok=True)
+            self._usage = os.open(self._root / "usage", os.O_RDWR | os.O_CREAT, 0o666)
+            with self._locked():
+                used = self._used()
+            self.size = size or min((shutil.disk_usage(folder).free + used) // 2, most_by_default)
+
+    def path(self, content: str, start: int, stop: int) -> str:
+        """Return where a range is kept."""
+        return f"{self._root}/{content}/{start}-{stop}"
+
+    def ranges(self, content: str) -> list[tuple[int, int]]:
+        """List the ranges of one file that are here now."""
+        try:
+            matches = map(_RANGE.fullmatch, os.listdir(self._root / content))
+        except FileNotFoundError:
+            return []
+        return [(int(match[1]), int(match[2])) for match in matches if match]
+
+    def fits(self, size: int) -> bool:
+        """Tell whether a range of this size can be kept at all."""
+        return _on_disk(size) + _PAGE <= self.size
+
+    def put(self, path: str, data: Any) -> None:
+        """Keep a range, evicting others as needed."""
+        staged = f"{path}.{secrets.token_hex(4)}"
+        with self._failing():
+            with self._locked():
+                self._reserve(_on_disk(len(data)))
+                Path(path).parent.mkdir(exist_ok=True)
+                file = open(staged, "wb")  # noqa: SIM115
+                file.truncate(len(data))  # so that a scan counts it from now on
+            with file:
+                file.write(data)
+            with contextlib.suppress(FileNotFoundError):  # evicted already
+                os.replace(staged, path)
+
+    def _reserve(self, size: int) -> None:
+        used, limit = self._used(), self.size - _PAGE
+        scanned = False
+        while used + size > limit:
+            if not self._oldest:
+                if scanned:
+                    break
+                used, scanned = self._scan(), True
+                continue
+            stamp, path, held = self._oldest.pop()
+            with contextlib.suppress(FileNotFoundError):
+                if scanned or os.stat(path).st_mtime_ns == stamp:
+                    os.unlink(path)
+                    used -= held
+                    with contextlib.suppress(OSError):  # not empty
+                        os.rmdir(os.path.dirname(path))
+        os.pwrite(self._usage, b"%20d" % (max(used, 0) + size), 0)
+
+    def _used(self) -> int:
+        text = os.pread(self._usage, 20, 0).strip()
+        return int(text) if text.isdigit() else self._scan()
+
+    def _scan(self) -> int:
+        self._oldest = []
+        for path in self._root.glob("*/*"):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                self._oldest.append((status.st_mtime_ns, str(path), _on_disk(status.st_size)))
+        self._oldest.sort(reverse=True)
+        return sum(held for _, _, held in self._oldest)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._threads:
+            fcntl.flock(self._usage, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(self._usage, fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise os_failure("write", f"the cache in {self._root} (see cache_dir)", error) from None
+
+
+def _on_disk(size: int) -> int:
+    return max(_PAGE, size + -size % _PAGE)

@@ -1,0 +1,176 @@
+"""Fill the cache with the ranges that workers wait for, and then with those that they will."""
+
+import bisect
+import contextlib
+import itertools
+import os
+import queue
+import threading
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardpipe.errors import ShardpipeError, StorageError
+from shardpipe.storage.address import Address
+from shardpipe.storage.helper.cache import Cache
+from shardpipe.storage.helper.merging import merge
+from shardpipe.storage.helper.requests import Requests, replaced
+from shardpipe.storage.location import Ranges, Stat
+
+Files = dict[int, tuple[Address, str]]  # address and content hash, by number
+Opening = tuple[str, float]
+Span = tuple[int, int]
+
+_URGENT_THREADS, _AHEAD_THREADS = 32, 16
+_LARGEST_REQUEST = 4 << 20
+
+
+@dataclass(eq=False)
+class _Job:
+    opening: Opening
+    address: Address
+    content: str
+    span: Span
+    started: bool = False
+    done: threading.Event = field(default_factory=threading.Event)
+    error: ShardpipeError | None = None
+
+
+class Fetcher:
+    """Fetches each byte once, however many workers ask for it."""
+
+    def __init__(self, requests: Requests, cache: Cache) -> None:
+        self._requests = requests
+        self._cache = cache
+        self._largest = max(1, min(_LARGEST_REQUEST, cache.size // 16))
+        self._lock = threading.Lock()
+        self._jobs: defaultdict[str, dict[Span, _Job]] = defaultdict(dict)
+        # Per file, the ranges that are cached or on their way: sorted, and none within another.
+        self._spans: dict[str, list[Span]] = {}
+        self._first_seen: dict[tuple[Opening, str], Stat] = {}
+        self._urgent: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._ahead: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        for jobs in [self._urgent] * _URGENT_THREADS + [self._ahead] * _AHEAD_THREADS:
+            threading.Thread(target=self._work, args=(jobs,), daemon=True).start()
+
+    def fetch(self, opening: Opening, files: Files, ranges: Ranges) -> tuple[list[str], list[int]]:
+        """Wait for the ranges, and return each one's cache file and its offset there."""
+        with self._lock:
+            found = self._find(files, ranges)
+            if not all(span and self._is_here(content, span) for content, span in set(found)):
+                self._schedule(opening, files, ranges, self._urgent)
+                found = self._find(files, ranges)
+            jobs = [
+                job for c, span in dict.fromkeys(found) if span and (job := self._jobs[c].get(span))
+            ]
+        for job in jobs:
+            if not job.started:
+                self._urgent.put(job)
+        for job in jobs:
+            job.done.wait()
+            if job.error is not None:
+                raise job.error
+        paths = [self._cache.path(content, *span) if span else "" for content, span in found]
+        starts = [span[0] if span else 0 for _, span in found]
+        return paths, (ranges.offsets - np.array(starts)).tolist()
+
+    def prefetch(self, opening: Opening, files: Files, ranges: Ranges) -> None:
+        """Start on ranges that will be needed, and keep those that are here already."""
+        with self._lock:
+            self._schedule(opening, files, ranges, self._ahead)
+
+    def forget(self, opening: Opening, files: Files, ranges: Ranges) -> None:
+        """Drop ranges that failed their checksum; raise if their object has been replaced."""
+        for number, start, size in zip(*(column.tolist() for column in ranges), strict=True):
+            content = files[number][1]
+            for span in self._cache.ranges(content):
+                if span[0] <= start and start + size <= span[1]:
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(self._cache.path(content, *span))
+        for address, content in files.values():
+            version = self._requests.version(address)
+            if version is not None and (
+                version.stat != self._first_seen.get((opening, content), version.stat)
+                or version.modified > opening[1]
+            ):
+                raise replaced(address)
+
+    def _find(self, files: Files, ranges: Ranges) -> list[tuple[str, Span | None]]:
+        found: list[tuple[str, Span | None]] = []
+        for number, start, size in zip(*(column.tolist() for column in ranges), strict=True):
+            content = files[number][1]
+            spans = self._spans.get(content, [])
+            place = bisect.bisect(spans, (start + 1,)) - 1
+            found.append(
+                (content, spans[place] if place >= 0 and spans[place][1] >= start + size else None)
+            )
+        return found
+
+    def _is_here(self, content: str, span: Span) -> bool:
+        return span in self._jobs[content] or os.path.exists(self._cache.path(content, *span))
+
+    def _schedule(
+        self, opening: Opening, files: Files, ranges: Ranges, jobs: "queue.SimpleQueue[_Job]"
+    ) -> None:
+        """Queue what is neither cached, by any process, nor on its way."""
+        missing = ranges.sizes > 0
+        order = np.argsort(ranges.files, kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(ranges.files[order])) + 1):
+            content = files[int(ranges.files[places[0]])][1]
+            spans = self._index(content, self._cache.ranges(content))
+            if not spans:
+                continue
+            table, starts = np.array(spans), ranges.offsets[places].astype(np.int64)
+            holders = table[:, 0].searchsorted(starts, "right") - 1
+            held = (holders >= 0) & (table[holders, 1] >= starts + ranges.sizes[places])
+            missing[places[held]] = False
+            for holder in np.unique(holders[held]).tolist():
+                with contextlib.suppress(OSError):  # still on its way, or another user's
+                    os.utime(self._cache.path(content, *spans[holder]))
+        wanted = Ranges(*(column[missing] for column in ranges))
+        changed = set()
+        for _, number, start, stop in merge(wanted, self._largest, self._cache.size // 4):
+            address, content = files[number]
+            if self._cache.fits(stop - start) and (start, stop) not in self._jobs[content]:
+                job = self._jobs[content][start, stop] = _Job(
+                    opening, address, content, (start, stop)
+                )
+                changed.add(content)
+                jobs.put(job)
+        for content in changed:
+            self._index(content, self._spans[content])
+
+    def _index(self, content: str, known: list[Span]) -> list[Span]:
+        spans: list[Span] = []
+        everything = itertools.chain(known, self._jobs[content])
+        for span in sorted(everything, key=lambda each: (each[0], -each[1])):
+            if not spans or span[1] > spans[-1][1]:
+                spans.append(span)
+        self._spans[content] = spans
+        return spans
+
+    def _work(self, jobs: "queue.SimpleQueue[_Job]") -> None:
+        while True:
+            job = jobs.get()
+            with self._lock:
+                taken, job.started = job.started, True
+            if taken:
+                continue
+            try:
+                self._run(job)
+            except Exception as error:
+                ours = isinstance(error, ShardpipeError)
+                job.error = StorageError(
+                    str(error) if ours else f"Cannot fetch {job.address}: {error!r}"
+                )
+            with self._lock:
+                del self._jobs[job.content][job.span]
+            job.done.set()
+
+    def _run(self, job: _Job) -> None:
+        path = self._cache.path(job.content, *job.span)
+        if not os.path.exists(path):  # another process may have fetched it since it was queued
+            data, version = self._requests.read_version(job.address, job.span)
+            self._first_seen.setdefault((job.opening, job.content), version.stat)
+            self._cache.put(path, data)

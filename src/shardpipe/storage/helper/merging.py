@@ -1,0 +1,50 @@
+"""Merge wanted byte ranges into requests: few of them, with few bytes that nobody wants."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardpipe.storage.location import Ranges
+
+_FREE_GAP = 1535  # tar's padding and the next header, but not a whole member
+_WIDEST_GAP = 64 << 10
+_LEAST_MEAN_BYTES = 64 << 10
+_FEW_REQUESTS = 1024
+
+
+class Request(NamedTuple):
+    """One range to fetch, and the place of the first wanted range in it."""
+
+    need: int
+    file: int
+    start: int
+    stop: int
+
+
+def merge(ranges: Ranges, largest: int, spare_bytes: int) -> list[Request]:
+    """Cover the ranges with requests of about `largest` bytes at most, in the order of need.
+
+    Only where that would make very many tiny requests are up to `spare_bytes` of gaps fetched too.
+    """
+    if not len(ranges.files):
+        return []
+    order = np.lexsort((ranges.offsets, ranges.files))
+    files, starts = ranges.files[order], ranges.offsets[order].astype(np.int64)
+    stops = starts + ranges.sizes[order]
+    gaps = np.where(files[1:] == files[:-1], starts[1:] - stops[:-1], 1 << 40)
+    apart = gaps > _FREE_GAP
+    excess = int(apart.sum()) - max(_FEW_REQUESTS, int((stops - starts).sum()) // _LEAST_MEAN_BYTES)
+    if excess > 0:
+        narrow = np.flatnonzero(apart & (gaps <= _WIDEST_GAP))
+        narrow = narrow[np.argsort(gaps[narrow], kind="stable")][:excess]
+        apart[narrow[gaps[narrow].cumsum() <= spare_bytes]] = False
+    runs = np.flatnonzero(np.append(True, apart))
+    pieces = (starts - np.repeat(starts[runs], np.diff(runs, append=len(starts)))) // largest
+    firsts = np.flatnonzero(np.append(True, apart | (pieces[1:] != pieces[:-1])))
+    columns = (
+        np.minimum.reduceat(order, firsts),
+        files[firsts],
+        starts[firsts],
+        np.maximum.reduceat(stops, firsts),
+    )
+    return sorted(map(Request, *(column.tolist() for column in columns)))

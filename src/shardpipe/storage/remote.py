@@ -1,0 +1,211 @@
+"""Files in object stores and on the web, reached through the helper process."""
+
+import contextlib
+import io
+import os
+import secrets
+import tempfile
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from shardpipe import system
+from shardpipe.errors import StorageError
+from shardpipe.storage.address import Address, CacheSettings
+from shardpipe.storage.link import Link, current_link
+from shardpipe.storage.local import Descriptors
+from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
+from shardpipe.storage.sizes import parse_size
+
+_LEAST_READ, _MOST_READ = 256 << 10, 16 << 20
+_MOST_PREFETCH = 512 << 20
+_STRETCHES_IN_CACHE = 4  # one being read, two ahead, and one for what merging adds
+
+
+class RemoteLocation(Location):
+    """A URL, with the options for its store and cache."""
+
+    def __init__(self, address: Address, cache: CacheSettings, link: Link) -> None:
+        self._address = address
+        self._cache = cache
+        self._link = link
+
+    @classmethod
+    def of(
+        cls,
+        url: str,
+        options: Mapping[str, Any] | None,
+        cache_dir: str | os.PathLike[str] | None,
+        cache_size: int | str | None,
+    ) -> Self:
+        """Make a location from what the user gave."""
+        folder = None if cache_dir is None else str(Path(cache_dir).expanduser().absolute())
+        size = None if cache_size is None else parse_size(cache_size, "cache_size")
+        address = Address.parse(url, dict(options or {}))
+        return cls(address, CacheSettings(folder, size), current_link())
+
+    def __str__(self) -> str:
+        return str(self._address)
+
+    def __repr__(self) -> str:
+        return repr(self._address)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemoteLocation) and self._address == other._address
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    @property
+    def name(self) -> str:
+        return self._address.path.rpartition("/")[2] or self._address.host
+
+    @property
+    def parent(self) -> Self:
+        above = self._address._replace(path=self._address.path.rpartition("/")[0])
+        return type(self)(above, self._cache, self._link)
+
+    def __truediv__(self, relative: str) -> Self:
+        return type(self)(self._address.join(relative), self._cache, self._link)
+
+    def stat(self) -> Stat | None:
+        status: Stat | None = self._call("stat")
+        return status
+
+    def files(self, *, recursive: bool = False) -> dict[str, Stat]:
+        return dict(sorted(self._call("files", recursive).items()))
+
+    def read(self) -> bytes:
+        data: bytes = self._call("read")
+        return data
+
+    def open(self) -> BinaryIO:
+        status = self.stat()
+        if status is None:
+            raise StorageError(f"Cannot read {self}: it was not found (404). Check the URL.")
+        return io.BufferedReader(_RemoteFile(self, status), 1 << 16)
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        scratch = self._link.call(self, "scratch")  # which the helper removes even after a kill
+        try:
+            with tempfile.NamedTemporaryFile(dir=scratch) as staged:
+                yield staged.file  # type: ignore[misc]
+                staged.flush()
+                self._call("upload", staged.name)
+        except OSError as error:
+            raise os_failure("stage", f"{self} in {scratch} (see TMPDIR)", error) from None
+
+    def move(self, target: Self) -> None:
+        self._call("move", target._address)
+
+    def delete(self) -> None:
+        self._call("delete")
+
+    def reader(self, names: Sequence[str], ids: Sequence[str]) -> RangeReader:
+        files = [(self._address.join(name), id) for name, id in zip(names, ids, strict=True)]
+        return RemoteReader(self._link, self._cache, files, (secrets.token_hex(8), time.time()))
+
+    def _call(self, operation: str, *arguments: Any) -> Any:
+        return self._link.call(self, operation, self._address, *arguments)
+
+
+class _RemoteFile(io.RawIOBase):
+    """Reads ahead further for as long as it is read in order."""
+
+    def __init__(self, location: RemoteLocation, status: Stat) -> None:
+        self._location = location
+        self._status = status
+        self._position = self._start = 0
+        self._data = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self._status.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any, /) -> int:
+        position, end = self._position, self._start + len(self._data)
+        if position >= self._status.size:
+            return 0
+        if not self._start <= position < end:
+            in_order = 0 <= position - end <= _LEAST_READ
+            size = min(max(_LEAST_READ, len(buffer), 2 * len(self._data) * in_order), _MOST_READ)
+            span = position, min(position + size, self._status.size)
+            self._start, self._data = position, self._location._call("read", span, self._status)
+        data = memoryview(self._data)[position - self._start :][: len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class RemoteReader(RangeReader):
+    """Reads ranges from the node's cache, where the helper puts them."""
+
+    def __init__(
+        self,
+        link: Link,
+        cache: CacheSettings,
+        files: list[tuple[Address, str]],
+        opening: tuple[str, float],
+    ) -> None:
+        self._link = link
+        self._cache = cache
+        self._files = files
+        self._opening = opening  # a name for this opening of the dataset, and its time
+        self._open = Descriptors()
+        self._uncached: list[system.SharedFile] = []
+        weakref.finalize(self, self._open.trim)
+        sharers = system.ranks_on_node() if cache.folder else 1
+        share = cache.size // (_STRETCHES_IN_CACHE * sharers) if cache.size else _MOST_PREFETCH
+        self.prefetch_bytes = max(1, min(share, _MOST_PREFETCH))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteReader, (self._link, self._cache, self._files, self._opening)
+
+    def describe(self, file: int) -> str:
+        return str(self._files[file][0])
+
+    def prefetch(self, ranges: Ranges) -> None:
+        if len(ranges.files):
+            self._call("prefetch", ranges)
+
+    def forget(self, ranges: Ranges) -> bool:
+        self._call("forget", ranges)
+        return True
+
+    def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
+        self._open.trim()  # an evicted file keeps its disk space for as long as it is open
+        self._uncached.clear()
+        paths, offsets = self._call("fetch", ranges)
+        descriptors = []
+        for place, path in enumerate(paths):
+            try:
+                descriptors.append(self._open[path])
+            except FileNotFoundError:  # evicted already, or too large: the cache is very small
+                descriptors.append(self._fetch_past_cache(*(int(each[place]) for each in ranges)))
+                offsets[place] = 0
+            except OSError as error:
+                raise os_failure("read", path, error) from None
+        return descriptors, offsets
+
+    def _fetch_past_cache(self, file: int, offset: int, size: int) -> int:
+        address = self._files[file][0]
+        self._uncached.append(system.SharedFile())
+        if size:
+            data = self._link.call(address, "read", address, (offset, offset + size))
+            os.pwrite(self._uncached[-1].fd, data, 0)
+        return self._uncached[-1].fd
+
+    def _call(self, operation: str, ranges: Ranges) -> Any:
+        files = {number: self._files[number] for number in dict.fromkeys(ranges.files.tolist())}
+        more = f" and {len(files) - 1} more" * (len(files) > 1)
+        waiting_for = f"{self.describe(next(iter(files)))}{more}"
+        return self._link.call(waiting_for, operation, self._cache, self._opening, files, ranges)
