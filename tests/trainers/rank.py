@@ -1,5 +1,6 @@
 """One rank of a job: `torchrun -m tests.trainers.rank JOB`, in a folder with a dataset `data`."""
 
+import gc
 import json
 import sys
 from functools import partial
@@ -91,16 +92,18 @@ def hugging_face():
         )
         snippet("Hugging Face Trainer", arguments=arguments, **names)
 
-    results = record("accelerate", partial(snippet, "Accelerate")) | prepared()
+    results = record("accelerate", partial(snippet, "Accelerate"))
     results |= record("trainer", partial(trainer, 1), model_class=DictModel)
     whole_steps = {plan: lives for plan, lives in PLANS.items() if plan != "repeatedly"}
-    return results | record("trainer, accumulating", partial(trainer, 2), whole_steps, DictModel)
+    results |= record("trainer, accumulating", partial(trainer, 2), whole_steps, DictModel)
+    return results | prepared()
 
 
 def prepared():
     """What comes of giving loaders to Accelerate's `prepare`."""
     from accelerate import Accelerator, DataLoaderConfiguration
 
+    gc.disable()  # collecting a failed DataLoader waits 5 s for each worker; exiting does not
     outcomes = {}
     for mode in ("dispatch", "shard"):
         configuration = DataLoaderConfiguration(dispatch_batches=mode == "dispatch")
