@@ -187,6 +187,36 @@ def test_a_large_source_of_a_mixture_finishes_each_pass(budget):
     assert {counts[position] for position in range(3, 5003)} == {2}
 
 
+@pytest.mark.parametrize("fitting", [3, 6, 7, 10, 11])
+def test_rounding_does_not_cost_a_large_mixture_its_last_batch(fitting):
+    size = 2_000_000 // fitting * fitting + 1
+    planner = Planner(size, 0, None, lambda _: np.ones(size), Blend([size], [1], size))
+    layout = Layout(1, None, float(fitting), "length", False, "strided")
+
+    assert planner.steps(layout) == size // fitting + 1
+
+
+@many
+@given(
+    st.lists(st.sampled_from([0.0, -0.0, 1e-30, 0.1, 0.3, 1 / 3, 0.7]), min_size=1, max_size=60),
+    st.sampled_from([np.float16, np.float32, np.float64]),
+    st.sampled_from([0.8, 0.9, 1.0, 2.1]),
+    st.sampled_from([None, 3, (1 << 62) - 1]),
+    layouts(),
+    orders,
+)
+def test_fractional_and_zero_lengths_keep_the_promises(values, dtype, budget, size, layout, order):
+    lengths = np.array(values, dtype)
+    layout = replace(layout, batch_size=size, budget=budget, length="length")
+    blocks = [cut_blocks([np.full(len(values), BLOCK_BYTES // 3)], 1)] if order["shuffle"] else None
+    steps = steps_of(Planner(len(values), 0, blocks, lambda _: lengths), Position(0, 0, layout))
+
+    assert sorted(real(steps)) == list(range(len(values)))
+    assert_within_limits(steps, lengths.tolist(), layout)
+    if layout.split == "strided":
+        assert sum(not step.real for step in steps) == max(0, len(steps) - len(values))
+
+
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
 def test_the_feistel_network_is_a_permutation(size, key):
     assert sorted(draws.permute(key, size, np.arange(size)).tolist()) == list(range(size))

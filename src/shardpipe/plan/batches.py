@@ -219,24 +219,27 @@ class BucketBatches(Batches):
 
     def _batch(self, window: int) -> tuple[Ints, Ints]:
         """Return the samples and edges of the batches that are due in a window."""
-        waiting = self._waiting(window)
+        left = self._seen[window] % self._sizes
         if window == len(self._seen) - 1:
-            return _edged([samples for samples in waiting if len(samples)])
+            return _edged([samples for samples in self._waiting(window, left) if len(samples)])
+        # A rare bucket's samples lie many windows back, so look for them only when it fills.
+        fills = self._seen[window + 1] // self._sizes > self._seen[window] // self._sizes
+        waiting = self._waiting(window, left * fills)
         samples = self.order.window(window)
         places = np.argsort(self._of[samples], kind="stable")
         ends = np.cumsum(self._seen[window + 1] - self._seen[window])
         due: list[tuple[int, Ints]] = []
-        for own, before, size in zip(
-            np.split(places, ends[:-1]), waiting, self._sizes, strict=True
-        ):
+        groups = np.split(places, ends[:-1])
+        for bucket in np.flatnonzero(fills).tolist():
+            own, before, size = groups[bucket], waiting[bucket], int(self._sizes[bucket])
             moments = own[size - len(before) - 1 :: size]
             queue = np.concatenate([before, samples[own]])[: len(moments) * size]
             due.extend(zip(moments.tolist(), queue.reshape(-1, size), strict=True))
         return _edged([batch for _, batch in sorted(due, key=lambda each: each[0])])
 
-    def _waiting(self, window: int) -> list[Ints]:
-        """Return each bucket's samples that came before a window and are in no batch yet."""
-        missing = self._seen[window] % self._sizes
+    def _waiting(self, window: int, counts: Ints) -> list[Ints]:
+        """Return the last so many samples of each bucket that came before a window."""
+        missing = counts.copy()
         waiting: list[Ints] = [np.empty(0, np.int64)] * len(missing)
         earlier = window
         while missing.any():
@@ -245,7 +248,7 @@ class BucketBatches(Batches):
             if len(found):
                 samples = self.order.window(earlier)
                 buckets = self._of[samples]
-                for bucket in found:
+                for bucket in found.tolist():
                     last = samples[buckets == bucket][-missing[bucket] :]
                     waiting[bucket] = np.concatenate([last, waiting[bucket]])
                     missing[bucket] -= len(last)

@@ -23,7 +23,7 @@ class Buckets(NamedTuple):
 
 def capacity(lengths: Lengths, budget: float, limit: int) -> Ints:
     """Return for each length the largest n, up to `limit`, with n * length <= budget."""
-    exact = lengths.astype(np.float64)
+    exact = np.abs(lengths, dtype=np.float64)  # -0.0 would make the quotient negative
     with np.errstate(divide="ignore", over="ignore"):
         count = np.minimum(np.floor(budget / exact), limit)
     count -= count * exact > budget  # the quotient may have been rounded up

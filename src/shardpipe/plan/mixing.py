@@ -51,7 +51,7 @@ class Blend:
 
     def batch_bound(self, buckets: Buckets, *, drop_last: bool) -> int:
         """Bound any epoch's number of batches: from above or, for `drop_last`, from below."""
-        total = 0.0
+        total = error = 0.0
         for source, size in enumerate(self._sizes):
             of = np.sort(self._buckets_of(source, buckets))
             load = np.cumsum(np.append(0, np.tile(1 / buckets.batch_sizes[of[_spread(of)]], 2)))
@@ -61,7 +61,8 @@ class Blend:
             passes, rest = divmod(max(count, 0), size)
             stretches = load[rest : rest + size] - load[:size]
             total += passes * load[size] + (stretches.min() if drop_last else stretches.max())
-        unfilled = float((1 - 1 / buckets.batch_sizes).sum()) + 1e-6
+            error += (passes + 1) * load[size] * size * 2.0**-52  # of so long a sum of floats
+        unfilled = float((1 - 1 / buckets.batch_sizes).sum()) + 1e-6 + error
         if drop_last:
             return max(0, math.ceil(total - unfilled))
         return min(self.epoch_size, math.floor(total + unfilled))
