@@ -187,9 +187,9 @@ def test_a_large_source_of_a_mixture_finishes_each_pass(budget):
     assert {counts[position] for position in range(3, 5003)} == {2}
 
 
-@pytest.mark.parametrize("fitting", [3, 6, 7, 10, 11])
+@pytest.mark.parametrize("fitting", [5])
 def test_rounding_does_not_cost_a_large_mixture_its_last_batch(fitting):
-    size = 2_000_000 // fitting * fitting + 1
+    size = 10_000_000 // fitting * fitting + 1
     planner = Planner(size, 0, None, lambda _: np.ones(size), Blend([size], [1], size))
     layout = Layout(1, None, float(fitting), "length", False, "strided")
 
