@@ -69,3 +69,11 @@ def contents(folder):
     """Every file below a folder, by relative name, for comparing datasets byte by byte."""
     files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def noise_samples(count, seed=0, size=20_000):
+    """Samples that share no bytes: a large `noise`, a small `tag` and a `number`."""
+    generator = np.random.default_rng(seed)
+    for number in range(count):
+        noise, tag = (generator.integers(0, 256, each, np.uint8) for each in (size, 8))
+        yield {"__key__": f"s{number}", "noise": noise, "tag": tag, "number": number}

@@ -1,6 +1,7 @@
 """Small datasets, and ways to look at batches."""
 
 import time
+import zlib
 
 import numpy as np
 import psutil
@@ -57,3 +58,11 @@ def is_running(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def digests(batches):
+    """Each batch of `corpora.noise_samples` as its keys and a hash of its arrays."""
+    return [
+        (batch["__key__"], zlib.crc32(batch["noise"].numpy()), batch["tag"].tolist())
+        for batch in batches
+    ]

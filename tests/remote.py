@@ -11,6 +11,8 @@ import urllib.request
 
 import pytest
 
+from tests.proxy import Proxy
+
 KEY, SECRET = "dummy-access-key", "dummy-secret-key"
 INSTALL = "micromamba create -y -p DIR -c conda-forge minio-server, then put DIR/bin on PATH"
 
@@ -128,3 +130,17 @@ def bucket(minio, monkeypatch):
     for name, value in aws_variables(minio.endpoint).items():
         monkeypatch.setenv(name, value)
     return minio.new_bucket()
+
+
+@pytest.fixture(scope="session")
+def _proxy_to_minio(minio):
+    with Proxy(minio.port) as server:
+        yield server
+
+
+@pytest.fixture
+def proxy(_proxy_to_minio, bucket, monkeypatch):
+    """The proxy through which this test's S3 requests go."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", _proxy_to_minio.endpoint)
+    _proxy_to_minio.reset()
+    return _proxy_to_minio

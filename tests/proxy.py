@@ -1,0 +1,150 @@
+"""An HTTP proxy on loopback that delays and counts requests, and injects faults."""
+
+import contextlib
+import re
+import socket
+import threading
+import time
+from dataclasses import dataclass
+
+_LENGTH = re.compile(rb"(?im)^content-length: *(\d+)")
+_CHUNK = 1 << 20
+
+
+@dataclass
+class Request:
+    """One request, and the bytes of the body that answered it."""
+
+    method: str
+    target: str
+    head: str
+    sent: int = 0
+
+    @property
+    def reads_shard(self):
+        return self.method == "GET" and self.target.partition("?")[0].endswith(".tar")
+
+
+class Proxy:
+    """Forwards to a port on loopback, after `delay` seconds.
+
+    `fault` takes each `Request` and returns None, a status to answer with, or one of "drop" (before
+    any answer), "cut" (in the body), "stall", "stall in body" and "ignore range".
+    """
+
+    def __init__(self, upstream_port, delay=0.0):
+        self._upstream, self.delay = ("127.0.0.1", upstream_port), delay
+        self._clients = set()
+        self.port = 0
+        self.reset()
+        self._listen()
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        # Shut down as well as closed, since forked workers hold copies of these sockets.
+        for each in (self._listener, *self._clients.copy()):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def reset(self):
+        """Forget the requests and the fault."""
+        self.requests, self.fault = [], lambda request: None
+
+    def shard_bytes(self):
+        return sum(request.sent for request in self.requests if request.reads_shard)
+
+    def go_away(self, seconds):
+        """Break all connections and refuse new ones for a while. Returns the timer."""
+        self.__exit__()
+        timer = threading.Timer(seconds, self._listen)
+        timer.start()
+        return timer
+
+    def _listen(self):
+        self._listener = socket.create_server(("127.0.0.1", self.port), backlog=512)
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(self._listener,), daemon=True).start()
+
+    def _accept(self, listener):
+        with contextlib.suppress(OSError):
+            while True:
+                client = listener.accept()[0]
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+
+    def _serve(self, client):
+        self._clients.add(client)
+        with client, contextlib.suppress(OSError, EOFError):
+            try:
+                with (
+                    socket.create_connection(self._upstream) as server,
+                    client.makefile("rb") as asked,
+                    server.makefile("rb") as answered,
+                ):
+                    for each in (client, server):
+                        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    while self._exchange(client, asked, server, answered):
+                        pass
+            finally:
+                self._clients.discard(client)
+                client.shutdown(socket.SHUT_RDWR)
+
+    def _exchange(self, client, asked, server, answered):
+        """Handle one request, and tell whether the connection stays open."""
+        head = _read_head(asked)
+        request = Request(*head.decode().split()[:2], head.decode())
+        if b"100-continue" in head.lower():
+            client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = b"".join(_body(asked, head))
+        self.requests.append(request)
+        fault = self.fault(request)
+        time.sleep(self.delay)
+        if isinstance(fault, int):
+            client.sendall(b"HTTP/1.1 %d Injected\r\nContent-Length: 0\r\n\r\n" % fault)
+            return True
+        if fault == "stall":
+            asked.read()  # until the client gives up
+        if fault in ("drop", "stall"):
+            return False
+        if fault == "ignore range":
+            head = re.sub(rb"(?im)^range:.*\n", b"", head)
+        server.sendall(head + body)
+        while (head := _read_head(answered)).split()[1] == b"100":
+            pass
+        client.sendall(head)
+        for piece in () if request.method == "HEAD" else _body(answered, head):
+            if fault in ("cut", "stall in body"):
+                client.sendall(piece[: len(piece) // 2])
+                if fault != "cut":
+                    asked.read()
+                return False
+            request.sent += len(piece)
+            client.sendall(piece)
+        return b"connection: close" not in head.lower()
+
+
+def _read_head(file):
+    head = b""
+    while not head.endswith(b"\r\n\r\n"):
+        if not (line := file.readline()):
+            raise EOFError
+        head += line
+    return head
+
+
+def _body(file, head):
+    if b"transfer-encoding: chunked" in head.lower():
+        size = None
+        while size != 0:
+            size = int(line := file.readline() or b"0", 16)
+            yield line + file.read(size + 2)
+        return
+    left = int(match[1]) if (match := _LENGTH.search(head)) else 0
+    while left:
+        if not (piece := file.read(min(left, _CHUNK))):
+            raise EOFError
+        left -= len(piece)
+        yield piece
