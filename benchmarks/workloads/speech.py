@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import shutil
-import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+from benchmarks import ours
 from benchmarks.limit import Limit
 from benchmarks.workloads import CORES, SHARED_DATA, Contender, Epochs, Tally, Workload
 
@@ -51,8 +51,7 @@ def build(source: Path, out: Path, scale: float) -> None:
 
 def write_shardpipe(corpus: Path, out: Path) -> None:
     """Convert as a user would, from the command line."""
-    command = ["shardpipe", "convert", "librispeech", str(corpus), str(out), "--quiet"]
-    subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
+    ours.convert("librispeech", corpus, out)
 
 
 def write_webdataset(corpus: Path, out: Path) -> None:
@@ -69,33 +68,6 @@ def _stream(folder: Path) -> Any:
 
     data = sp.open(str(folder / SUBSET))
     return sp.Stream(data, batch_size=BATCH_SIZE, shuffle=True, transform=sp.speech.LogMel())
-
-
-def open_loader(folder: Path, workers: int) -> Epochs:
-    """shardpipe's `Loader`."""
-    import shardpipe as sp
-
-    loader = sp.Loader(_stream(folder), num_workers=workers)
-
-    def epochs(epoch: int) -> Any:
-        loader.set_epoch(epoch)
-        return loader
-
-    return epochs
-
-
-def open_stream(folder: Path, workers: int) -> Epochs:
-    """shardpipe's `Stream` under a stock `DataLoader`."""
-    from torch.utils.data import DataLoader
-
-    stream = _stream(folder)
-    loader = DataLoader(stream, None, num_workers=workers, persistent_workers=workers > 0)
-
-    def epochs(epoch: int) -> Any:
-        stream.set_epoch(epoch)
-        return loader
-
-    return epochs
 
 
 def stock_features() -> Callable[[str, Any, str], Sample]:
@@ -205,8 +177,7 @@ WORKLOAD = Workload(
     contenders={
         "webdataset": Contender(open_webdataset, "webdataset"),
         "map-style": Contender(open_map_style),
-        "shardpipe": Contender(open_loader, "shardpipe"),
-        "shardpipe-dataloader": Contender(open_stream, "shardpipe"),
+        **ours.contenders(_stream),
         "limit": Contender(open_limit, worker_counts=(CORES,)),
     },
     count=lambda batch: len(batch["text"]),

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardpipe import speech
+    from shardpipe import recipes, speech, text
     from shardpipe.convert.write import write
     from shardpipe.dataset.dataset import Dataset
     from shardpipe.dataset.mixture import Mixture, mix
@@ -29,7 +29,9 @@ __all__ = [
     "context",
     "mix",
     "open",
+    "recipes",
     "speech",
+    "text",
     "write",
 ]
 

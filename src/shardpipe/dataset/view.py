@@ -195,9 +195,14 @@ def _check_compatible(first: Store, other: Store) -> None:
 
 def _meanings(*manifests: Manifest) -> Iterator[tuple[str, list[Any]]]:
     for key in _MEANINGS:
-        yield key if key.endswith("s") else f"{key}s", [each.info.get(key) for each in manifests]
+        yield key if key.endswith("s") else f"{key}s", [_meaning(each.info.get(key)) for each in manifests]
     yield "length units", [each.length and each.length.unit for each in manifests]
     yield "segments", [_segment(each) for each in manifests]
+
+
+def _meaning(value: Any) -> Any:
+    """A tokenizer's name does not matter, as long as its ids mean the same."""
+    return value.get("vocabulary", value) if isinstance(value, dict) else value
 
 
 def _segment(manifest: Manifest) -> tuple[Any, ...] | None:

@@ -81,7 +81,7 @@ def budget_column(view: View, budget: Any, length: str | None) -> str:
             "This dataset has no length for max_batch_length to count. Name a column of "
             "data.index with length=, or use batch_size."
         )
-    lengths = view.numbers(column)
+    lengths, budget = view.numbers(column), float(budget)
     if not lengths.min() >= 0:
         place = int(np.flatnonzero(~(lengths >= 0))[0])
         raise UsageError(
@@ -92,8 +92,8 @@ def budget_column(view: View, budget: Any, length: str | None) -> str:
     if lengths[longest].item() > budget:
         raise UsageError(
             f"Sample {view.key(longest)!r} has a {column} of {lengths[longest]}, over "
-            f"max_batch_length={budget} ({np.count_nonzero(lengths > budget):,} such in all). Raise "
+            f"max_batch_length={budget:.15g} ({np.count_nonzero(lengths > np.float64(budget)):,} such in all). Raise "
             f"the limit, or leave them out with data.where(pyarrow.compute.field({column!r}) <= "
-            f"{budget})."
+            f"{budget:.15g})."
         )
     return column

@@ -1,0 +1,41 @@
+"""shardpipe as a contender, on any workload's stream."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import WORKER_COUNTS, Contender, Epochs
+
+
+def convert(*arguments: object) -> None:
+    """Convert as a user would, from the command line."""
+    command = ["shardpipe", "convert", *map(str, arguments), "--quiet"]
+    subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
+
+
+def contenders(
+    make_stream: Callable[[Path], Any], worker_counts: tuple[int, ...] = WORKER_COUNTS
+) -> dict[str, Contender]:
+    """Return `Loader`, and `Stream` under a stock `DataLoader`."""
+
+    def open_loader(folder: Path, workers: int) -> Epochs:
+        import shardpipe as sp
+
+        loader = sp.Loader(make_stream(folder), num_workers=workers)
+        return lambda epoch: loader.set_epoch(epoch) or loader
+
+    def open_stream(folder: Path, workers: int) -> Epochs:
+        from torch.utils.data import DataLoader
+
+        stream = make_stream(folder)
+        loader = DataLoader(stream, None, num_workers=workers, persistent_workers=workers > 0)
+        return lambda epoch: stream.set_epoch(epoch) or loader
+
+    return {
+        "shardpipe": Contender(open_loader, "shardpipe", worker_counts),
+        "shardpipe-dataloader": Contender(open_stream, "shardpipe", worker_counts),
+    }

@@ -1,0 +1,162 @@
+"""Tokens: shuffled records of 50 to 510 ids and labels, in padded batches of 64."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import ours
+from benchmarks.limit import Limit
+from benchmarks.workloads import CORES, WORKER_COUNTS, Contender, Epochs, Tally, Workload
+
+BATCH_SIZE = 64
+RECORDS = 24_576
+SHARDS = 24
+FIELDS = ("input_ids", "labels")
+COUNTS = (0, *WORKER_COUNTS)
+
+Sample = dict[str, Any]
+
+
+def build(source: Path, out: Path, scale: float) -> None:
+    """Write random records with BERT's range of ids."""
+    rng = np.random.default_rng(0)
+    with (out / "records.jsonl").open("w") as file:
+        for length in rng.integers(50, 511, max(1, round(RECORDS * scale))):
+            ids, labels = rng.integers(1, 30_522, length), rng.integers(0, 5, length)
+            print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}), file=file)
+
+
+def records(corpus: Path) -> Iterator[Sample]:
+    """Yield each record as int32 arrays."""
+    with (corpus / "records.jsonl").open() as file:
+        for line in file:
+            yield {name: np.array(values, np.int32) for name, values in json.loads(line).items()}
+
+
+def write_webdataset(corpus: Path, out: Path) -> None:
+    """One member a sample, which is webdataset's fastest."""
+    import webdataset
+
+    pattern = str(out / "%06d.tar")
+    with webdataset.ShardWriter(pattern, maxcount=RECORDS // SHARDS, verbose=0) as writer:
+        for number, record in enumerate(records(corpus)):
+            writer.write({"__key__": str(number), "npy": np.stack(list(record.values()))})
+
+
+def stock_collate(samples: list[Sample]) -> Sample:
+    """Pad as peers do."""
+    import torch
+
+    pad = torch.nn.utils.rnn.pad_sequence
+    batch = {
+        n: pad([torch.as_tensor(s[n]) for s in samples], batch_first=True).long() for n in FIELDS
+    }
+    return batch | {"input_ids_lengths": torch.tensor([len(s["input_ids"]) for s in samples])}
+
+
+def _stream(folder: Path) -> Any:
+    import shardpipe as sp
+
+    return sp.Stream(sp.open(folder), batch_size=BATCH_SIZE, shuffle=True)
+
+
+def open_webdataset(folder: Path, workers: int) -> Epochs:
+    """Shuffled shards, a buffer of 1,000 undecoded samples, and batches made in the workers."""
+    import webdataset
+
+    dataset = (
+        webdataset.WebDataset(
+            sorted(map(str, folder.glob("*.tar"))), shardshuffle=100, empty_check=False
+        )
+        .shuffle(1000)
+        .decode()
+        .map(lambda sample: dict(zip(FIELDS, sample["npy"], strict=True)))
+        .batched(BATCH_SIZE, collation_fn=stock_collate)
+    )
+    loader = webdataset.WebLoader(
+        dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0
+    )
+    return lambda epoch: loader
+
+
+def open_map_style(folder: Path, workers: int) -> Epochs:
+    """A `DataLoader` over a list of int64 tensors in memory."""
+    import torch
+
+    samples = [{n: torch.from_numpy(a).long() for n, a in each.items()} for each in records(folder)]
+    loader = torch.utils.data.DataLoader(
+        samples,
+        BATCH_SIZE,
+        shuffle=True,
+        collate_fn=stock_collate,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+    )
+    return lambda epoch: loader
+
+
+def open_limit(folder: Path, workers: int) -> Epochs:
+    """shardpipe's gather on bytes in memory, with no reads and no checksums."""
+    import torch
+
+    from shardpipe.dataset.reading import ArrayColumn
+    from shardpipe.format import npy
+    from shardpipe.format.manifest import Field
+
+    stored = {"input_ids": "uint16", "labels": "uint8"}
+    fields = {n: Field(n, "array", "pad", "int64", t, (None,)) for n, t in stored.items()}
+    members = [{n: npy.encode(r[n].astype(t)) for n, t in stored.items()} for r in records(folder)]
+    batches = [
+        {name: [each[name] for each in members[start : start + BATCH_SIZE]] for name in FIELDS}
+        for start in range(0, len(members), BATCH_SIZE)
+    ]
+
+    def kernels(payloads: dict[str, list[bytes]]) -> Sample:
+        columns = {name: ArrayColumn(payloads[name], fields[name], ()) for name in FIELDS}
+        lengths = torch.from_numpy(columns["input_ids"].lengths)
+        return {n: c.padded(0, np.empty) for n, c in columns.items()} | {
+            "input_ids_lengths": lengths
+        }
+
+    def collate(made: list[Sample]) -> Sample:
+        rows = (zip(b["input_ids"], b["labels"], b["input_ids_lengths"], strict=True) for b in made)
+        return stock_collate(
+            [{"input_ids": i[:n], "labels": l[:n]} for row in rows for i, l, n in row]
+        )
+
+    return Limit(batches, kernels, collate, workers, items_per_task=32, samples_per_item=BATCH_SIZE)
+
+
+def tally(batch: Sample) -> Tally:
+    """Multiply ids by labels and by their place, so that a swap or a shift shows."""
+    import torch
+
+    ids, labels = batch["input_ids"], batch["labels"]
+    assert ids.dtype == labels.dtype == torch.int64
+    checksum = (ids * (labels + 1) * torch.arange(1, ids.shape[1] + 1)).sum().item()
+    return Tally(len(ids), len(ids), checksum + batch["input_ids_lengths"].sum().item())
+
+
+WORKLOAD = Workload(
+    unit="records",
+    source=Path(),
+    build=build,
+    stores={
+        "webdataset": write_webdataset,
+        "shardpipe": lambda corpus, out: ours.convert("tokens", corpus, out),
+    },
+    contenders={
+        "webdataset": Contender(open_webdataset, "webdataset", COUNTS),
+        "map-style": Contender(open_map_style, None, COUNTS),
+        **ours.contenders(_stream, COUNTS),
+        "limit": Contender(open_limit, worker_counts=(CORES,)),
+    },
+    count=lambda batch: len(batch["input_ids"]),
+    tally=tally,
+    tolerance=0,
+)

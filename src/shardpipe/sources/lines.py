@@ -1,0 +1,78 @@
+"""JSON Lines, plain or gzip, in chunks that workers parse."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import xxhash
+
+from shardpipe.errors import DataError
+from shardpipe.storage import Location
+
+MAX_LINE_BYTES = 256 << 20
+_BOM = b"\xef\xbb\xbf"
+
+
+class Lines(NamedTuple):
+    """Whole lines of one file."""
+
+    file: str
+    first: int  # the number of the first line, from 1
+    data: bytes
+
+    def stamp(self) -> str:
+        """Return a hash of the content, for `Piece.stamp`."""
+        return xxhash.xxh3_128_hexdigest(self.data)
+
+    def records(self) -> Iterator[tuple[str, dict[str, Any] | DataError]]:
+        """Yield the place and the object, or what is wrong with it, of each line that has text."""
+        for number, line in enumerate(self.data.splitlines(), self.first):
+            if line := line.removeprefix(_BOM).strip():  # joined files have a mark at each joint
+                place = f"{self.file}, line {number}"
+                yield place, _parse(place, line)
+
+
+def chunk_bytes(shard_bytes: int) -> int:
+    """Return a chunk size that lets shards come close to the size asked for."""
+    return max(1, min(1 << 20, shard_bytes // 32))
+
+
+def read_lines(file: Location, size: int) -> Iterator[Lines]:
+    """Yield a file's lines in chunks of about `size` bytes."""
+    number = 1
+    try:
+        with file.open() as raw:
+            stream = gzip.GzipFile(fileobj=raw) if file.name.lower().endswith(".gz") else raw
+            while data := stream.read(size):
+                rest = b"" if data.endswith(b"\n") else stream.readline(MAX_LINE_BYTES)
+                if len(rest) == MAX_LINE_BYTES:
+                    raise DataError(
+                        f"{file}: a line from line {number} on is longer than the limit of "
+                        f"{MAX_LINE_BYTES >> 20} MiB. Put one record on each line."
+                    )
+                yield Lines(str(file), number, data := data + rest)
+                number += data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise DataError(
+            f"{file} is cut or damaged after line {number - 1}: {error}. Copy the file again."
+        ) from None
+
+
+def _parse(place: str, line: bytes) -> dict[str, Any] | DataError:
+    try:
+        value = json.loads(line.decode())
+    except UnicodeDecodeError:
+        return DataError(f"{place}: the text is not UTF-8. Save the file as UTF-8.")
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except json.JSONDecodeError as error:
+        cause = f"it is not JSON ({error.msg} at column {error.colno})"
+    except ValueError as error:
+        cause = f"it is not JSON ({error})"
+    else:
+        if isinstance(value, dict):
+            return value
+        cause = f"it holds a {type(value).__name__}"
+    return DataError(f"{place}: {cause}. Put one JSON object on each line.")

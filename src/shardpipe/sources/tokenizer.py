@@ -1,0 +1,88 @@
+"""A tokenizer from a file or the Hugging Face Hub, in a form that can be sent to workers."""
+
+import functools
+import json
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import xxhash
+
+from shardpipe.errors import DataError
+from shardpipe.storage import locate
+
+if TYPE_CHECKING:
+    import tokenizers
+
+#: In order of preference. Models without a padding token are usually padded with their last one.
+_PADDING_TOKENS = (
+    "[PAD]",
+    "<pad>",
+    "<|pad|>",
+    "<|padding|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "</s>",
+)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A tokenizer that neither truncates nor pads."""
+
+    name: str  # on the Hub, or the file's own name
+    vocab_size: int
+    pad_id: int
+    definition: str = field(repr=False)
+
+    @classmethod
+    def load(cls, name: str) -> Self:
+        """Load a `tokenizer.json`, a folder with one, or a model's tokenizer from the Hub."""
+        import tokenizers
+
+        file = locate(name)
+        if file.stat() is None and (file / "tokenizer.json").stat() is not None:
+            file = file / "tokenizer.json"
+        is_file = file.stat() is not None or name.endswith(".json") or os.path.exists(name)
+        data = file.read() if is_file else b""
+        try:
+            if is_file:
+                loaded = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
+            else:
+                loaded = tokenizers.Tokenizer.from_pretrained(name)
+        except Exception as error:  # the library raises nothing more specific
+            raise DataError(
+                f"Cannot load the tokenizer {name!r}: {str(error).strip().splitlines()[0]}. Give a "
+                "tokenizer.json, or the name of a model on the Hugging Face Hub."
+            ) from None
+        known = [loaded.token_to_id(token) for token in _PADDING_TOKENS]
+        own = [loaded.padding["pad_id"]] if loaded.padding else []
+        pad_id = next(each for each in (*own, *known, 0) if each is not None)
+        loaded.no_padding()
+        loaded.no_truncation()
+        size = max(loaded.get_vocab().values(), default=0) + 1
+        return cls(locate(name).name if is_file else name, size, pad_id, loaded.to_str())
+
+    @property
+    def engine(self) -> "tokenizers.Tokenizer":
+        """The library's object, built once per process."""
+        return _build(self.definition)
+
+    def describe(self) -> dict[str, Any]:
+        """Return what the manifest records. `vocabulary` tells whether ids mean the same."""
+        vocabulary = json.dumps(sorted(self.engine.get_vocab().items())).encode()
+        return {
+            "name": self.name,
+            "vocab_size": self.vocab_size,
+            "pad_id": self.pad_id,
+            "vocabulary": xxhash.xxh3_64_hexdigest(vocabulary),
+            "definition": xxhash.xxh3_64_hexdigest(self.definition.encode()),
+        }
+
+
+@functools.lru_cache(maxsize=2)
+def _build(definition: str) -> "tokenizers.Tokenizer":
+    import tokenizers
+
+    engine: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(definition)
+    return engine

@@ -1,0 +1,45 @@
+"""Batches that Hugging Face models take as keyword arguments."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.reading import Allocate
+from shardpipe.errors import UsageError
+from shardpipe.stream.collate import Collate
+
+IGNORED_LABEL = -100
+
+
+class ModelInputs(Collate):
+    """Collate to `input_ids`, `attention_mask` and `labels`, for `model(**batch)`.
+
+    Labels are the data's `labels` or `label`, padded with -100. Data that has neither gets its ids
+    as labels, as causal language models take them. `token_type_ids` and `position_ids` are passed
+    on if the data has them; `keep` names further keys, such as `__filler__`.
+    """
+
+    def __init__(self, *, keep: Iterable[str] = ()) -> None:
+        super().__init__(pad={"labels": IGNORED_LABEL, "label": IGNORED_LABEL})
+        self._keep = [keep] if isinstance(keep, str) else list(keep)
+
+    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> dict[str, Any]:
+        for name in ("input_ids", "input_ids_lengths", *self._keep):
+            if name not in batch:
+                raise UsageError(f"ModelInputs needs {name!r}, but the batch has {list(batch)}.")
+        ids = batch["input_ids"].long()
+        mask = batch.get("attention_mask")
+        if mask is None:
+            real = allocate(tuple(ids.shape), np.int64)
+            np.less(np.arange(ids.shape[1]), batch["input_ids_lengths"].numpy()[:, None], out=real)
+            mask = torch.from_numpy(real)
+        labels = batch.get("labels", batch.get("label"))
+        if labels is None:
+            labels = ids.masked_fill(mask == 0, IGNORED_LABEL)
+        elif not isinstance(labels, torch.Tensor):
+            raise UsageError("The labels are not numbers. Map them to numbers in a transform.")
+        others = ("token_type_ids", "position_ids", *self._keep)
+        passed = {name: batch[name] for name in others if name in batch}
+        return {**passed, "input_ids": ids, "attention_mask": mask, "labels": labels}
