@@ -1,5 +1,6 @@
 """`open`: from paths, URLs and patterns to a `Dataset`."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ import braceexpand
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.dataset.store import Store
 from shardpipe.dataset.view import Part, View
-from shardpipe.errors import DataError, UsageError
+from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format.manifest import CODECS, MANIFEST_NAME, WORK_FOLDER, read_manifest
 from shardpipe.storage import Location, locate
 
@@ -77,8 +78,9 @@ def open_store(folder: Location) -> Store:
 
 
 def _why_not(folder: Location) -> str:
-    if (folder / WORK_FOLDER).files():
-        return "its conversion has not finished. Run it again to finish it."
+    with contextlib.suppress(StorageError):  # not every store can list
+        if (folder / WORK_FOLDER).files():
+            return "its conversion has not finished. Run it again to finish it."
     if folder.path is not None:
         if not folder.path.exists():
             return "there is no such folder. Check the path."

@@ -18,6 +18,8 @@ from shardpipe.storage.location import Stat
 Span = tuple[int, int]
 
 _S3, _GCS, _AZURE = ("s3", "s3a"), ("gs", "gcs"), ("az", "azure", "abfs", "abfss", "adl")
+_WRITE_PATIENCE = 20  # a server is silent for as long as it receives a part or copies an object
+_PART_RETRIES = 4  # else one failed part would start the whole upload again
 #: What fsspec and boto3 call the options that obstore has too.
 _S3_ALIASES = {
     "key": "access_key_id",
@@ -47,10 +49,10 @@ class Backend(Protocol):
     def delete(self, path: str) -> None: ...
 
 
-def connect(address: Address, stall_seconds: float) -> Backend:
+def connect(address: Address, stall_seconds: float, writing: bool) -> Backend:
     """Make the client for an address's store."""
     if address.scheme in (*_S3, *_GCS, *_AZURE, *WEB_SCHEMES):
-        return _Obstore(address, stall_seconds)
+        return _Obstore(address, stall_seconds, writing)
     return _Fsspec(address)
 
 
@@ -71,17 +73,18 @@ def is_transport(error: Exception) -> bool:
 
 
 class _Obstore:
-    def __init__(self, address: Address, stall_seconds: float) -> None:
+    def __init__(self, address: Address, stall_seconds: float, writing: bool) -> None:
         options, stall = dict(address.options), timedelta(seconds=stall_seconds)
         # The default limits a whole transfer to 30 s, and gives up retrying after 3 s.
         client = {
             "allow_http": True,
             "timeout": "1h",
-            "read_timeout": stall,
+            "read_timeout": stall * (_WRITE_PATIENCE if writing else 1),
             "connect_timeout": stall,
         }
         client |= options.pop("client_options", {})
-        common: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": 0}}
+        retries = {"max_retries": _PART_RETRIES if writing else 0}
+        common: dict[str, Any] = {"client_options": client, "retry_config": retries}
         self._web = address.scheme in WEB_SCHEMES
         self._store: Any
         if self._web:

@@ -28,12 +28,9 @@ class Cache:
         self._root = folder / "shardpipe-ranges"
         self._threads = threading.Lock()
         self._oldest: list[tuple[int, str, int]] = []  # from the last scan, oldest last
-        with self._failing():
-            self._root.mkdir(parents=True, exist_ok=True)
-            self._usage = os.open(self._root / "usage", os.O_RDWR | os.O_CREAT, 0o666)
-            with self._locked():
-                used = self._used()
-            self.size = size or min((shutil.disk_usage(folder).free + used) // 2, most_by_default)
+        with self._failing(), self._locked():
+            room = shutil.disk_usage(folder).free + self._used()
+        self.size = size or min(room // 2, most_by_default)
 
     def path(self, content: str, start: int, stop: int) -> str:
         """Return where a range is kept."""
@@ -99,11 +96,15 @@ class Cache:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         with self._threads:
-            fcntl.flock(self._usage, fcntl.LOCK_EX)
+            # Opened each time: a user, or a cleaner of old files, may have removed the folder.
+            self._root.mkdir(parents=True, exist_ok=True)
+            self._usage = os.open(self._root / "usage", os.O_RDWR | os.O_CREAT, 0o666)
             try:
+                fcntl.flock(self._usage, fcntl.LOCK_EX)
                 yield
             finally:
                 fcntl.flock(self._usage, fcntl.LOCK_UN)
+                os.close(self._usage)
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Remote operations that outlast passing faults, and say plainly what a lasting one is."""
 
+import math
 import os
 import random
 import re
@@ -108,14 +109,16 @@ class Requests:
             return None
 
     def _retry(self, address: Address, action: str, attempt: Callable[[Backend], T]) -> T:
-        started, pause, me = time.monotonic(), _FIRST_PAUSE, threading.get_ident()
+        deadline, pause, me = math.inf, _FIRST_PAUSE, threading.get_ident()
         try:
             while True:
                 try:
-                    return attempt(self._backend(address))
+                    return attempt(self._backend(address, action in ("write", "move")))
                 except Exception as error:
                     cause = _passing_cause(address, action, error)
-                if time.monotonic() - started >= self._retry_seconds:
+                # From the first failure, so that a long upload gets its retries too.
+                deadline = min(deadline, time.monotonic() + self._retry_seconds)
+                if time.monotonic() >= deadline:
                     raise StorageError(
                         f"Cannot {action} {address}: {cause}, still after retrying for "
                         f"{self._retry_seconds:g} s. Check the endpoint and the network; "
@@ -127,11 +130,11 @@ class Requests:
         finally:
             self._troubles.pop(me, None)
 
-    def _backend(self, address: Address) -> Backend:
-        key = repr((address.url(""), address.options))
+    def _backend(self, address: Address, writing: bool) -> Backend:
+        key = repr((address.url(""), address.options, writing))
         with self._lock:
             if key not in self._backends:
-                self._backends[key] = backends.connect(address, self._stall_seconds)
+                self._backends[key] = backends.connect(address, self._stall_seconds, writing)
             return self._backends[key]
 
 
@@ -163,9 +166,12 @@ def _passing_cause(address: Address, action: str, error: Exception) -> str:
     cause = address.redact(str(error).partition("\n")[0].partition("<")[0])[:300].rstrip(". ")
     if status is not None:
         cause = f"the server answered {status}" + (f" {code[1]}" if code else "")
-    lasting = re.search(r"redirect|certificate|builder error|Invalid|Missing", cause)
+    words = re.sub(r"\S*/\S*", "", cause)  # a folder may be called "certificates"
+    lasting = re.search(r"redirect|certificate|builder error|Invalid|Missing", words)
     if status is None and backends.is_transport(error) and not lasting:
         return cause or type(error).__name__
+    if code and code[1] == "RequestTimeout":  # which S3 sends as a 400
+        return cause
     if status is not None and (status in (408, 429) or (status >= 500 and status != 501)):
         return cause
     raise StorageError(f"{start}: {cause}. Check the URL, the region and storage_options.")

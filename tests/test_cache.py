@@ -1,0 +1,252 @@
+"""The node's cache of remote ranges: what it fetches, what it holds, and what it leaves behind."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from tests.conftest import ROOT
+from tests.corpora import noise_samples
+from tests.helpers import digests, eventually, is_running, real_keys
+
+COUNT = 640
+JOB = """
+import json, sys
+import shardpipe as sp
+from tests.test_cache import digests, stream
+url, options = json.loads(sys.argv[1])
+data = sp.open(url, **options)
+print(flush=True)
+sys.stdin.readline()
+print(json.dumps(digests(sp.Loader(stream(data), num_workers=1))), flush=True)
+"""
+
+
+def stream(data, **options):
+    return sp.Stream(data, batch_size=8, shuffle=True, **options)
+
+
+def cached(folder):
+    """The sizes of the files below a folder that is changing."""
+    sizes = {}
+    # Listed first and measured after, so that a file and the one that evicted it never both count.
+    for path in [os.path.join(home, name) for home, _, names in os.walk(folder) for name in names]:
+        with contextlib.suppress(FileNotFoundError):
+            sizes[path] = os.path.getsize(path)
+    return {path: size for path, size in sizes.items() if os.path.exists(path)}
+
+
+@contextlib.contextmanager
+def watching(folder):
+    """Collect the folder's total size, again and again."""
+    totals, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.003):
+            totals.append(sum(cached(folder).values()))
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield totals
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache") / "data"
+    sp.write(noise_samples(COUNT, size=50_000), folder, shard_size="6MB")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def total(local):
+    return sum(path.stat().st_size for path in local.glob("*.tar"))
+
+
+@pytest.fixture(scope="module")
+def clean(local):
+    return digests(stream(sp.open(local)))
+
+
+@pytest.fixture(scope="module")
+def url(minio, local):
+    return minio.upload(local, minio.new_bucket())
+
+
+@pytest.fixture
+def job(url, proxy, tmp_path):
+    """Start a training job, which opens the dataset, prints a line and waits for one."""
+    (tmp_path / "tmp").mkdir()
+    with contextlib.ExitStack() as stack:
+
+        def start(**options):
+            process = subprocess.Popen(
+                [sys.executable, "-c", JOB, json.dumps([url, options], default=str)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                cwd=ROOT,
+                env=os.environ | {"TMPDIR": str(tmp_path / "tmp")},
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def release(*jobs):
+    for process in jobs:
+        assert process.stdout.readline() == b"\n"
+    for process in jobs:
+        os.write(process.stdin.fileno(), b"\n")
+
+
+def stall_while_filling(process, proxy, folder):
+    """Let a job fetch some ranges and hang in the others; return its processes."""
+
+    def stall_ahead(request):
+        span = re.search(r"bytes=(\d+)-(\d+)", request.head)
+        is_ahead = span and int(span[2]) - int(span[1]) > 500_000  # more than a batch
+        return "stall in body" if is_ahead and request.target.endswith("1.tar") else None
+
+    proxy.fault = stall_ahead
+    release(process)
+    assert eventually(lambda: sum(cached(folder).values()) > 1e6)
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def leftovers(folder):
+    return list(folder.glob("shardpipe*"))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "workers", "executor"),
+    [(1, 0, "Loader"), (1, 3, "Loader"), (3, 2, "Loader"), (2, 3, "DataLoader")],
+)
+def test_each_byte_is_fetched_once(ranks, workers, executor, url, proxy, total, tmp_path):
+    keys = []
+    for rank in range(ranks):
+        data = sp.open(url, cache_dir=tmp_path / str(rank))  # as on a node of its own
+        own = stream(data, rank=rank, world_size=ranks, shuffle_window=4 << 20)
+        if executor == "Loader":
+            with sp.Loader(own, num_workers=workers) as loader:
+                keys += real_keys(loader)
+        else:
+            keys += real_keys(DataLoader(own, None, num_workers=workers))
+    assert sorted(keys) == sorted(f"s{i}" for i in range(COUNT))
+    assert 0.95 * total < sum(request.sent for request in proxy.requests) <= 1.05 * total
+
+
+def test_each_byte_is_fetched_once_through_a_cache_smaller_than_the_data(
+    url, proxy, total, tmp_path
+):
+    data = sp.open(url, cache_dir=tmp_path, cache_size=total // 2)
+    batches = DataLoader(stream(data, shuffle_window=2 << 20), None, num_workers=2)
+    assert len(real_keys(batches)) == COUNT
+    assert 0.95 * total < proxy.shard_bytes() <= 1.05 * total
+
+
+@pytest.mark.parametrize("temporary", [False, True], ids=["cache_dir", "temporary"])
+def test_with_room_a_second_epoch_makes_no_shard_request(temporary, url, proxy, tmp_path):
+    data = sp.open(url, cache_dir=None if temporary else tmp_path, cache_size="99MB")
+    with sp.Loader(stream(data), num_workers=2) as loader:
+        first = real_keys(loader)
+        assert proxy.shard_bytes() > 0
+        proxy.reset()
+        second = real_keys(loader)
+    assert first != second and sorted(first) == sorted(second)
+    assert not [request for request in proxy.requests if ".tar" in request.target]
+
+
+def test_fields_that_are_not_selected_are_not_fetched(url, proxy, total, tmp_path):
+    data = sp.open(url, cache_dir=tmp_path).take(range(100)).select_fields(["tag"])
+    assert len(real_keys(stream(data))) == 100
+    assert 0 < proxy.shard_bytes() < 100 * 2000
+
+
+@pytest.mark.parametrize("size", [4_000_000, 200_000, 1000])
+def test_the_cache_stays_under_its_size(size, url, proxy, local, tmp_path):
+    some = range(COUNT if size > 1e6 else 48)
+    data = sp.open(url, cache_dir=tmp_path, cache_size=size).take(some)
+    with sp.Loader(stream(data), num_workers=2) as loader, watching(tmp_path) as totals:
+        batches = digests(loader)
+    assert batches == digests(stream(sp.open(local).take(some)))
+    assert size // 10_000 <= max(totals) <= size
+
+
+@pytest.mark.parametrize("harm", ["zeroed", "cut", "deleted"])
+def test_a_harmed_cache_heals(harm, url, proxy, local, tmp_path):
+    clean = digests(stream(sp.open(local).take(range(64))))
+    assert digests(stream(sp.open(url, cache_dir=tmp_path).take(range(64)))) == clean
+    for path, size in cached(tmp_path).items():
+        if harm == "deleted":
+            os.unlink(path)
+        else:
+            os.truncate(path, size // 2)
+            os.truncate(path, size if harm == "zeroed" else size // 2)
+    assert digests(stream(sp.open(url, cache_dir=tmp_path).take(range(64)))) == clean
+
+
+def test_the_cache_folder_can_be_removed_between_epochs(url, proxy, clean, tmp_path):
+    data = sp.open(url, cache_dir=tmp_path / "cache")
+    assert digests(stream(data)) == clean
+    shutil.rmtree(tmp_path / "cache")
+    assert digests(stream(data)) == clean
+
+
+def test_two_jobs_share_a_cache_and_leave_nothing_else(job, clean, tmp_path):
+    jobs = [job(cache_dir=tmp_path / "cache", cache_size=8_000_000) for _ in range(2)]
+    release(*jobs)
+    children = [child for each in jobs for child in psutil.Process(each.pid).children()]
+    assert len(children) >= 2 and leftovers(tmp_path / "tmp")
+    with watching(tmp_path / "cache") as totals:
+        for process in jobs:
+            assert json.loads(process.stdout.read()) == json.loads(json.dumps(clean))
+            assert process.wait() == 0
+    assert 4_000_000 < max(totals) <= 8_000_000
+    assert not any(map(is_running, children)) and not leftovers(tmp_path / "tmp")
+
+
+def test_a_job_killed_whole_leaves_a_cache_that_the_next_uses(
+    job, url, proxy, clean, total, tmp_path, monkeypatch
+):
+    process = job(cache_dir=tmp_path / "cache")
+    for each in (*stall_while_filling(process, proxy, tmp_path / "cache"), process):
+        each.kill()
+    process.wait()
+    proxy.reset()
+    abandoned = leftovers(tmp_path / "tmp")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    assert digests(stream(sp.open(url, cache_dir=tmp_path / "cache"))) == clean
+    assert 0 < proxy.shard_bytes() < total - 500_000
+    assert abandoned and eventually(lambda: not any(path.exists() for path in abandoned))
+
+
+def test_a_killed_trainer_leaves_no_process_and_no_temporary_cache(job, proxy, tmp_path):
+    process = job()
+    children = stall_while_filling(process, proxy, tmp_path / "tmp")
+    process.kill()
+    assert len(children) >= 2 and eventually(lambda: not any(map(is_running, children)))
+    assert not leftovers(tmp_path / "tmp")
+
+
+def test_a_killed_helper_is_replaced(url, proxy, clean, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # which gives this test a helper of its own
+    before = set(psutil.Process().children())
+    batches = iter(stream(sp.open(url, cache_dir=tmp_path / "cache", cache_size="4MB")))
+    first = next(batches)
+    (helper,) = set(psutil.Process().children()) - before
+    helper.kill()
+    assert digests([first, *batches]) == clean

@@ -1,0 +1,307 @@
+"""Reading and writing object stores and the web, with credentials and through faults."""
+
+import base64
+import itertools
+import json
+import os
+import shutil
+import sys
+import time
+import traceback
+
+import pytest
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from shardpipe.errors import DamagedSampleError, StorageError
+from tests.corpora import contents, librispeech_archive, librispeech_tree, noise_samples
+from tests.helpers import digests
+from tests.proxy import Proxy
+from tests.remote import KEY, SECRET, cloud_variables
+from tests.webserver import WebServer
+
+COUNT, SHARD = 96, 500_000
+
+
+def stream(data, **options):
+    return sp.Stream(data, batch_size=8, shuffle=True, **options)
+
+
+def failure(function, kind=StorageError):
+    """Return all that a user would see of the error."""
+    with pytest.raises(kind) as caught:
+        function()
+    return "".join(traceback.format_exception(caught.value, limit=0))
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("remote") / "data"
+    sp.write(noise_samples(COUNT), folder, shard_size=SHARD)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def clean(local):
+    batches = digests(stream(sp.open(local)))
+    assert len(batches) == 12
+    return batches
+
+
+@pytest.fixture
+def url(minio, bucket, local):
+    return minio.upload(local, f"{bucket}/Missing-certificates/data")  # words of lasting errors
+
+
+@pytest.fixture
+def cold(tmp_path):
+    """Open a dataset with a cache of this test's own."""
+    return lambda url, **options: sp.open(url, cache_dir=tmp_path / "cache", **options)
+
+
+@pytest.fixture
+def web(tmp_path, local, monkeypatch):
+    """A proxy to a web server that has the dataset at /site/data."""
+    for name in cloud_variables():
+        if name != "AWS_EC2_METADATA_DISABLED":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    shutil.copytree(local, tmp_path / "site" / "data")
+    with WebServer(tmp_path) as server, Proxy(server.server_port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("SHARDPIPE_RETRY_SECONDS", "0.3")
+
+
+@pytest.mark.parametrize(
+    "executor",
+    [
+        lambda stream: stream,
+        lambda stream: sp.Loader(stream, num_workers=2),
+        lambda stream: DataLoader(stream, None, num_workers=2, multiprocessing_context="fork"),
+        lambda stream: DataLoader(stream, None, num_workers=1, multiprocessing_context="spawn"),
+    ],
+    ids=["alone", "Loader", "fork", "spawn"],
+)
+def test_a_bucket_gives_the_batches_of_a_disk(executor, url, clean, cold):
+    data = cold(url)
+    assert data[3]["number"] == 3  # so that a request comes before the fork
+    assert digests(executor(stream(data))) == clean
+
+
+def test_a_pattern_opens_buckets_and_disks_together(url, local):
+    data = sp.open([url.replace("data", "{data,data}"), local])
+    assert [data[i * COUNT + 5]["__key__"] for i in range(3)] == ["s5"] * 3
+
+
+def test_writing_gives_the_bytes_of_a_disk_and_overwrites_only_when_told(minio, bucket, local):
+    url = f"{bucket}/a b/ü+%41#x"
+    sp.write(noise_samples(2 * COUNT, seed=1), url, shard_size=SHARD)
+    message = failure(lambda: sp.write(noise_samples(COUNT), url), sp.ShardpipeError)
+    assert "overwrite" in message
+    data = sp.write(noise_samples(COUNT), url, shard_size=SHARD, overwrite=True)
+    assert minio.contents(url) == contents(local)
+    assert data[-1]["number"] == COUNT - 1
+
+
+def test_a_shard_of_several_upload_parts_arrives_whole(minio, bucket, tmp_path):
+    for target in (bucket, tmp_path / "out"):
+        sp.write(noise_samples(12, size=1 << 20), target)
+    assert minio.contents(bucket) == contents(tmp_path / "out")
+
+
+@pytest.mark.parametrize("form", ["tree", "archive"])
+def test_converting_between_buckets_gives_the_bytes_of_a_disk(
+    form, minio, bucket, tmp_path, run_cli
+):
+    librispeech_tree(tmp_path / "tree")
+    librispeech_archive(tmp_path / "tree", "dev-clean", tmp_path / "archive" / "dev-clean.tar.gz")
+    source = minio.upload(tmp_path / form, f"{bucket}/in")
+    convert = ["convert", "librispeech", "--workers", 2, "--shard-size"]
+    run_cli(*convert, "40kB", tmp_path / form, tmp_path / "out")
+    run_cli(*convert, "20kB", source, f"{bucket}/out")
+    assert "--overwrite" in run_cli(*convert, "40kB", source, f"{bucket}/out", status=1)
+    run_cli(*convert, "40kB", source, f"{bucket}/out", "--overwrite")
+    assert minio.contents(f"{bucket}/out") == contents(tmp_path / "out")
+    assert minio.contents(source) == contents(tmp_path / form)
+
+
+def test_the_web_gets_password_and_query_which_no_message_shows(web, clean, cold):
+    url = f"http://reader:hunter22@127.0.0.1:{web.port}/site/data?signature=sesame99"
+    data = cold(url)
+    assert digests(stream(data)) == clean
+    login = base64.b64encode(b"reader:hunter22").decode()
+    assert all(login in r.head and r.target.endswith("?signature=sesame99") for r in web.requests)
+    shown = [repr(data), repr(stream(data)), str(stream(data).state_dict()), str(data.info)]
+    shown.append(failure(lambda: sp.open(url.replace("data?", "none?")), sp.ShardpipeError))
+    assert "no dataset" in shown[-1]
+    shown.append(failure(lambda: sp.open(url.replace("data?", "{data?")), sp.ShardpipeError))
+    for status in (400, 401, 403):
+        web.fault = lambda request, status=status: status
+        shown.append(failure(lambda: sp.open(url)))
+        assert "/site/data" in shown[-1]
+    assert not [text for text in shown if "hunter22" in text or "sesame99" in text]
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_google_and_azure_work_against_a_mock(scheme, web, local, clean, cold, tmp_path):
+    account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "dummy")
+    account |= {"gcs_base_url": web.endpoint, "disable_oauth": True}
+    options = {
+        "gs": {"service_account_key": json.dumps(account)},
+        "az": {"account_name": "dummy", "account_key": "ZHVtbXk=", "endpoint": web.endpoint},
+    }[scheme]
+    url = f"{scheme}://site/new"
+    sp.write(noise_samples(COUNT), url, shard_size=SHARD, storage_options=options)
+    assert contents(tmp_path / "site" / "new").items() >= contents(local).items()
+    assert digests(stream(cold(url, storage_options=options))) == clean
+
+
+def test_other_schemes_go_through_fsspec(local, clean, cold, tmp_path):
+    url = f"local://{tmp_path}/out"
+    sp.write(noise_samples(8), url)
+    sp.write(noise_samples(COUNT), url, shard_size=SHARD, overwrite=True)
+    assert contents(tmp_path / "out") == contents(local)
+    assert digests(stream(cold(url))) == clean
+    assert "unheard" in failure(lambda: sp.open("unheard://a/b"))
+
+
+@pytest.fixture
+def keyless(url, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+
+def test_a_profile_needs_no_options(url, keyless, tmp_path, monkeypatch):
+    file = tmp_path / "credentials"
+    file.write_text(
+        "[default]\naws_access_key_id = wrong\naws_secret_access_key = wrong\n"
+        f"[training]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
+    )
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    monkeypatch.setenv("AWS_PROFILE", "training")
+    assert sp.open(url)[7]["number"] == 7
+    assert "403" in failure(lambda: sp.open(url, storage_options={"profile": "default"}))
+
+
+def test_credentials_that_end_soon_are_renewed(url, keyless, tmp_path, monkeypatch):
+    def issue(secret):
+        keys = {"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": secret}
+        (tmp_path / "issue.py").write_text(
+            "import datetime as d, json\n"
+            "end = d.datetime.now(d.UTC) + d.timedelta(seconds=60)\n"
+            f"print(json.dumps({keys} | {{'Expiration': end.isoformat()}}))"
+        )
+
+    command = f"{sys.executable} -S {tmp_path}/issue.py"
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = {command}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    issue("no-longer-valid")
+    assert "403" in failure(lambda: sp.open(url))
+    issue(SECRET)
+    assert len(sp.open(url)) == COUNT
+
+
+def test_keys_in_options_are_used_and_never_shown(minio, bucket):
+    wrong = {"key": KEY, "secret": "mistyped-secret", "endpoint_url": minio.endpoint}
+    data = sp.write(noise_samples(8), bucket, storage_options=wrong | {"secret": SECRET})
+    shown = [repr(data), repr(stream(data)), str(stream(data).state_dict())]
+    shown.append(str(minio.contents(bucket)))
+    shown.append(failure(lambda: sp.open(bucket, storage_options=wrong)))
+    assert "403" in shown[-1]
+    shown.append(failure(lambda: sp.open(bucket, storage_options=wrong | {"secrte": SECRET})))
+    assert "secrte" in shown[-1]
+    assert not [text for text in shown if KEY in text or SECRET in text or "mistyped" in text]
+
+
+@pytest.mark.parametrize("fault", ["drop", "cut", 500, 503, 429, "stall", "stall in body"])
+def test_passing_faults_leave_the_batches_as_they_were(fault, url, proxy, clean, cold, monkeypatch):
+    monkeypatch.setenv("SHARDPIPE_STALL_SECONDS", "0.3")
+    seen = set()
+
+    def first_time(request):
+        is_new = (request.method, request.target) not in seen
+        seen.add((request.method, request.target))
+        return fault if is_new else None
+
+    proxy.fault = first_time
+    assert digests(stream(cold(url), max_errors=COUNT)) == clean
+    assert sum(target.endswith(".tar") for _, target in seen) >= 4
+
+
+def test_writing_outlasts_faults(minio, bucket, proxy, local, tmp_path):
+    faults = itertools.cycle([503, *[None] * 6, "drop", *[None] * 6, "cut", *[None] * 6])
+    proxy.fault = lambda request: next(faults)
+    for target in (bucket, tmp_path / "out"):
+        sp.write(noise_samples(12, size=1 << 20), target)
+    assert minio.contents(bucket) == contents(tmp_path / "out")
+    sp.write(noise_samples(COUNT), bucket, shard_size=SHARD, overwrite=True)
+    assert minio.contents(bucket) == contents(local)
+
+
+def test_a_slow_upload_is_no_stall(minio, bucket, proxy, impatient, monkeypatch, tmp_path):
+    monkeypatch.setenv("SHARDPIPE_STALL_SECONDS", "0.3")
+    proxy.fault = lambda r: time.sleep(0.5) if r.method == "PUT" and ".tar" in r.target else None
+    for target in (bucket, tmp_path / "out"):
+        sp.write(noise_samples(8), target)
+    assert minio.contents(bucket) == contents(tmp_path / "out")
+
+
+def test_a_store_that_is_away_is_waited_for_and_the_wait_is_logged(url, proxy, clean, cold, caplog):
+    batches = iter(stream(cold(url, cache_size="1MB")))
+    first = next(batches)
+    timer = proxy.go_away(float(os.environ.get("SHARDPIPE_TEST_OUTAGE_SECONDS", 5.5)))
+    try:
+        assert digests([first, *batches]) == clean
+    finally:
+        timer.join()
+    assert f"Waiting for {url}/shard-" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(403, "denied (403)"), (404, "not found (404)"), (503, "503, still"), ("cut", "retrying")],
+)
+def test_lasting_faults_are_errors_whatever_max_errors(fault, words, url, proxy, cold, impatient):
+    proxy.fault = lambda request: fault if request.target.endswith("000001.tar") else None
+    with sp.Loader(stream(cold(url), max_errors=COUNT), num_workers=1) as loader:
+        message = failure(lambda: list(loader))
+    assert words in message and f"{url}/shard-000001.tar" in message
+
+
+def test_a_server_that_ignores_ranges_is_named(web, cold):
+    web.fault = lambda request: "ignore range"
+    message = failure(lambda: list(stream(cold(f"{web.endpoint}/site/data"), max_errors=COUNT)))
+    assert "ignores range requests" in message
+
+
+@pytest.mark.parametrize("size", [20_000, 10], ids=["same size", "shorter"])
+def test_a_shard_replaced_during_the_run_is_no_mere_damage(size, url, minio, cold, tmp_path):
+    data = cold(url)
+    assert data[0]["number"] == 0
+    sp.write(noise_samples(COUNT, 1, size), tmp_path / "new", shard_size=SHARD)
+    (tmp_path / "one").mkdir()
+    shutil.copy(tmp_path / "new" / "shard-000000.tar", tmp_path / "one")
+    minio.upload(tmp_path / "one", url)
+    message = failure(lambda: list(stream(data, max_errors=COUNT)))
+    assert f"{url}/shard-000000.tar was replaced" in message
+
+
+def test_a_shard_not_yet_read_is_also_seen_to_be_replaced(url, cold):
+    data = cold(url)
+    assert data[0]["number"] == 0
+    time.sleep(1 - time.time() % 1)  # stores tell an object's time in whole seconds
+    sp.write(noise_samples(COUNT, seed=1), url, shard_size=SHARD, overwrite=True)
+    assert "was replaced" in failure(lambda: data[COUNT - 1])
+
+
+def test_damage_in_the_store_counts_as_on_a_disk(minio, bucket, local, cold, tmp_path):
+    shard = shutil.copytree(local, tmp_path / "data") / "shard-000000.tar"
+    shard.write_bytes(shard.read_bytes()[:5000] + b"damage" + shard.read_bytes()[5006:])
+    data = cold(minio.upload(shard.parent, bucket))
+    assert "'s0'" in failure(lambda: list(stream(data)), DamagedSampleError)
+    expected = digests(stream(sp.open(shard.parent), max_errors=1))
+    assert digests(stream(data, max_errors=1)) == expected
