@@ -126,7 +126,7 @@ def open_limit(folder: Path, workers: int) -> Epochs:
     def collate(made: list[Sample]) -> Sample:
         rows = (zip(b["input_ids"], b["labels"], b["input_ids_lengths"], strict=True) for b in made)
         return stock_collate(
-            [{"input_ids": i[:n], "labels": l[:n]} for row in rows for i, l, n in row]
+            [{"input_ids": a[:n], "labels": b[:n]} for row in rows for a, b, n in row]
         )
 
     return Limit(batches, kernels, collate, workers, items_per_task=32, samples_per_item=BATCH_SIZE)

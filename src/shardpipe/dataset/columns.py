@@ -43,9 +43,17 @@ class Columns:
     def keys(self, rows: Ints) -> list[str]:
         """Return the keys of some rows."""
         self.load(["key"])
-        data, edges = self._arrays[_KEY_BYTES].data, self._arrays[_KEY_EDGES]
-        spans = zip(edges[rows].tolist(), edges[1:][rows].tolist(), strict=True)
-        return [str(data[start:stop], "utf-8") for start, stop in spans]
+        data, edges = self._arrays[_KEY_BYTES], self._arrays[_KEY_EDGES]
+        starts = edges[rows].astype(np.int64)
+        sizes = edges[1:][rows] - starts + 1
+        ends = sizes.cumsum()
+        # Gathered and decoded at once, with a byte that UTF-8 never has after each key.
+        joined = data.take(
+            np.repeat(starts - ends + sizes, sizes) + np.arange(ends[-1]), mode="clip"
+        )
+        joined[ends - 1] = 0xFF
+        keys: list[str] = joined.tobytes().decode(errors="surrogateescape").split("\udcff")
+        return keys[:-1]
 
     def load(self, names: Iterable[str]) -> None:
         """Read the columns that are not in memory yet, in one pass."""
@@ -73,7 +81,7 @@ class Columns:
             edges = np.zeros(start + 1, np.uint32 if len(key_bytes) < 1 << 32 else np.int64)
             np.concatenate(key_sizes, out=edges[1:], casting="unsafe")
             arrays[_KEY_EDGES] = edges.cumsum(dtype=edges.dtype, out=edges)
-            arrays[_KEY_BYTES] = np.frombuffer(key_bytes, np.uint8)
+            arrays[_KEY_BYTES] = np.frombuffer(key_bytes or b"\0", np.uint8)
         self._arrays |= arrays
         self._shared = None
         pa.default_memory_pool().release_unused()

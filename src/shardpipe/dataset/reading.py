@@ -1,7 +1,8 @@
 """Read a batch of positions, and hand it on as samples or, faster, as whole columns."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,20 @@ class Reading:
             _put(column, places, store.read(rows, member, damage))
         for place, error in damage.items():
             self.damage[int(np.arange(self._count)[places][place])] = error
+
+    def split(self, sizes: list[int]) -> Iterator["Reading"]:
+        """Yield readings of consecutive runs of the positions."""
+        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            run, part = slice(start, stop), object.__new__(Reading)
+            part._view, part._count = self._view, stop - start
+            part.damage = {
+                n - start: error for n, error in self.damage.items() if start <= n < stop
+            }
+            part._indices, part._keys = self._indices[run], self._keys[run]
+            part._parts, part._rows = self._parts[run], self._rows[run]
+            part._payloads = {member: each[run] for member, each in self._payloads.items()}
+            part._segments = None if self._segments is None else self._segments[run]
+            yield part
 
     def sample(self, place: int) -> Sample | None:
         """Decode one sample; None if it is damaged."""

@@ -1,5 +1,6 @@
 """Arrays as `.npy` members with a header of fixed size, so that a reader need not parse it."""
 
+import functools
 import io
 from typing import Any
 
@@ -22,6 +23,7 @@ def encode(array: NDArray[Any]) -> bytes:
     return header + array.tobytes()
 
 
+@functools.cache
 def stored_dtype(field: Field) -> np.dtype[Any]:
     """Return the type of an array field's values in the shard."""
     dtype = np.dtype(field.stored or field.dtype)
@@ -30,6 +32,7 @@ def stored_dtype(field: Field) -> np.dtype[Any]:
     return dtype.newbyteorder("<")
 
 
+@functools.cache
 def row_shape(field: Field) -> tuple[int, ...] | None:
     """Return the shape after the first axis, if the field is an array that always has the same."""
     if field.codec != "array" or not field.shape or not all(field.shape[1:]):

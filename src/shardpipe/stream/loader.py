@@ -133,17 +133,21 @@ class Loader:
                 self._prepare(lane, position.step, stop)
             else:
                 finished, self._position = True, Position(lane.epoch + 1)
-            for step in range(position.step, stop):
+            steps, pool = range(position.step, stop), self._running.pool
+            here = self.dataset._maker.make_here(lane, steps)
+            for step in steps:
                 if iteration != self._iteration:
                     raise UsageError(
                         "This iterator's Loader was since closed, moved or iterated anew. Start a "
                         "new iteration, or use a second Loader for a second one at once."
                     )
-                made = self._take(lane, step)
+                made = pool.take() if pool else self._make_here(here)
                 errors.spend(made.damage)
                 # Popped as it is yielded: a name for it here would hold its memory a step longer.
                 box = [self._on_device(made.batch, lane, step, stop)]
-                self._counts.update(batches=1, samples=made.samples, damaged=len(made.damage))
+                self._counts["batches"] += 1
+                self._counts["samples"] += made.samples
+                self._counts["damaged"] += len(made.damage)
                 del made
                 finished = step + 1 == stop
                 self._position = (
@@ -210,12 +214,10 @@ class Loader:
             running.pool.on_slot = running.mover.pin if running.mover else None
             running.pool.begin(lane, step, stop, maker.planner.steps(lane.layout))
 
-    def _take(self, lane: Lane, step: int) -> Made:
-        if self._running.pool is not None:
-            return self._running.pool.take()
+    def _make_here(self, batches: Iterator[Made]) -> Made:
         maker = self.dataset._maker
         maker.seconds = dict.fromkeys(STAGES, 0.0)
-        made = maker.make_here(lane, step)
+        made = next(batches)
         self._seconds.update(maker.seconds)
         return made
 

@@ -16,13 +16,14 @@ from shardpipe.dataset.view import View
 from shardpipe.errors import DamagedSampleError, UsageError
 from shardpipe.plan.batches import Layout
 from shardpipe.plan.draws import Ints, derive
-from shardpipe.plan.planner import Epoch, Planner
+from shardpipe.plan.planner import Epoch, Planner, Step
 from shardpipe.plan.state import History
 from shardpipe.stream import callables
 from shardpipe.stream.collate import Collate
 
 STAGES = ("read", "decode", "transform", "collate")
 _SAMPLE, _FILLER, _BATCH = 2, 3, 4  # kinds of random keys; the planner has the first two
+_READ_BYTES, _READ_STEPS = 2 << 20, 64
 
 log = logging.getLogger("shardpipe")
 
@@ -68,40 +69,59 @@ class BatchMaker:
         plain = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
         self._built_in = collate if plain and isinstance(collate, Collate) else None
         self._by_columns = plain and not transforms and has_columns(view)
+        sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 256))
+        self._sample_bytes = float(sampled.mean())
         self._stretches: list[int] = []
         self._announced: tuple[Lane, int, int] | None = None  # at which step, and up to which
 
-    def make_here(self, lane: Lane, step: int) -> Made:
-        """Make a batch in the trainer's own process, just as a worker would."""
-        with contextlib.ExitStack() as stack:
-            users_collate = self._collate is not None and self._built_in is None
-            if self._seed_samples or users_collate:
-                stack.enter_context(callables.generators_kept())
-            if self._transforms or users_collate:
-                stack.enter_context(callables.one_thread())
-            return self.make(lane, step)
+    def make_here(self, lane: Lane, steps: range) -> Iterator[Made]:
+        """Make batches in the trainer's own process, just as a worker would."""
+        users_collate = self._collate is not None and self._built_in is None
+        batches = self.make(lane, steps)
+        for _ in steps:
+            with contextlib.ExitStack() as stack:
+                if self._seed_samples or users_collate:
+                    stack.enter_context(callables.generators_kept())
+                if self._transforms or users_collate:
+                    stack.enter_context(callables.one_thread())
+                made = next(batches)
+            yield made
 
     def make(
-        self, lane: Lane, step: int, allocate: Allocate = np.empty, *, look_ahead: bool = True
-    ) -> Made:
-        """Make a batch, putting its large arrays in memory from `allocate`."""
-        started = perf_counter()
-        epoch = self.planner.epoch(lane.epoch, lane.layout, lane.history)
-        positions, slots, real = epoch.step(lane.rank, step)
-        if step >= epoch.stop // 2:
-            self.planner.plan_ahead(lane.epoch + 1, lane.layout)
-        reading = Reading(self.view, positions, allocate if self._by_columns else np.empty)
-        if look_ahead and self.view.prefetch_bytes:  # after the reading, whose bytes come first
-            self._announce(lane, epoch, step)
-        started = self._spent("read", started)
+        self, lane: Lane, steps: range, allocate: Allocate = np.empty, *, look_ahead: bool = True
+    ) -> Iterator[Made]:
+        """Make batches, putting their large arrays in memory from `allocate`.
 
+        Small batches are read several at a time, since much of a reading's cost is fixed.
+        """
+        epoch = self.planner.epoch(lane.epoch, lane.layout, lane.history)
+        step_bytes = self._sample_bytes * self.planner.size / lane.layout.world_size / epoch.stop
+        together = max(1, min(int(_READ_BYTES / step_bytes), _READ_STEPS))
+        for first in range(0, len(steps), together):
+            started, some = perf_counter(), steps[first : first + together]
+            planned = [epoch.step(lane.rank, step) for step in some]
+            if some[-1] >= epoch.stop // 2:
+                self.planner.plan_ahead(lane.epoch + 1, lane.layout)
+            positions = np.concatenate([each.positions for each in planned])
+            reading = Reading(self.view, positions, allocate if self._by_columns else np.empty)
+            if look_ahead and self.view.prefetch_bytes:  # after the reading, whose bytes come first
+                self._announce(lane, epoch, some[-1], step_bytes)
+            self._spent("read", started)
+            parts = reading.split([len(each.positions) for each in planned])
+            for step, each, part in zip(some, planned, parts, strict=True):
+                yield self._make(lane, step, epoch.stop, each, part, allocate)
+
+    def _make(
+        self, lane: Lane, step: int, stop: int, planned: Step, reading: Reading, allocate: Allocate
+    ) -> Made:
+        started, (positions, slots, real) = perf_counter(), planned
         if self._built_in and self._by_columns and (columns := reading.columns()) is not None:
             columns["__filler__"] = torch.from_numpy(np.arange(len(positions)) >= real)
             batch = self._built_in._from_columns(columns, self.view.batching, allocate)
             self._spent("collate", started)
             return Made(batch, len(positions), [])
 
-        batching, progress = dict(self.view.batching), step / epoch.stop
+        batching, progress = dict(self.view.batching), step / stop
         sample_key = derive(self._seed, _SAMPLE, lane.epoch)
         samples, keys = [], []
         for place, sample in self._decode(reading, positions, real):
@@ -113,7 +133,7 @@ class BatchMaker:
                 seed = derive(sample_key, int(slots[place]))
             samples.append(self._transform(sample, Context(seed, lane.epoch, progress, batching)))
             started = self._spent("transform", started)
-        context = self.batch_context(lane, step, epoch.stop, batching)
+        context = self.batch_context(lane, step, stop, batching)
         batch = self._collated(samples, keys, context, allocate)
         self._spent("collate", started)
         damage = [str(error) for place, error in sorted(reading.damage.items()) if place < real]
@@ -184,12 +204,10 @@ class BatchMaker:
             ),
         )
 
-    def _announce(self, lane: Lane, epoch: Epoch, step: int) -> None:
+    def _announce(self, lane: Lane, epoch: Epoch, step: int, step_bytes: float) -> None:
         """Tell remote storage what the lane reads next: this stretch of steps, and the one after."""
         view = self.view
         if self._announced is None or self._announced[0] != lane or step < self._announced[1]:
-            sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 256))
-            step_bytes = sampled.mean() * self.planner.size / lane.layout.world_size / epoch.stop
             self._stretches = epoch.stretches(
                 lane.rank, max(1, int(view.prefetch_bytes / step_bytes))
             )

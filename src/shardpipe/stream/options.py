@@ -90,9 +90,10 @@ def budget_column(view: View, budget: Any, length: str | None) -> str:
         )
     longest = int(lengths.argmax())
     if lengths[longest].item() > budget:
+        over = np.count_nonzero(lengths > np.float64(budget))
         raise UsageError(
             f"Sample {view.key(longest)!r} has a {column} of {lengths[longest]}, over "
-            f"max_batch_length={budget:.15g} ({np.count_nonzero(lengths > np.float64(budget)):,} such in all). Raise "
+            f"max_batch_length={budget:.15g} ({over:,} such in all). Raise "
             f"the limit, or leave them out with data.where(pyarrow.compute.field({column!r}) <= "
             f"{budget:.15g})."
         )

@@ -183,8 +183,8 @@ class Stream(IterableDataset[Any]):
         maker, moves = self._maker, self._moves
         make = maker.make_here if get_worker_info() is None else maker.make
         errors = ErrorBudget(maker.max_errors)
-        for step in range(position.step + worker, stop, workers):
-            made = make(lane, step)
+        steps = range(position.step + worker, stop, workers)
+        for step, made in zip(steps, make(lane, steps), strict=True):
             errors.spend(made.damage)
             if moves == self._moves:
                 self._progress = replace(position, step=min(step - worker + workers, stop))

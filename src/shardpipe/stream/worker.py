@@ -91,8 +91,8 @@ def _run(maker: BatchMaker, task: Task, slot: SlotWriter) -> tuple[int, int]:
     slot.clear()
     results: list[Made | Failure] = []
     try:
-        for step in range(task.start, task.stop):
-            results.append(maker.make(task.lane, step, slot.allocate, look_ahead=not task.early))  # noqa: PERF401
+        steps = range(task.start, task.stop)
+        results.extend(maker.make(task.lane, steps, slot.allocate, look_ahead=not task.early))
     except Exception as error:
         results.append(Failure.of(error))
     try:
