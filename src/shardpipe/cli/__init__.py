@@ -10,10 +10,12 @@ import shardpipe
 from shardpipe.cli.common import new_app
 from shardpipe.cli.convert import app as convert
 from shardpipe.cli.demo import demo
+from shardpipe.cli.index import index
 from shardpipe.errors import ShardpipeError, UsageError
 
 app = new_app()
 app.add_typer(convert, name="convert")
+app.command()(index)
 app.command()(demo)
 
 

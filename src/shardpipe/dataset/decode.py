@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.dataset.members import decode_member
 from shardpipe.format import audio, image, npy
-from shardpipe.format.manifest import Field
+from shardpipe.format.manifest import TRUSTED_CODEC, Field
 
 
 def decode_fields(
@@ -57,4 +58,6 @@ _DECODERS: dict[str, Callable[[bytes, Field], Any]] = {
     "bytes": lambda payload, _: payload,
     "image": lambda payload, _: torch.from_numpy(image.decode(payload)).permute(2, 0, 1),
     "text": lambda payload, _: payload.decode(),
+    "webdataset": lambda payload, field: decode_member(payload, field.member, trusted=False),
+    TRUSTED_CODEC: lambda payload, field: decode_member(payload, field.member, trusted=True),
 }

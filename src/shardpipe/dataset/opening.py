@@ -1,30 +1,64 @@
 """`open`: from paths, URLs and patterns to a `Dataset`."""
 
 import contextlib
+import fnmatch
+import functools
+import glob
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import braceexpand
+from msgspec.structs import replace
 
+from shardpipe.dataset import shards
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.dataset.store import Store
 from shardpipe.dataset.view import Part, View
 from shardpipe.errors import DataError, StorageError, UsageError
-from shardpipe.format.manifest import CODECS, MANIFEST_NAME, WORK_FOLDER, read_manifest
+from shardpipe.format.manifest import (
+    CODECS,
+    MANIFEST_NAME,
+    TRUSTED_CODEC,
+    Field,
+    read_manifest,
+)
 from shardpipe.storage import Location, locate
 
 Url = str | os.PathLike[str]
 MAX_EXPANSION = 1_000_000
 
 
-def open(url: Url | Iterable[Url], **remote: Any) -> Dataset:
+def open(
+    url: Url | Iterable[Url],
+    *,
+    index: Url | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: Url | None = None,
+    cache_size: int | str | None = None,
+    trust_pickle: bool = False,
+) -> Dataset:
     """Open a dataset, or several as one: a list, or a pattern such as `shards/{train,dev}`.
 
     Only manifests are read here; the index follows when it is needed.
+
+    `url` may also name tar files of any writer, or their folder. Their index is beside them or in
+    the folder `index`; small local ones need none. Pickled members stay bytes without
+    `trust_pickle`, which lets the shards run any code.
     """
-    return Dataset(view_of_stores([open_store(locate(each, **remote)) for each in expand(url)]))
+    find = functools.partial(
+        locate, storage_options=storage_options, cache_dir=cache_dir, cache_size=cache_size
+    )
+    apart = None if index is None else _folder(find(index))
+    stores: list[Store] = []
+    for found in datasets_and_shards(places(url, find), apart):
+        stores += [found] if isinstance(found, Store) else shards.open_shards(found, apart)
+    for store in stores:
+        check_codecs(store)
+        if trust_pickle:
+            store.manifest.fields = trusting(store.manifest.fields)
+    return Dataset(view_of_stores(stores))
 
 
 def view_of_stores(stores: list[Store]) -> View:
@@ -51,36 +85,103 @@ def expand(url: Url | Iterable[Url]) -> list[str]:
             found = [text] if os.path.exists(text) else braceexpand.braceexpand(text, escape=False)
             urls += itertools.islice(found, MAX_EXPANSION + 1)
         except ValueError:
-            raise UsageError(f"The braces in {locate(text)} do not pair up.") from None
+            raise UsageError(f"The braces in {_shown(text)} do not pair up.") from None
         if len(urls) > MAX_EXPANSION:
             raise UsageError(
-                f"{locate(text)} makes more than the limit of {MAX_EXPANSION:,} names."
+                f"{_shown(text)} makes more than the limit of {MAX_EXPANSION:,} names."
             )
     if not urls:
         raise UsageError("The list of datasets is empty.")
     return urls
 
 
-def open_store(folder: Location) -> Store:
-    """Open one dataset by its folder or its manifest."""
-    if folder.name == MANIFEST_NAME:
-        folder = folder.parent
-    manifest = read_manifest(folder)
-    if manifest is None:
-        raise DataError(f"There is no dataset at {folder}: {_why_not(folder)}")
-    for name, field in manifest.fields.items():
+def places(url: Url | Iterable[Url], find: Callable[[str], Location] = locate) -> list[Location]:
+    """Expand braces and wildcards. A URL may have a wildcard in its last part only."""
+    found: list[Location] = []
+    for text in expand(url):
+        place = find(text)
+        if place.path is None and "*" in place.name:
+            names = fnmatch.filter(place.parent.files(), place.name)
+            matches = [place.parent / name for name in names if not name.startswith(".")]
+        elif place.path is not None and glob.has_magic(text) and not place.path.exists():
+            pattern = os.path.expanduser(text.removeprefix("file://"))
+            matches = [find(path) for path in sorted(glob.glob(pattern, recursive=True))]
+        else:
+            matches = [place]
+        if not matches:
+            raise DataError(f"Nothing matches {place}. Check the pattern.")
+        found += matches
+    return found
+
+
+def datasets_and_shards(
+    given: Sequence[Location], index: Location | None = None
+) -> Iterator[Store | list[Location]]:
+    """Yield the datasets among some places, and the runs of tar files between them."""
+    each = (_dataset_or_shards(place, index) for place in given)
+    for is_dataset, run in itertools.groupby(each, lambda found: isinstance(found, Store)):
+        if is_dataset:
+            yield from run
+        else:
+            yield [file for files in run if isinstance(files, list) for file in files]
+
+
+def is_shard(place: Location) -> bool:
+    """Tell whether a place names a tar file, without a request."""
+    if place.path is not None and place.path.exists():
+        return not place.path.is_dir() and place.name != MANIFEST_NAME
+    return shards.is_shard_name(place.name)
+
+
+def check_codecs(store: Store) -> None:
+    """Refuse a dataset that this version cannot decode."""
+    for name, field in store.manifest.fields.items():
         if field.codec not in CODECS:
             raise DataError(
-                f"{folder} stores {name!r} with the codec {field.codec!r}, which this version "
-                "does not know. Upgrade shardpipe."
+                f"{store.folder} stores {name!r} with the codec {field.codec!r}, which this "
+                "version does not know. Upgrade shardpipe."
             )
-    return Store(folder, manifest)
+
+
+def trusting(fields: Mapping[str, Field]) -> dict[str, Field]:
+    """Return fields that unpickle what is pickled."""
+    return {
+        name: replace(field, codec=TRUSTED_CODEC) if field.codec == "webdataset" else field
+        for name, field in fields.items()
+    }
+
+
+def _dataset_or_shards(place: Location, index: Location | None) -> Store | list[Location]:
+    if is_shard(place):
+        return [place]
+    folder = _folder(place)
+    manifest = read_manifest(folder) if index is None else shards.require_index(index)
+    if manifest is not None:
+        shards.check_fresh(folder, manifest.shards, whole=True)
+        return Store(index or folder, manifest, folder)
+    if files := _foreign_shards(folder):
+        return files
+    raise DataError(f"There is no dataset at {folder}: {_why_not(folder)}")
+
+
+def _foreign_shards(folder: Location) -> list[Location]:
+    with contextlib.suppress(StorageError):  # not every store can list
+        if not shards.is_unfinished(folder):
+            return shards.shards_in(folder)
+    return []
+
+
+def _folder(place: Location) -> Location:
+    return place.parent if place.name == MANIFEST_NAME else place
+
+
+def _shown(text: str) -> object:
+    return "the pipe: command" if text.startswith("pipe:") else locate(text)
 
 
 def _why_not(folder: Location) -> str:
-    with contextlib.suppress(StorageError):  # not every store can list
-        if (folder / WORK_FOLDER).files():
-            return "its conversion has not finished. Run it again to finish it."
+    if shards.is_unfinished(folder):
+        return "its conversion has not finished. Run it again to finish it."
     if folder.path is not None:
         if not folder.path.exists():
             return "there is no such folder. Check the path."

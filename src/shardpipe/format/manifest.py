@@ -1,6 +1,7 @@
 """The manifest, `shardpipe.json`: what a dataset holds and where. Writing it is the commit."""
 
 import contextlib
+import sys
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,7 +13,8 @@ from shardpipe.storage import Location
 MANIFEST_NAME = "shardpipe.json"
 WORK_FOLDER = ".unfinished"  # exists while a conversion is under way
 FORMAT_VERSION = 1
-CODECS = frozenset({"array", "audio", "bytes", "image", "json", "text"})
+CODECS = frozenset({"array", "audio", "bytes", "image", "json", "text", "webdataset"})
+TRUSTED_CODEC = "webdataset+pickle"  # not among them: only the user can grant trust, not a manifest
 KNOWN_FEATURES = frozenset({"items"})
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 
@@ -32,6 +34,10 @@ class Field(Struct, frozen=True, omit_defaults=True):
     pad: int | float = 0
     optional: bool = False  # read only when asked for
 
+    def __post_init__(self) -> None:
+        # Defaults are omitted by identity, so an unpickled "stack" would change the fingerprint.
+        msgspec.structs.force_setattr(self, "layout", sys.intern(self.layout))
+
 
 class Length(Struct, frozen=True):
     """The index column that `max_batch_length` refers to."""
@@ -49,6 +55,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
     total_length: float | None = None
     max_length: float | None = None
+    end: Count | None = None  # in another writer's shard, where the end marker starts
 
 
 class Part(Struct, frozen=True):

@@ -29,6 +29,7 @@ class Member(NamedTuple):
     size: int
     version: str  # a hash of its bytes
     offset: int
+    content: bytes | None = None  # for a worker on another machine, which has no scratch file
 
 
 class Spool(NamedTuple):
@@ -40,6 +41,8 @@ class Spool(NamedTuple):
 
 def read_member(file: Location, member: Member) -> bytes:
     """Read one member back from the scratch file."""
+    if member.content is not None:
+        return member.content
     with file.open() as scratch:
         scratch.seek(member.offset)
         return scratch.read(member.size)
@@ -52,10 +55,7 @@ def spool(
     progress: contextlib.AbstractContextManager[Callable[[int], object]],
 ) -> Iterator[Spool]:
     """Read the whole archive, check it, and keep the wanted members until the block ends."""
-    # Without a name, not even a kill leaves the file's many gigabytes behind.
-    nameless = sys.platform == "linux"
-    make = tempfile.TemporaryFile if nameless else tempfile.NamedTemporaryFile
-    with make(buffering=0, prefix="shardpipe-") as scratch:
+    with scratch_file() as (scratch, location):
         try:
             with progress as advance, archive.open() as raw:
                 members = _unpack(raw, scratch, wanted, advance)
@@ -63,8 +63,18 @@ def spool(
             raise DataError(
                 f"{archive} is cut, damaged or no .tar.gz file: {error}. Download or copy it again."
             ) from None
+        yield Spool(location, members)
+
+
+@contextlib.contextmanager
+def scratch_file() -> Iterator[tuple[IO[bytes], Location]]:
+    """Yield an unbuffered temporary file, and where this machine's workers can open it."""
+    # Without a name, not even a kill leaves the file's many gigabytes behind.
+    nameless = sys.platform == "linux"
+    make = tempfile.TemporaryFile if nameless else tempfile.NamedTemporaryFile
+    with make(buffering=0, prefix="shardpipe-") as scratch:
         path = f"/proc/{os.getpid()}/fd/{scratch.fileno()}" if nameless else scratch.name
-        yield Spool(locate(path), members)
+        yield scratch, locate(path)
 
 
 def _unpack(

@@ -2,7 +2,10 @@
 
 from shardpipe.cli.common import new_app
 from shardpipe.cli.convert.job import converter
+from shardpipe.cli.convert.keyphrase import keyphrase
 from shardpipe.cli.convert.librispeech import librispeech
+from shardpipe.cli.convert.shards import shards
+from shardpipe.cli.convert.tokens import tokens
 
 app = new_app(
     """Pack a corpus into tar shards with an index.
@@ -12,5 +15,10 @@ app = new_app(
       shardpipe convert librispeech LibriSpeech/ shards/ --subsets dev-clean
     """
 )
-for command in (librispeech,):
+for command in (
+    librispeech,
+    tokens,
+    shards,
+    keyphrase,
+):
     app.command()(converter(command))

@@ -1,0 +1,66 @@
+"""`shardpipe convert shards`."""
+
+import functools
+from typing import Annotated
+
+import typer
+
+from shardpipe.cli.common import progress
+from shardpipe.cli.convert.job import Job, Out
+from shardpipe.errors import UsageError
+
+
+def shards(
+    job: Job,
+    src: Annotated[
+        str,
+        typer.Argument(
+            metavar="SRC",
+            help="A dataset; tar files, plain or compressed, as a folder or pattern; or "
+            "'pipe:COMMAND'.",
+        ),
+    ],
+    out: Out,
+    transform: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:NAME", help="Store what this makes of each decoded sample."),
+    ] = None,
+    fields: Annotated[
+        str, typer.Option(metavar="A,B", show_default=False, help="Read only these fields.")
+    ] = "",
+    trust_pickle: Annotated[
+        bool,
+        typer.Option(
+            "--trust-pickle", help="Unpickle members for --transform. They can run any code."
+        ),
+    ] = False,
+) -> None:
+    """Rewrite tar shards or a dataset, as they are or through a transform.
+
+    \b
+    Example:
+      shardpipe convert shards 'old/train-{000..146}.tar.gz' shards/train
+    """
+    from shardpipe.sources.shards import open_source
+    from shardpipe.storage import locate
+
+    target, change = locate(out), None
+    if transform is not None:
+        from shardpipe.stream.offline import OfflineTransform  # imports torch
+
+        change = OfflineTransform(transform, trust_pickle=trust_pickle)
+    with open_source(
+        src,
+        target,
+        job.workers,
+        functools.partial(progress, quiet=job.quiet),
+        shard_bytes=job.settings.shard_bytes,
+        fields=set(fields.replace(",", " ").split()),
+        change=change,
+    ) as source:
+        if source.items and job.settings.max_errors:
+            raise UsageError(
+                "Segments refer to samples by position, so none can be skipped. Leave out "
+                "--max-errors."
+            )
+        job.run(source, target)

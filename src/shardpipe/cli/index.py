@@ -1,0 +1,54 @@
+"""`shardpipe index`."""
+
+from typing import Annotated
+
+import typer
+
+from shardpipe.cli.common import byte_amount, plural, progress, say
+
+
+def index(
+    shards: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SHARDS...", help="Tar files, their folder, or a pattern; paths or URLs."
+        ),
+    ],
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Where the index goes.  [default: beside the shards]"),
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an index that is already there.")
+    ] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only errors.")] = False,
+) -> None:
+    """Index anyone's uncompressed tar shards, without rewriting them.
+
+    \b
+    Example:
+      shardpipe index 's3://corpus/train-{000000..000146}.tar' --out train-index/
+    """
+    from shardpipe.convert.engines import LocalWorkers
+    from shardpipe.convert.indexing import find_shards, write_index
+    from shardpipe.dataset.opening import places
+    from shardpipe.dataset.shards import total_size
+    from shardpipe.storage import locate
+
+    files = find_shards(places(shards))
+    target = None if out is None else locate(out)
+    with progress("Indexing", total_size(files), quiet=quiet) as advance:
+        folder, manifest, notes = write_index(
+            files, target, LocalWorkers(workers), advance, overwrite=overwrite
+        )
+    if not quiet:
+        size = byte_amount(sum(shard.bytes for shard in manifest.shards))
+        say(
+            f"{folder}: indexed {plural(manifest.samples, 'sample')}, {size} in "
+            f"{plural(len(files), 'shard')}, with the fields {list(manifest.fields)}"
+        )
+        for what, count in sorted(notes.items()):
+            say(f"  {what}: {count:,}")

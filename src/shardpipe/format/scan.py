@@ -1,0 +1,210 @@
+"""Find the samples in one shard of another writer, named and grouped as webdataset does it."""
+
+import io
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from shardpipe.errors import DataError
+from shardpipe.format import audio, image, index
+from shardpipe.format.encode import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS
+from shardpipe.format.manifest import Field
+from shardpipe.format.record import merge_field
+from shardpipe.format.tar import BLOCK
+from shardpipe.format.walk import Walk, compression
+from shardpipe.storage import Location
+
+MAX_EXTENSIONS = 256
+INTEGERS = frozenset({"cls", "cls2", "index", "inx", "id"})
+MEDIA = {
+    **dict.fromkeys(AUDIO_EXTENSIONS, "audio"),
+    **dict.fromkeys(IMAGE_EXTENSIONS | {"bmp", "ppm", "pgm", "pbm", "tif", "tiff"}, "image"),
+}
+#: What headers give, by the kind of member. A scan names these columns like a member's own.
+MEASURES = {
+    "audio": {"duration": pa.float64()},
+    "image": {"width": pa.int64(), "height": pa.int64()},
+    "npy": {"length": pa.int64()},
+}
+_METADATA = re.compile(r"__[^/]*__($|/)")
+
+
+@dataclass
+class Scan:
+    """What one shard holds."""
+
+    size: int = 0
+    end: int = 0
+    xxh3: str = ""
+    fields: dict[str, Field] = field(default_factory=dict)  # by extension, in the order met
+    notes: Counter[str] = field(default_factory=Counter)
+    crowded: set[str] = field(default_factory=set)  # media of which one sample has several
+    rows: bytes = b""  # Parquet
+
+
+def kind_of(extension: str) -> str:
+    """Return "audio", "image", or else the part of an extension that names its format."""
+    suffix = extension.rpartition(".")[2]
+    return "" if suffix in ("audio", "image") else MEDIA.get(suffix, suffix)
+
+
+def scan_file(file: Location) -> Scan:
+    """Scan an uncompressed shard."""
+    with file.open() as stream:
+        if method := compression(stream.read(BLOCK)):
+            raise compressed(file, method)
+        stream.seek(0)
+        return scan(stream.read, str(file))
+
+
+def compressed(file: Location, method: str | None = None) -> DataError:
+    """Word the error for a shard that cannot be read in pieces."""
+    return DataError(
+        f"{file} is compressed{f' with {method}' * bool(method)}, so its samples cannot be read "
+        "one by one. Rewrite it with `shardpipe convert shards SRC OUT`."
+    )
+
+
+def scan(read: Callable[[int], bytes], label: str) -> Scan:
+    """Read a shard to its end. `label` names it in errors."""
+    digest = xxhash.xxh3_64()
+
+    def hashed(size: int) -> bytes:
+        data = read(size)
+        digest.update(data)
+        return data
+
+    walk, samples = Walk(hashed), _Samples(label)
+    try:
+        samples.gather(walk)
+    except ValueError as error:
+        raise DataError(f"{label} cannot be read: {error}. Copy or write it again.") from None
+    result = samples.result
+    result.size, result.end, result.xxh3 = walk.size, walk.end, digest.hexdigest()
+    result.rows = index.encode_table(samples.table())
+    return result
+
+
+def too_many_extensions(label: str, example: str) -> DataError:
+    """Word the error for names that are not those of samples."""
+    return DataError(
+        f"{label} goes over the limit of {MAX_EXTENSIONS} different extensions, with {example!r}. "
+        "An extension starts at the first dot of a file's name, so write keys without dots."
+    )
+
+
+class _Samples:
+    def __init__(self, label: str) -> None:
+        self.result = Scan()
+        self._label = label
+        self._rows: dict[str, int] = {}
+        self._cells: defaultdict[str, dict[int, tuple[Any, ...]]] = defaultdict(dict)
+
+    def gather(self, walk: Walk) -> None:
+        notes, last = self.result.notes, -1
+        files: dict[str, tuple[str, tuple[Any, ...]]] = {}
+        for entry in walk:
+            if entry.kind == "folder":
+                continue
+            folder, slash, name = entry.name.rpartition("/")
+            stem, _, extension = name.partition(".")
+            extension = extension.lower()
+            kind = kind_of(extension)
+            cell = entry.offset, len(entry.data), xxhash.xxh3_64_intdigest(entry.data)
+            files[entry.name] = "", cell
+            if entry.kind == "other":
+                notes["symbolic links and special files left out"] += 1
+                del files[entry.name]
+                continue
+            if entry.kind == "hard link":
+                if entry.target not in files or entry.target == entry.name:
+                    raise ValueError(f"{entry.name!r} is a link to no earlier file")
+                files[entry.name] = files[entry.target]
+            if not stem or _METADATA.match(entry.name):
+                notes["hidden and metadata files left out"] += 1
+                continue
+            if not extension:
+                notes["members without an extension left out"] += 1
+                continue
+            row = self._rows.setdefault(folder + slash + stem, count := len(self._rows))
+            if row not in (count, last):
+                notes["members joined to an earlier sample with their key"] += 1
+            last, cells = row, self._cells[extension]
+            if row in cells:
+                raise DataError(
+                    f"{self._label} holds {entry.name!r} twice, and either could be the sample's. "
+                    "Write the shard again with a key for each sample."
+                )
+            if not cells:
+                self._begin(extension, entry.name)
+            if entry.kind == "hard link":
+                measured_as, cells[row] = files[entry.name]
+                if measured_as != extension:
+                    cells[row] = cells[row][:3]
+                continue
+            cells[row] = cell + self._measure(extension, kind, entry.data)
+            files[entry.name] = extension, cells[row]
+
+    def table(self) -> pa.Table:
+        columns = {"key": pa.array(list(self._rows), pa.string())}
+        taken: defaultdict[str, set[int]] = defaultdict(set)
+        for extension, cells in self._cells.items():
+            kind = kind_of(extension)
+            if extension in MEDIA:
+                if not taken[kind].isdisjoint(cells):
+                    self.result.crowded.add(kind)
+                taken[kind].update(cells)
+            self.result.fields.setdefault(extension, Field(extension, "webdataset", "list"))
+            rows = [cells.get(row, ()) for row in range(len(self._rows))]
+            types = index.MEMBER_COLUMNS | MEASURES.get(kind, {})
+            for place, (what, type) in enumerate(types.items()):
+                values = [cell[place] if place < len(cell) else None for cell in rows]
+                columns[index.member_column(extension, what)] = pa.array(values, type)
+        return pa.table(columns)
+
+    def _begin(self, extension: str, name: str) -> None:
+        if len(self._cells) > MAX_EXTENSIONS:
+            raise too_many_extensions(self._label, name)
+        if extension.startswith("__") and extension.endswith("__"):
+            raise ValueError(f"the extension of {name!r} is reserved")
+        if kind_of(extension) != "npy":
+            number = kind_of(extension.removesuffix(".gz")) in INTEGERS
+            self.result.fields[extension] = Field(
+                extension, "webdataset", "stack" if number else "list"
+            )
+
+    def _measure(self, extension: str, kind: str, data: bytes) -> tuple[Any, ...]:
+        try:
+            if kind == "audio":
+                return (audio.read_header(data).duration,)
+            if kind == "image":
+                return image.read_size(data)
+            if kind == "npy":
+                shape, dtype = npy_header(data)
+                numbers = dtype.kind in "biufc"
+                new = Field(extension, "webdataset", "stack" if numbers else "list", shape=shape)
+                fields = self.result.fields
+                fields[extension] = merge_field(extension, fields.get(extension, new), new)
+                return shape[:1]
+        except ValueError:
+            self.result.notes[f"{extension!r} members whose header is unreadable"] += 1
+        return ()
+
+
+def npy_header(data: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Return the shape and type of any writer's `.npy` file."""
+    file, npy = io.BytesIO(data), np.lib.format
+    try:
+        first = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
+        raise ValueError(f"is no .npy file ({error})") from None
+    if not all(0 <= size < 1 << 62 for size in shape):
+        raise ValueError(f"its header gives the shape {shape}")
+    return shape, dtype
