@@ -18,6 +18,7 @@ from shardpipe.dataset import members, shards
 from shardpipe.format.walk import Walk
 from tests.helpers import numbered, plain, real_keys
 from tests.tars import array, labelled, picture, sound, stock, tar_bytes, write_tar
+from tests.webserver import WebServer
 
 NAMES = st.text("ab.é語/ -", min_size=1, max_size=130).filter(lambda name: name[-1] != "/")
 MEMBERS = st.lists(st.tuples(NAMES, st.none() | st.binary(max_size=1100)), max_size=5)
@@ -265,3 +266,25 @@ def test_stock_stages_run_over_a_stream_in_every_epoch(tmp_path):
         stream.set_epoch(epoch)
         orders.append([int(value) for (batch,) in pipeline for value in batch])
     assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1]) == [*range(0, 30, 2)]
+
+
+def test_shards_in_a_bucket_are_indexed_and_converted(tmp_path, minio, bucket, cli, run_cli):
+    expected = plain(list(sp.open(labelled(tmp_path / "local"))))
+    url = minio.upload(tmp_path / "local", f"{bucket}/old")
+    with pytest.raises(sp.ShardpipeError, match="shardpipe index"):
+        sp.open(url)
+    cli("convert", "shards", f"{url}/*.tar", tmp_path / "copy", "--workers", 2)
+    cli("index", url, "--workers", 2)
+    for data in (sp.open(url), sp.open(f"{url}/part-{{0..2}}.tar"), sp.open(tmp_path / "copy")):
+        assert plain(list(data)) == expected
+    assert "another OUT" in run_cli("convert", "shards", url, f"{url}/", status=2)
+
+
+def test_shards_on_the_web_are_read_through_an_index_kept_here(tmp_path, run_cli, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    expected = plain(list(sp.open(labelled(tmp_path / "site"))))
+    with WebServer(tmp_path) as server:
+        url = f"http://127.0.0.1:{server.server_port}/site"
+        run_cli("index", f"{url}/part-{{0..2}}.tar", "--out", tmp_path / "index", "--workers", 1)
+        for each in (url, f"{url}/part-{{0..2}}.tar"):
+            assert plain(list(sp.open(each, index=tmp_path / "index"))) == expected
