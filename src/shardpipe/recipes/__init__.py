@@ -1,3 +1,6 @@
 """One call in place of a well-known project's loader: each returns a `Stream` of its batches."""
 
-__all__: list[str] = []
+from shardpipe.recipes.bert_kpe import bert_kpe
+from shardpipe.recipes.voice_conversion import voice_conversion
+
+__all__ = ["bert_kpe", "voice_conversion"]

@@ -1,0 +1,122 @@
+"""The loader of one-shot voice conversion (AdaIN-VC): equal segments, channels first."""
+
+import dataclasses
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.dataset import Dataset, view_of
+from shardpipe.dataset.mixture import Mixture
+from shardpipe.dataset.reading import Allocate
+from shardpipe.errors import UsageError
+from shardpipe.format import npy
+from shardpipe.recipes.options import StreamOptions
+from shardpipe.speech.crop import RandomCrop
+from shardpipe.stream.collate import Collate
+from shardpipe.stream.options import whole_number
+from shardpipe.stream.stream import Stream
+
+_FIELD = "features"
+_DEFAULT_SEGMENT_SIZE = 128
+
+
+def voice_conversion(
+    data: Dataset | Mixture,
+    *,
+    train: bool,
+    batch_size: int,
+    frame_size: int = 1,
+    segment_size: int | None = None,
+    seed: int = 0,
+    drop_last: bool = False,
+    **stream_options: Unpack[StreamOptions],
+) -> Stream:
+    """Stream float32 tensors `[B, frame_size * D, segment_size / frame_size]`.
+
+    Args:
+        data: Arrays `[T, D]` from `convert pickle`. Without an index, each gives one random crop
+            per epoch.
+        train: Whether to shuffle.
+        batch_size: The most segments in a batch.
+        frame_size: How many neighbouring frames are joined into one.
+        segment_size: The frames in a segment: the index's, or else 128.
+        seed: Decides the order and the crops.
+        drop_last: Whether to give full batches only.
+        stream_options: Passed on to `Stream`.
+    """
+    whole_number("batch_size", batch_size, 1)
+    whole_number("frame_size", frame_size, 1)
+    sources = [each for each, _ in data.sources] if isinstance(data, Mixture) else [data]
+    items = view_of(sources[0]).manifest.items
+    if segment_size is None:
+        segment_size = items.length if items else _DEFAULT_SEGMENT_SIZE
+    whole_number("segment_size", segment_size, 1)
+    if items and segment_size != items.length:
+        raise UsageError(
+            f"segment_size is {segment_size}, but the dataset's segments have {items.length} frames. "
+            "Leave it out, or convert with another --segment-size."
+        )
+    if segment_size % frame_size:
+        raise UsageError(
+            f"frame_size={frame_size} does not divide the segment size, {segment_size}. Choose one "
+            "that does."
+        )
+    _check_widths(sources)
+    for each in () if items else sources:
+        _check_lengths(each, segment_size)
+    if isinstance(data, Mixture):
+        selected = tuple((each.select_fields([_FIELD]), weight) for each, weight in data.sources)
+        data = dataclasses.replace(data, sources=selected)
+    else:
+        data = data.select_fields([_FIELD])
+    return Stream(
+        data,
+        batch_size=batch_size,
+        shuffle=train,
+        seed=seed,
+        drop_last=drop_last,
+        transform=None if items else RandomCrop(segment_size),
+        collate_fn=_ChannelsFirst(frame_size),
+        **stream_options,
+    )
+
+
+class _ChannelsFirst(Collate):
+    def __init__(self, frame_size: int) -> None:
+        super().__init__()
+        self._frame_size = frame_size
+
+    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> torch.Tensor:
+        segments: torch.Tensor = batch[_FIELD].float()
+        count, frames, _ = segments.shape
+        return segments.view(count, frames // self._frame_size, -1).transpose(1, 2)
+
+
+def _check_widths(sources: list[Dataset]) -> None:
+    widths: set[int] = set()
+    for store in (part.store for each in sources for part in view_of(each).parts):
+        field = store.manifest.fields.get(_FIELD)
+        row = npy.row_shape(field) if field else None
+        if row is None or len(row) != 1:
+            raise UsageError(
+                f"{store.folder} has no {_FIELD!r} of shape [T, D] with one D. Write the dataset "
+                "with `shardpipe convert pickle`, from such arrays."
+            )
+        if widths and row[0] not in widths:
+            raise UsageError(
+                f"{store.folder} has arrays {row[0]} wide, and the datasets before it {widths.pop()}. "
+                "Stream them apart."
+            )
+        widths.add(row[0])
+
+
+def _check_lengths(data: Dataset, segment_size: int) -> None:
+    view = view_of(data)
+    short = np.flatnonzero(view.numbers("length") < segment_size)
+    if short.size:
+        raise UsageError(
+            f"Sample {view.key(int(short[0]))!r} is shorter than a segment of {segment_size} frames "
+            f"({short.size:,} such in all). Leave them out with "
+            f"data.where(pyarrow.compute.field('length') >= {segment_size})."
+        )

@@ -1,0 +1,162 @@
+"""A JSON array of `[name, start]` pairs, read a chunk at a time and kept as 8 bytes a pair."""
+
+import contextlib
+import io
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import repeat
+from operator import itemgetter
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardpipe.errors import DataError
+from shardpipe.storage import Location
+
+#: In place of a row: the name's sample is bad, or several samples have the name.
+SKIPPED, AMBIGUOUS = -2, -3
+
+_UNKNOWN = -1
+_CHUNK = 1 << 20
+_MAX_PAIR = 4 << 20  # characters
+_TABLE_ROWS = 1 << 16
+_Start = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_PAIRS = msgspec.json.Decoder(list[tuple[str, _Start]])
+_FORM = 'Write one JSON array of [name, start] pairs, such as [["a.wav", 0], ["b.wav", 17]].'
+
+
+@dataclass
+class Pairs:
+    """The pairs that can be used, and what became of the others."""
+
+    chunks: list[NDArray[np.int32]] = field(default_factory=list)  # each [2, n]: rows and starts
+    errors: list[DataError] = field(default_factory=list)
+    of_skipped: int = 0
+
+    def tables(self) -> Iterator[pa.Table]:
+        """Yield the items in tables of one size, so that the file's spacing changes no byte."""
+        left = np.empty((2, 0), np.int64)
+        for number, chunk in enumerate(self.chunks, 1):
+            left = np.concatenate([left, chunk], axis=1)
+            while left.shape[1] >= (1 if number == len(self.chunks) else _TABLE_ROWS):
+                rows, starts = left[:, :_TABLE_ROWS]
+                yield pa.table({"row": rows, "start": starts})
+                left = left[:, _TABLE_ROWS:]
+
+
+def read_pairs(
+    file: Location, rows: Mapping[str, int], lengths: list[int], segment_size: int, max_errors: int
+) -> Pairs:
+    """Check each pair against the arrays. Reading ends at the first error beyond `max_errors`."""
+    pairs, done = Pairs(), 0
+    # The negative rows find the last three, where no start fits.
+    last_starts = np.array([*lengths, 0, 0, 0], np.int64) - segment_size
+    for listed, malformed in _chunks(file):
+        names = map(rows.get, map(itemgetter(0), listed), repeat(_UNKNOWN))
+        found = np.fromiter(names, np.int32, len(listed))
+        starts = np.fromiter(map(itemgetter(1), listed), np.int32, len(listed))
+        found[list(malformed)] = _UNKNOWN
+        good, skipped = starts <= last_starts[found], found == SKIPPED
+        pairs.of_skipped += int(skipped.sum())
+        for place in np.flatnonzero(~good & ~skipped).tolist():
+            cause = malformed.get(place) or _misfit(
+                listed[place], int(found[place]), lengths, segment_size
+            )
+            pairs.errors.append(DataError(f"{file}, pair {done + place + 1:,}: {cause}"))
+            if len(pairs.errors) > max_errors:
+                return pairs
+        if good.any():
+            pairs.chunks.append(np.stack([found[good], starts[good]]))
+        done += len(listed)
+    return pairs
+
+
+def _misfit(pair: tuple[str, int], row: int, lengths: list[int], segment_size: int) -> str:
+    name, start = pair
+    if row == _UNKNOWN:
+        return f"no array is named {name[:200]!r}. Give the index that was made for these arrays."
+    if row == AMBIGUOUS:
+        return f"several arrays are named {name!r}. Give each a name of its own."
+    return (
+        f"a segment of {segment_size:,} frames from {start:,} passes the end of {name!r}, which has "
+        f"{lengths[row]:,}. Give the --segment-size that the index was made for."
+    )
+
+
+def _chunks(file: Location) -> Iterator[tuple[list[tuple[str, int]], dict[int, str]]]:
+    """Yield runs of pairs, and by place what is wrong with entries that are none."""
+    done, text = 0, ""
+    with io.TextIOWrapper(file.open(), "utf-8-sig") as stream:
+        while True:
+            try:
+                more = stream.read(_CHUNK)
+            except UnicodeDecodeError:
+                raise DataError(f"{file} is not UTF-8 text. {_FORM}") from None
+            text += more
+            if not more:
+                yield _parse(file, text, done)
+                return
+            if (cut := _last_bracket(text)) > text.find("["):
+                # A stand-in for the unfinished pair makes the text a whole document.
+                listed, malformed = _parse(file, f'{text[:cut]}["",0]]', done)
+                yield listed[:-1], malformed
+                done, text = done + len(listed) - 1, f"[{text[cut:]}"
+            if len(text) > _MAX_PAIR:
+                raise DataError(f"{file}, pair {done + 1:,}: it does not end within 4 MiB. {_FORM}")
+
+
+def _last_bracket(text: str) -> int:
+    """Find the last `[` outside any string."""
+    text = text.replace("\\\\", "__").replace('\\"', "__")
+    cut = text.rfind("[")
+    quotes = text.count('"', 0, cut)
+    while cut >= 0 and quotes % 2:
+        earlier = text.rfind("[", 0, text.rfind('"', 0, cut))
+        quotes -= text.count('"', earlier, cut)
+        cut = earlier
+    return cut
+
+
+def _parse(file: Location, text: str, done: int) -> tuple[list[tuple[str, int]], dict[int, str]]:
+    with contextlib.suppress(msgspec.MsgspecError, RecursionError):
+        return _PAIRS.decode(text), {}
+    try:
+        entries = json.loads(text)
+    except json.JSONDecodeError as error:
+        before = re.sub(r'"(?:[^"\\]|\\.)*"?', "", text[: error.pos])
+        number = done + max(1, before.count("[") - 1)
+        raise DataError(
+            f"{file}, at pair {number:,}: it is cut short or is not JSON ({error.msg}). {_FORM}"
+        ) from None
+    except (RecursionError, ValueError):
+        raise DataError(f"{file} is nested too deeply, or has an endless number. {_FORM}") from None
+    if not isinstance(entries, list):
+        raise DataError(f"{file} holds no JSON array. {_FORM}")
+    listed, malformed = [], {}
+    for place, entry in enumerate(entries):
+        if isinstance(entry, list) and len(entry) == 5:
+            raise DataError(
+                f"{file}, pair {done + place + 1:,}: it has the five elements of the older form "
+                f"[name, t1, t2, other_name, t3], which names no single segment. {_FORM}"
+            )
+        if _is_pair(entry):
+            listed.append((str(entry[0]), entry[1]))
+        else:
+            listed.append(("", 0))
+            malformed[place] = (
+                f"{reprlib.repr(entry)} is not [name, start] with a whole start from 0 to "
+                "2**31 - 1. Correct the pair."
+            )
+    return listed, malformed
+
+
+def _is_pair(entry: Any) -> bool:
+    if not isinstance(entry, list) or [*map(type, entry)] not in ([str, int], [int, int]):
+        return False
+    return bool(0 <= entry[1] < 1 << 31)

@@ -1,0 +1,298 @@
+"""Pickled features: dicts or lists of arrays, tensors or records, in a file or a folder.
+
+Samples are checked and encoded as they are listed, never in a worker. So the row of each is known
+before a pair refers to it, whatever is skipped.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from shardpipe.errors import DataError
+from shardpipe.format import npy
+from shardpipe.format.encode import encode_sample
+from shardpipe.format.manifest import Field
+from shardpipe.format.record import SEQUENCES, Record, merge_fields
+from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
+from shardpipe.sources import unpickle
+from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
+from shardpipe.sources.source import ItemTable, Piece, Source, is_litter
+from shardpipe.storage import Location
+
+FEATURES = "features"
+_SUFFIXES = (".pkl", ".pickle", ".pk", ".p", ".pt", ".pth")
+_MAX_VALUES = 1 << 26  # in one record's lists and dicts, each of which counts as 64 more
+
+
+class _Entry(NamedTuple):
+    file: Location
+    key: str
+    value: Any  # a DataError if the file does not load
+
+
+class _Checked(NamedTuple):
+    key: str
+    outcome: Piece | DataError
+    frames: int = 0
+
+
+def pickle_source(
+    src: Location,
+    *,
+    index: tuple[Location, int] | None,
+    attr: Location | None,
+    trust: bool,
+    max_errors: int,
+) -> Source:
+    """Return the samples in order. `index` is a file of pairs and their segment size."""
+    statistics = _statistics(attr, trust) if attr else {}
+    files = None if src.stat() else _files(src, attr)
+    held = deque(() if files else _entries(src, _stem(src.name), "", trust))
+
+    def checked(*, last: bool) -> Iterator[_Checked]:
+        entries: Iterable[_Entry] = _drain(held) if last else held
+        if files:
+            entries = _folder_entries(src, files, trust)
+        return _check(entries, attr, statistics, segments=index is not None)
+
+    source = Source(
+        name=str(src),
+        kind="features",
+        pieces=(each.outcome for each in checked(last=True)),
+        read=_read,
+        info={name: values.tolist() for name, values in statistics.items()},
+        total_bytes=sum(files.values()) if files else sum(map(_bytes_of, held)) or None,
+    )
+    if index:
+        stamps = _add_items(source, checked(last=False), *index, max_errors)
+        source.pieces = _unchanged(source.name, source.pieces, checked(last=True), stamps)
+    return source
+
+
+def _add_items(
+    source: Source, samples: Iterable[_Checked], file: Location, size: int, max_errors: int
+) -> list[str]:
+    """Give the source its items, and as pieces the bad pairs. Return the samples' stamps."""
+    rows: dict[str, int] = {}
+    stamps: list[str] = []
+    lengths, bad = [], []
+    for key, outcome, frames in samples:
+        row = len(stamps) if isinstance(outcome, Piece) else SKIPPED
+        rows[key] = AMBIGUOUS if key in rows else row
+        if isinstance(outcome, Piece):
+            stamps.append(outcome.stamp)
+            lengths.append(frames)
+            continue
+        bad.append(outcome)
+        if len(bad) > max_errors:  # the conversion stops at these, before it writes a shard
+            source.pieces = bad
+            return []
+    pairs = read_pairs(file, rows, lengths, size, max_errors)
+    if not pairs.chunks and len(pairs.errors) <= max_errors:
+        why = "".join(f" {error}" for error in [*bad, *pairs.errors][:1])
+        raise DataError(f"{file} holds no usable pairs. Check the index.{why}")
+    source.pieces = pairs.errors
+    source.items = ItemTable(FEATURES, size, pairs.tables)
+    source.options = {"segment_size": size}
+    source.notes["pairs left out with their skipped arrays"] = pairs.of_skipped
+    return stamps
+
+
+def _unchanged(
+    name: str, first: Iterable[Piece | DataError], samples: Iterable[_Checked], stamps: list[str]
+) -> Iterator[Piece | DataError]:
+    """Yield the pieces, making sure that they are those whose rows the pairs were given."""
+    changed = DataError(f"{name} changed during the conversion. Run it again once it is complete.")
+    yield from first
+    expected = iter(stamps)
+    for _, outcome, _ in samples:
+        if isinstance(outcome, Piece) and outcome.stamp != next(expected, None):
+            raise changed
+        yield outcome
+    if next(expected, None):
+        raise changed
+
+
+def _read(record: Record) -> list[Record]:
+    return [record]
+
+
+def _files(folder: Location, attr: Location | None) -> dict[str, int]:
+    found = {
+        name: status.size
+        for name, status in folder.files(recursive=True).items()
+        if name.lower().endswith(_SUFFIXES) and not is_litter(name)
+        if str(folder / name) != str(attr)
+    }
+    if not found:
+        raise DataError(
+            f"{folder} is no file, and no folder with files ending in {', '.join(_SUFFIXES)}. "
+            "Check the path."
+        )
+    return found
+
+
+def _folder_entries(folder: Location, names: Iterable[str], trust: bool) -> Iterator[_Entry]:
+    for name in names:
+        try:
+            entries = deque(_entries(folder / name, _stem(name), f"{_stem(name)}/", trust))
+        except DataError as error:
+            entries = deque([_Entry(folder / name, _stem(name), error)])
+        yield from _drain(entries)
+
+
+def _entries(file: Location, stem: str, prefix: str, trust: bool) -> Iterator[_Entry]:
+    held = unpickle.load(file, trust=trust)
+    if isinstance(held, np.ndarray) and held.dtype == object and held.ndim:
+        held = list(held)
+    named: Iterable[tuple[Any, Any]]
+    if _is_array(held):
+        named = [(stem, held)]
+    elif isinstance(held, Mapping):
+        one = any(_is_array(held.get(name)) for name in SEQUENCES)
+        named = [(held.get("__key__", stem), held)] if one else held.items()
+    elif type(held) in (list, tuple):
+        named = (
+            (
+                each["__key__"]
+                if isinstance(each, Mapping) and "__key__" in each
+                else f"{prefix}{n}",
+                each,
+            )
+            for n, each in enumerate(held)
+        )
+    else:
+        raise DataError(
+            f"{file} holds a {type(held).__name__}. Give a dict or list of arrays, tensors or records."
+        )
+    for key, value in named:
+        if not isinstance(key, str | bytes | int | np.integer):
+            raise DataError(f"{file} has a {type(key).__name__} as a key. Use strings or numbers.")
+        text = key.decode(errors="backslashreplace") if isinstance(key, bytes) else str(key)
+        yield _Entry(file, text, value)
+
+
+def _check(
+    entries: Iterable[_Entry],
+    attr: Location | None,
+    statistics: Mapping[str, Any],
+    *,
+    segments: bool,
+) -> Iterator[_Checked]:
+    """Encode each sample, and compare it with the first sound one."""
+    known: Mapping[str, Field] = {}
+    first = ""
+    for file, key, value in entries:
+        if isinstance(value, DataError):
+            yield _Checked(key, value)
+            continue
+        try:
+            sample = _sample(value)
+            key.encode()  # a pickle can hold half of a surrogate pair
+            record = encode_sample(key, sample)
+            own = record.fields.get(FEATURES)
+            if segments and not (own and own.codec == "array"):
+                raise ValueError(f"it has no array named {FEATURES!r} for --index to cut")
+            if own and FEATURES in known and _form(own) != _form(known[FEATURES]):
+                raise ValueError(f"it is {_form(own)}, but {first!r} is {_form(known[FEATURES])}")
+            merged = merge_fields(known or record.fields, record.fields)
+        except ValueError as error:
+            yield _Checked(key, DataError(f"{file}, key {key!r}: {error}. Correct or remove it."))
+            continue
+        if not known:
+            first = key
+            for name, values in statistics.items():
+                if own and values.size not in (1, math.prod(npy.row_shape(own) or ())):
+                    raise DataError(
+                        f"{attr}: its {name!r} has {values.size:,} values, but {key!r} in {file} is "
+                        f"{_form(own)}. Give the statistics of these arrays."
+                    )
+        known = merged
+        yield _Checked(key, _piece(record), len(sample[FEATURES]) if segments else 0)
+
+
+def _sample(value: Any) -> dict[str, Any]:
+    if not (_is_array(value) or isinstance(value, Mapping)):
+        raise ValueError(f"it is of type {type(value).__name__}, not an array, a tensor or a dict")
+    sample = {FEATURES: value} if _is_array(value) else dict(value)
+    _check_size(sample)
+    for name, each in sample.items():
+        if not _is_array(each):
+            continue
+        if name == FEATURES and not (each.ndim and all(each.shape[1:])):
+            raise ValueError(f"it has the shape {list(each.shape)}, so no frames with values")
+        if getattr(each, "is_sparse", False) or getattr(each, "is_quantized", False):
+            raise ValueError(f"its {name!r} is a sparse or quantized tensor")
+        if each.nbytes + npy.HEADER_BYTES > MAX_MEMBER_BYTES:
+            raise ValueError(f"its {name!r} is larger than the limit of 2 GiB")
+        if isinstance(each, unpickle.BFloat16Bits):
+            import torch
+
+            sample[name] = torch.from_numpy(np.array(each)).view(torch.bfloat16)
+    return sample
+
+
+def _check_size(sample: dict[str, Any]) -> None:
+    """A small pickle can repeat its lists by reference until they fill any memory."""
+    pending: list[Any] = [sample]
+    count = 0
+    while pending:
+        values = pending.pop()
+        count += 64 + len(values)
+        if count > _MAX_VALUES:
+            raise ValueError("it holds too many values outside arrays, or holds itself")
+        inner = values.values() if isinstance(values, dict) else values
+        pending += [each for each in inner if isinstance(each, list | tuple | dict)]
+
+
+def _piece(record: Record) -> Piece:
+    described = record.key, record.fields, record.columns, [*map(len, record.members.values())]
+    digest = xxhash.xxh3_128(repr(described).encode())
+    for payload in record.members.values():
+        digest.update(payload)
+    return Piece(packed_size(*described[-1]), digest.hexdigest(), record)
+
+
+def _statistics(file: Location, trust: bool) -> dict[str, Any]:
+    held, found = unpickle.load(file, trust=trust), {}
+    for name in ("mean", "std"):
+        try:
+            found[name] = np.asarray(_sample({name: held[name]})[name].tolist(), np.float64)
+            if np.isfinite(found[name]).all():
+                continue
+        except (TypeError, ValueError, LookupError, AttributeError):
+            pass
+        raise DataError(
+            f"{file} has no {name!r} that is an array of finite numbers. Give --attr a pickled dict "
+            "with 'mean' and 'std'."
+        )
+    return found
+
+
+def _form(field: Field) -> str:
+    if field.codec != "array":
+        return "no array"
+    return f"{field.dtype} [{', '.join(['T', *map(str, (field.shape or ())[1:])])}]"
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and hasattr(value, "ndim") and not np.isscalar(value)
+
+
+def _bytes_of(entry: _Entry) -> int:
+    values = entry.value.values() if isinstance(entry.value, Mapping) else [entry.value]
+    return sum(each.nbytes for each in values if isinstance(each, np.ndarray))
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def _drain(entries: deque[_Entry]) -> Iterator[_Entry]:
+    """Let go of each array once it is encoded, so that a shard takes no memory of its own."""
+    while entries:
+        yield entries.popleft()

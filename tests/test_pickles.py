@@ -1,0 +1,437 @@
+"""`convert pickle`, datasets of segments, and the voice-conversion recipe."""
+
+import collections
+import json
+import os
+import pickle
+import pickletools
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardpipe as sp
+from shardpipe.errors import DamagedSampleError, DataError
+from shardpipe.sources import pairs as pairs_module
+from shardpipe.sources import unpickle
+from shardpipe.storage import locate
+
+SIZE, WIDTH = 8, 6
+
+
+def mels(count=12, width=WIDTH, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        f"p{225 + n}_001.wav": rng.standard_normal((SIZE + n, width), np.float32)
+        for n in range(count)
+    }
+
+
+def draw_pairs(arrays, count=50):
+    rng = np.random.default_rng(1)
+    names = rng.choice(list(arrays), count).tolist()
+    return [[name, int(rng.integers(len(arrays[name]) - SIZE + 1))] for name in names]
+
+
+def dump(path, value, protocol=4):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(pickle.dumps(value, protocol))
+    return path
+
+
+def contents(folder):
+    return {sample["__key__"]: sample["features"].tolist() for sample in sp.open(folder)}
+
+
+def listed(arrays):
+    return {key: each.tolist() for key, each in arrays.items()}
+
+
+def expected_batch(arrays, pairs, frame_size):
+    items = [arrays[name][start : start + SIZE] for name, start in pairs]
+    out = np.empty((len(items), frame_size * WIDTH, SIZE // frame_size), np.float32)
+    for b, k, d, j in np.ndindex(len(items), frame_size, WIDTH, SIZE // frame_size):
+        out[b, k * WIDTH + d, j] = items[b][j * frame_size + k, d]
+    return out.tolist()
+
+
+@pytest.fixture
+def convert(tmp_path, run_cli):
+    """Convert a value, and perhaps pairs, to `tmp_path / out`. Returns the messages."""
+
+    def run(value, pairs=None, *options, out="out", status=0):
+        source = value if isinstance(value, os.PathLike) else dump(tmp_path / "set.pkl", value)
+        if pairs is not None:
+            (tmp_path / "pairs.json").write_text(
+                pairs if isinstance(pairs, str) else json.dumps(pairs)
+            )
+            options += "--index", tmp_path / "pairs.json", "--segment-size", SIZE
+        command = "convert", "pickle", source, tmp_path / out, "--shard-size", "4kB"
+        return " ".join(run_cli(*command, *options, status=status).split())
+
+    return run
+
+
+@pytest.fixture
+def segments(convert, tmp_path):
+    arrays = mels()
+    pairs = draw_pairs(arrays)
+    convert(arrays, pairs)
+    return sp.open(tmp_path / "out"), arrays, pairs
+
+
+def as_numpy_1(data):
+    """Rename the modules as NumPy 1 has them. Frames are optional, and would be wrong now."""
+    ops = list(pickletools.genops(data))
+    ends = [position for _, _, position in ops[1:]] + [len(data)]
+    out = b""
+    for (op, argument, start), end in zip(ops, ends, strict=True):
+        raw = data[start:end]
+        if isinstance(argument, str) and argument.startswith("numpy._core"):
+            raw = raw.replace(b"numpy._core", b"numpy.core")
+            if op.name == "SHORT_BINUNICODE":
+                raw = bytes([raw[0], raw[1] - 1]) + raw[2:]
+        out += b"" if op.name == "FRAME" else raw
+    assert b"numpy.core" in out and b"numpy._core" not in out
+    return out
+
+
+@pytest.mark.parametrize("rename", [bytes, as_numpy_1])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_arrays_of_numpy_1_and_2_load_at_every_protocol(tmp_path, protocol, rename):
+    base = np.arange(24, dtype=np.float32).reshape(4, 6)
+    arrays = [base, base.T, base[::2, 1:], base.astype(">f8"), base > 3, base[:0], np.array(2)]
+    arrays += [base.reshape(2, 3, 4).transpose(1, 0, 2), np.frombuffer(b"abcd", np.uint8)]
+    others = [np.float32(1.5), np.int64(7), np.str_("é"), np.str_(""), b"\xff", b"", {1}]
+    others += [collections.OrderedDict(a=1), collections.defaultdict(list, a=[1])]
+    (tmp_path / "a.pkl").write_bytes(rename(pickle.dumps((arrays, others), protocol)))
+    found, found_others = unpickle.load(locate(tmp_path / "a.pkl"))
+    assert [(a.dtype.name, a.shape, a.tolist()) for a in found] == [
+        (a.dtype.name, a.shape, a.tolist()) for a in arrays
+    ]
+    assert found_others == others
+
+
+def test_a_python_2_pickle_keeps_its_bytes(tmp_path, convert):
+    (tmp_path / "old.pkl").write_bytes(
+        b"\x80\x02}U\x01acnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
+        b"(K\x01K\x01K\x02\x86cnumpy\ndtype\nU\x02f4K\x00K\x01\x87R(K\x03U\x01<NNNJ\xff\xff\xff\xff"
+        b"J\xff\xff\xff\xffK\x00tb\x89U\x08\x00\x00\x80\x3f\x00\x00\x00\xc0tbs."
+    )
+    convert(tmp_path / "old.pkl")
+    assert contents(tmp_path / "out") == {"a": [[1.0, -2.0]]}
+
+
+SAVERS = {
+    "zip": torch.save,
+    "unzipped": lambda value, path: torch.save(value, path, _use_new_zipfile_serialization=False),
+    "pickle": lambda value, path: dump(path, value),
+}
+
+
+@pytest.mark.parametrize("trust", [(), ("--trust-pickle",)])
+@pytest.mark.parametrize("saver", SAVERS)
+def test_tensors_keep_their_types_and_a_slice_stores_only_itself(tmp_path, convert, saver, trust):
+    large = torch.randn(20_000, 4)
+    record = {
+        "features": large[100:110],
+        "turned": large[:3].T,
+        "half": large[5:9].bfloat16(),
+        "weight": torch.nn.Parameter(large[0].double()),
+        "ids": torch.arange(5),
+        "none": torch.empty(0, 3),
+    }
+    SAVERS[saver]([{**record, "speaker": "p225"}], tmp_path / "a.pt")
+    convert(tmp_path / "a.pt", None, *trust)
+    (sample,) = sp.open(tmp_path / "out")
+    for name, value in record.items():
+        assert sample[name].dtype == value.dtype and torch.equal(sample[name], value)
+    assert sample["speaker"] == "p225"
+    assert (tmp_path / "out/shard-000000.tar").stat().st_size < 10_000
+
+
+def test_converting_tensors_does_not_import_torch(tmp_path):
+    torch.save({"a": torch.ones(3, 2, dtype=torch.uint16)}, tmp_path / "a.pt")
+    code = "import sys; sys.modules['torch'] = None; from shardpipe.cli import main; main()"
+    command = [sys.executable, "-c", code, "convert", "pickle", "a.pt", "out"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert contents(tmp_path / "out") == {"a": [[1, 1]] * 3}
+
+
+def test_a_folder_gives_its_files_in_order(tmp_path, convert):
+    a, b, c, d = mels(4).values()
+    dump(tmp_path / "src/1.pkl", {"x.wav": a})
+    dump(tmp_path / "src/2.pkl", [b])
+    torch.save(torch.from_numpy(c), tmp_path / "src/3.pt")
+    dump(tmp_path / "src/more/4.PKL", {"features": d})
+    (tmp_path / "src/._1.pkl").write_bytes(b"litter")
+    attr = dump(tmp_path / "src/attr.pkl", {"mean": a.mean(0), "std": a.std(0)})
+    convert(tmp_path / "src", None, "--attr", attr)
+    wanted = listed({"x.wav": a, "2/0": b, "3": c, "more/4": d})
+    assert list(contents(tmp_path / "out").items()) == list(wanted.items())
+    data = sp.open(tmp_path / "out")
+    assert data.info == {"mean": a.mean(0).tolist(), "std": a.std(0).tolist()}
+    batch = next(iter(sp.Stream(data, max_batch_length=100)))
+    assert batch["features_lengths"].tolist() == [8, 9, 10, 11]
+
+
+class Calls:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_function_is_named_and_runs_only_when_trusted(tmp_path, convert, saver):
+    mark = tmp_path / "ran"
+    SAVERS[saver]([{"x": Calls(os.mkdir, (str(mark),))}], tmp_path / "a.pt")
+    message = convert(tmp_path / "a.pt", status=1)
+    assert "mkdir" in message and "--trust-pickle" in message and not mark.exists()
+    convert(tmp_path / "a.pt", None, "--trust-pickle")
+    assert mark.exists()
+
+
+def test_a_function_inside_a_tensors_storage_is_refused(tmp_path, convert):
+    inner = pickle.dumps(Calls(os.mkdir, (str(tmp_path / "ran"),)))
+    assert "mkdir" in convert([Calls(torch.storage._load_from_bytes, (inner,))], status=1)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_pickle_cannot_dress_a_dict_as_an_array(tmp_path):
+    dressed = collections.OrderedDict(a=1)
+    dressed.__array_interface__ = {"shape": (1,), "typestr": "<f4", "data": (8, False)}
+    found = unpickle.load(locate(dump(tmp_path / "a.pkl", dressed)))
+    assert found == {"a": 1} and not hasattr(found, "__array_interface__")
+
+
+def doubled(times):
+    value = [0]
+    for _ in range(times):
+        value = [value, value]
+    return value
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ([np.array([1, None])], "array of Python objects"),
+        ([Calls(np.ndarray, ((1,), "O", bytes(8)))], "calls numpy.ndarray"),
+        ("text", "holds a str"),
+        ({}, "holds no samples"),
+        ({"a": 3}, "key 'a': it is of type int"),
+        ({"a": np.array(1.0)}, "key 'a': it has the shape []"),
+        ({"a": np.ones((2, 3)), "b": np.ones((2, 4))}, "'b': it is float64 [T, 4], but 'a' is"),
+        ({"a": np.ones(2), "b": np.ones(2, "f4")}, "'b': it is float32 [T], but 'a' is float64"),
+        ([{"x": 1, "y": 2}, {"x": 1}], "key '1': it lacks the field 'y'"),
+        ([torch.ones(1).expand(1 << 40)], "limit of 2 GiB"),
+        (lambda: [{"x": doubled(60)}], "too many values"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_bad_contents_are_named(tmp_path, convert, value, words):
+    message = convert(value() if callable(value) else value, status=1)
+    assert words in message and "set.pkl" in message
+    assert not (tmp_path / "out/shardpipe.json").exists()
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_file_cut_anywhere_is_an_error(tmp_path, saver):
+    SAVERS[saver]({"a": torch.ones(9, 2), "b": np.ones((9, 2))}, tmp_path / "a.pt")
+    whole = (tmp_path / "a.pt").read_bytes()
+    for size in (*range(0, len(whole), 7), len(whole) - 1):
+        (tmp_path / "cut.pt").write_bytes(whole[:size])
+        with pytest.raises(DataError, match=r"cut\.pt"):
+            unpickle.load(locate(tmp_path / "cut.pt"))
+
+
+@pytest.mark.parametrize(
+    ("pairs", "words"),
+    [
+        ([["p225_001.wav", 0], ["p225_001", 0]], "pair 2: no array is named 'p225_001'"),
+        ([["p226_001.wav", 1], ["p226_001.wav", 2]], "pair 2: a segment of 8 frames from 2 passes"),
+        ([["p226_001.wav", -1]], "pair 1: ['p226_001.wav', -1] is not"),
+        ([["p226_001.wav", 0.5]], "pair 1: ['p226_001.wav', 0.5] is not"),
+        ([["p226_001.wav", 0, 1, "p225_001.wav", 0]], "older form"),
+        ('[["p225_001.wav", 0], ["p225_0', "at pair 2: it is cut short"),
+        ("[" * 100_000, "nested too deeply"),
+        ("{}", "no JSON array"),
+        ([], "no usable pairs"),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_bad_pairs_are_named_before_any_shard_is_written(tmp_path, convert, pairs, words):
+    message = convert(mels(), pairs, status=1)
+    assert words in message and "pairs.json" in message
+    assert not list(tmp_path.rglob("*.tar"))
+
+
+def test_statistics_must_fit_the_arrays(tmp_path, convert):
+    attr = dump(tmp_path / "attr.pkl", {"mean": np.ones(5), "std": np.ones(5)})
+    assert "has 5 values" in convert(mels(), None, "--attr", attr, status=1)
+    dump(attr, {"mean": np.ones(WIDTH)})
+    assert "no 'std'" in convert(mels(), None, "--attr", attr, status=1)
+    assert "go together" in convert(mels(), None, "--segment-size", 8, status=2)
+
+
+@given(
+    st.lists(st.tuples(st.text('a[]",\\é', max_size=6), st.integers(0, 99)), min_size=1),
+    st.integers(1, 40),
+    st.sampled_from([None, 1]),
+)
+def test_pairs_read_the_same_wherever_chunks_end(tmp_path_factory, pairs, chunk, indent):
+    file = tmp_path_factory.getbasetemp() / "chunked.json"
+    text = json.dumps(pairs, indent=indent, ensure_ascii=False)
+    file.write_text(text, "utf-8-sig", newline="\r\n")
+    rows = {name: row for row, name in enumerate(dict(pairs))}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pairs_module, "_CHUNK", chunk)
+        patch.setattr(pairs_module, "_TABLE_ROWS", 3)
+        found = pairs_module.read_pairs(locate(file), rows, [100] * len(rows), 1, 0)
+        items = [item for table in found.tables() for item in table.to_pylist()]
+    assert items == [{"row": rows[name], "start": start} for name, start in pairs]
+
+
+def assert_items(data, arrays, pairs):
+    wanted = [(name, arrays[name][start : start + SIZE].tolist()) for name, start in pairs]
+    assert [(each["__key__"], each["features"].tolist()) for each in data] == wanted
+
+
+def test_skipping_never_moves_a_pair_to_another_array(tmp_path, convert):
+    arrays = mels()
+    pairs = draw_pairs(arrays)
+    arrays["p227_001.wav"] = np.ones((30, WIDTH + 1), np.float32)
+    given = [["nobody", 0], *pairs, "nonsense"]
+    assert "one more bad sample" in convert(arrays, given, "--max-errors", 2, status=1)
+    message = convert(arrays, given, "--max-errors", 3)
+    kept = [pair for pair in pairs if pair[0] != "p227_001.wav"]
+    assert f"skipped arrays: {len(pairs) - len(kept)}" in message and len(kept) < len(pairs)
+    assert_items(sp.open(tmp_path / "out"), arrays, kept)
+
+
+def test_a_name_in_two_files_is_refused_for_pairs(tmp_path, convert):
+    dump(tmp_path / "src/a.pkl", mels(1))
+    dump(tmp_path / "src/b.pkl", mels(2))
+    assert "several arrays" in convert(tmp_path / "src", [["p225_001.wav", 0]], status=1)
+    convert(tmp_path / "src", [["p226_001.wav", 1]])
+    assert_items(sp.open(tmp_path / "out"), mels(2), [["p226_001.wav", 1]])
+
+
+def test_a_second_run_notices_other_values_and_other_pairs(segments, convert, tmp_path):
+    _, arrays, pairs = segments
+    assert "already there" in convert(arrays, pairs)
+    assert "another dataset" in convert(arrays, pairs[1:], status=1)
+    assert "another dataset" in convert(mels(seed=1), pairs, status=1)
+    convert(arrays, pairs, "--part", "0/2", out="parts")
+    assert "written again" in convert(mels(seed=1), pairs, out="parts")
+    assert_items(sp.open(tmp_path / "parts"), mels(seed=1), pairs)
+
+
+def test_items_are_the_pairs_in_every_view(segments):
+    data, arrays, pairs = segments
+    assert_items(data, arrays, pairs)
+    assert_items(data, arrays, pairs)  # now from arrays that are already verified
+    assert data.index.to_pylist() == [{"key": n, "length": SIZE, "start": s} for n, s in pairs]
+    assert_items(data.where(pc.field("start") > 2), arrays, [p for p in pairs if p[1] > 2])
+    assert_items(data.sort_by("key"), arrays, sorted(pairs, key=lambda pair: pair[0]))
+    assert_items([data.get(pairs[0][0]), data[-1]], arrays, [pairs[0], pairs[-1]])
+    assert_items(pickle.loads(pickle.dumps(data.take([3, 3]))), arrays, [pairs[3]] * 2)
+    batch = next(iter(sp.Stream(data, max_batch_length=3 * SIZE)))
+    assert batch["features"].shape == (3, SIZE, WIDTH) and "features_lengths" not in batch
+
+
+def test_lists_and_mixtures_of_segments_read_each_source(segments, convert, tmp_path):
+    data, arrays, pairs = segments
+    others = mels(seed=2)
+    convert({k: {"features": v, "n": len(v)} for k, v in others.items()}, pairs, out="b")
+    convert(others, pairs, out="c")
+    assert sp.open(tmp_path / "b")[0]["n"] == len(others[pairs[0][0]])
+    both = sp.open([tmp_path / "out", tmp_path / "c"])
+    seen = []
+    for batch in sp.Stream(both, batch_size=7, shuffle=True):
+        for index, item in zip(batch["__index__"].tolist(), batch["features"], strict=True):
+            name, start = pairs[index % 50]
+            assert item.tolist() == (arrays, others)[index // 50][name][start:][:SIZE].tolist()
+            seen.append(index)
+    assert sorted(seen) == list(range(100))
+    mixture = sp.mix([(data, 1), (sp.open(tmp_path / "b"), 1)])
+    batches = sp.recipes.voice_conversion(mixture, train=True, batch_size=7)
+    wanted = expected_batch(arrays, pairs, 1) + expected_batch(others, pairs, 1)
+    assert sorted(torch.cat(list(batches)).tolist()) == sorted(wanted)
+
+
+def test_a_damaged_array_costs_just_its_own_segments(segments, tmp_path):
+    _, arrays, pairs = segments
+    name = pairs[0][0]
+    for shard in (tmp_path / "out").glob("*.tar"):
+        shard.write_bytes(shard.read_bytes().replace(arrays[name][-1].tobytes(), bytes(4 * WIDTH)))
+    data = sp.open(tmp_path / "out")
+    with pytest.raises(DamagedSampleError, match=name):
+        list(sp.recipes.voice_conversion(data, train=False, batch_size=10))
+    batches = sp.recipes.voice_conversion(data, train=False, batch_size=10, max_errors=50)
+    kept = [pair for pair in pairs if pair[0] != name]
+    assert torch.cat(list(batches)).tolist() == expected_batch(arrays, kept, 1)
+
+
+def test_a_shard_cut_after_its_arrays_were_verified_is_an_error(segments, tmp_path):
+    data, _, _ = segments
+    list(data)
+    os.truncate(tmp_path / "out/shard-000000.tar", 600)
+    with pytest.raises(DamagedSampleError, match="cut short"):
+        list(data)
+
+
+@pytest.mark.parametrize(("frame_size", "workers"), [(1, 0), (4, 2)])
+def test_the_recipe_joins_frames_and_puts_channels_first(segments, frame_size, workers):
+    data, arrays, pairs = segments
+    stream = sp.recipes.voice_conversion(data, train=False, batch_size=10, frame_size=frame_size)
+    assert stream._maker._by_columns
+    loader = sp.Loader(stream, num_workers=workers)
+    endless = loader.forever()
+    batches = [next(endless) for _ in range(10)]
+    loader.close()
+    assert all(batch.dtype == torch.float32 for batch in batches)
+    assert next(iter(stream)).transpose(1, 2).is_contiguous()
+    assert torch.cat(batches).tolist() == expected_batch(arrays, pairs, frame_size) * 2
+
+
+def test_ranks_share_the_shuffled_pairs(segments):
+    data, arrays, pairs = segments
+    options = {"train": True, "batch_size": 8, "world_size": 2}
+    lanes = [sp.recipes.voice_conversion(data, rank=rank, **options) for rank in range(2)]
+    found = torch.cat([batch for lane in lanes for batch in lane]).tolist()
+    assert sorted(found) == sorted(expected_batch(arrays, pairs, 1))
+    full = sp.recipes.voice_conversion(data, rank=0, drop_last=True, **options)
+    assert [len(batch) for batch in full] == [8, 8, 8]
+
+
+def test_random_crops_take_every_start_and_repeat_with_the_seed(tmp_path, convert):
+    convert([np.arange(SIZE + 2, dtype=np.float64)[:, None]] * 40)
+    data = sp.open(tmp_path / "out")
+    stream = sp.recipes.voice_conversion(data, train=False, batch_size=40, segment_size=SIZE)
+    (first,), (again,) = stream, stream
+    assert {tuple(crop[0].tolist()) for crop in first} == {
+        tuple(range(start, start + SIZE)) for start in range(3)
+    }
+    stream.set_epoch(1)
+    assert first.dtype == torch.float32
+    assert torch.equal(first, again) and not torch.equal(first, next(iter(stream)))
+    with pytest.raises(sp.ShardpipeError, match="needs 11 rows"):
+        list(sp.Stream(data, batch_size=2, transform=sp.speech.RandomCrop(11)))
+
+
+def test_the_recipe_refuses_misfits_at_construction(segments, convert, tmp_path):
+    convert(mels(), out="whole")
+    for data, options, words in [
+        (segments[0], {"frame_size": 3}, "does not divide"),
+        (segments[0], {"segment_size": 4}, "segments have 8 frames"),
+        (sp.open(tmp_path / "whole"), {"segment_size": 10}, r"'p225_001.wav'.*\(2 such"),
+    ]:
+        with pytest.raises(sp.ShardpipeError, match=words):
+            sp.recipes.voice_conversion(data, train=True, batch_size=4, **options)
