@@ -3,6 +3,8 @@
 import contextlib
 import re
 import socket
+import ssl
+import subprocess
 import threading
 import time
 from dataclasses import dataclass
@@ -26,19 +28,22 @@ class Request:
 
 
 class Proxy:
-    """Forwards to a port on loopback, after `delay` seconds.
+    """Forwards to a port on loopback, after `delay` seconds; with `certificate`, as HTTPS.
 
     `fault` takes each `Request` and returns None, a status to answer with, or one of "drop" (before
     any answer), "cut" (in the body), "stall", "stall in body" and "ignore range".
     """
 
-    def __init__(self, upstream_port, delay=0.0):
+    def __init__(self, upstream_port, delay=0.0, certificate=None):
+        self._tls = certificate and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        if certificate:
+            self._tls.load_cert_chain(certificate, certificate.with_suffix(".key"))
         self._upstream, self.delay = ("127.0.0.1", upstream_port), delay
         self._clients = set()
         self.port = 0
         self.reset()
         self._listen()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.endpoint = f"http{'s' if certificate else ''}://127.0.0.1:{self.port}"
 
     def __enter__(self):
         return self
@@ -73,6 +78,8 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 client = listener.accept()[0]
+                if self._tls:
+                    client = self._tls.wrap_socket(client, True, do_handshake_on_connect=False)
                 threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
     def _serve(self, client):
@@ -107,7 +114,7 @@ class Proxy:
             return True
         if fault == "stall":
             asked.read()  # until the client gives up
-        if fault in ("drop", "stall"):
+        if fault in ("drop", "stall") or self._listener.fileno() < 0:  # accepted as it went away
             return False
         if fault == "ignore range":
             head = re.sub(rb"(?im)^range:.*\n", b"", head)
@@ -124,6 +131,18 @@ class Proxy:
             request.sent += len(piece)
             client.sendall(piece)
         return b"connection: close" not in head.lower()
+
+
+def make_certificate(folder):
+    """Write a self-signed certificate for 127.0.0.1, with its key beside it."""
+    file = folder / "loopback.pem"
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=loopback "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    )
+    outputs = ["-out", file, "-keyout", file.with_suffix(".key")]
+    subprocess.run([*command.split(), *outputs], check=True, capture_output=True)
+    return file
 
 
 def _read_head(file):

@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.errors import DamagedSampleError, StorageError
+from tests.conftest import ROOT
 from tests.corpora import contents, librispeech_archive, librispeech_tree, noise_samples
 from tests.helpers import digests
-from tests.proxy import Proxy
+from tests.proxy import Proxy, make_certificate
 from tests.remote import KEY, SECRET, cloud_variables
+from tests.test_docs import BLOCK
 from tests.webserver import WebServer
 
 COUNT, SHARD = 96, 500_000
@@ -146,6 +148,16 @@ def test_the_web_gets_password_and_query_which_no_message_shows(web, clean, cold
     assert not [text for text in shown if "hunter22" in text or "sesame99" in text]
 
 
+def test_https_needs_a_certificate_that_is_trusted(web, clean, cold, tmp_path, monkeypatch):
+    certificate = make_certificate(tmp_path)
+    with Proxy(web.port, certificate=certificate) as secure:
+        url = f"{secure.endpoint}/site/data"
+        message = failure(lambda: sp.open(url))
+        assert "Certificate" in message and "retrying" not in message
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert digests(stream(cold(url))) == clean
+
+
 @pytest.mark.parametrize("scheme", ["gs", "az"])
 def test_google_and_azure_work_against_a_mock(scheme, web, local, clean, cold, tmp_path):
     account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "dummy")
@@ -258,7 +270,7 @@ def test_a_store_that_is_away_is_waited_for_and_the_wait_is_logged(url, proxy, c
         assert digests([first, *batches]) == clean
     finally:
         timer.join()
-    assert f"Waiting for {url}/shard-" in caplog.text
+    assert f"Waiting for {url}/shard-" in caplog.text and "Connection refused" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -305,3 +317,11 @@ def test_damage_in_the_store_counts_as_on_a_disk(minio, bucket, local, cold, tmp
     assert "'s0'" in failure(lambda: list(stream(data)), DamagedSampleError)
     expected = digests(stream(sp.open(shard.parent), max_errors=1))
     assert digests(stream(data, max_errors=1)) == expected
+
+
+def test_the_manuals_example_runs(minio, bucket, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    minio.client().create_bucket(Bucket="corpora")
+    ((_, _, code),) = BLOCK.findall((ROOT / "docs" / "storage.md").read_text())
+    exec(code, {})
+    assert capsys.readouterr().out.count("torch.Size") == 4

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _RANGES_IGNORED = re.compile(r"non-partial response|NotPartial|Range request not supported", re.I)
+#: obstore says only "error sending request", and leaves these to the lines below.
+_ROOT_CAUSE = re.compile(r"Connection re\w+|dns error|InvalidCertificate|TimedOut")
 
 
 class _NotFoundError(StorageError):
@@ -164,6 +166,9 @@ def _passing_cause(address: Address, action: str, error: Exception) -> str:
     # A server's own text may quote the request's signature, so only its error code is shown.
     code = re.search(r"<Code>(\w+)</Code>", str(error))
     cause = address.redact(str(error).partition("\n")[0].partition("<")[0])[:300].rstrip(". ")
+    cause = re.sub(r"^Generic .*? - HTTP error: ", "", cause)
+    if deepest := _ROOT_CAUSE.search(str(error)):
+        cause += f" ({deepest[0]})"
     if status is not None:
         cause = f"the server answered {status}" + (f" {code[1]}" if code else "")
     words = re.sub(r"\S*/\S*", "", cause)  # a folder may be called "certificates"
