@@ -11,12 +11,13 @@ import pyarrow as pa
 import xxhash
 
 import shardpipe
+from shardpipe.convert.comparing import Comparison, agrees
 from shardpipe.convert.engines import LocalWorkers
-from shardpipe.convert.output import Output, shard_name
+from shardpipe.convert.output import Listing, Output, shard_name
 from shardpipe.convert.packing import Receipt, ShardTask, mismatch, pack, read_receipt, skip
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.assemble import Assembler
-from shardpipe.format.manifest import Items, Manifest, readable_manifest
+from shardpipe.format.manifest import Items, Manifest, Shard
 from shardpipe.format.record import merge_fields
 from shardpipe.sources.source import Piece, Source, Workers
 from shardpipe.storage import Location
@@ -33,6 +34,7 @@ class Settings:
     max_errors: int = 0
     overwrite: bool = False
     part: tuple[int, int] = (0, 1)  # this run writes the shards whose number is I modulo N
+    workers_are_remote: bool = False
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Summary:
     kept_shards: int = 0
     redone_shards: int = 0  # finished earlier, but from another source or other options
     missing_shards: int = 0
+    foreign_shards: int = 0  # of the missing: finished, but from another source or other options
     skipped: list[str] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
 
@@ -65,36 +68,76 @@ class _Conversion:
         self._advance = advance
         self._summary = Summary()
         self._receipts: list[Location] = []  # of all parts
+        self._own: list[Shard] = []  # this part's, kept or written
         self._unlisted: list[str] = []  # bad samples that never became pieces
         self._in_flight: deque[int] = deque()
+        self._packed = False
         # Without leave to replace a dataset, the source is only compared with it.
         self._comparing = output.holds_dataset and not settings.overwrite
 
     def run(self) -> Summary:
         if self._comparing:
             return self._compare()
-        for receipt in self._pack():
-            self._count_errors(receipt)
-        if not self._receipts:
-            raise self._empty()
         summary, output = self._summary, self._output
         try:
-            summary.missing_shards = output.count_missing(self._receipts)
-            if not summary.missing_shards:
-                with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-                    summary.manifest = self._describe(Path(scratch))
-                    output.commit(summary.manifest, Path(scratch))
+            for receipt in self._pack():
+                self._own.append(receipt.shard)
+            if not self._receipts:
+                raise self._empty()
+            summary.manifest = self._commit()
         except StorageError:
-            if summary.manifest or self._settings.part[1] == 1 or not output.committed_by_another():
+            # Whoever commits removes the receipts and temporary files that other parts are using.
+            if not output.committed_meanwhile():
                 raise
-        if summary.manifest is None and output.committed_by_another():
-            summary.manifest = readable_manifest(output.folder)
+            if not self._packed:
+                raise StorageError(
+                    f"Another run finished {output.folder} while this one was writing the same "
+                    "shards. Run again to check that it holds the dataset that you want."
+                ) from None
+        if summary.manifest is None and (theirs := output.committed_meanwhile()):
+            if not agrees(theirs, self._source, self._own, len(self._receipts)):
+                raise DataError(
+                    f"Another run has just written another dataset to {output.folder}. Give all "
+                    "parts the same source and options, and each conversion a folder of its own."
+                )
+            output.clear_up(theirs)
+            summary.manifest = theirs
+        if summary.manifest is None and self._settings.part[1] == 1:
+            raise StorageError(
+                f"{output.folder} lacks {summary.missing_shards:,} of the shards just written. "
+                "Check that no other run writes there, and that all workers share the folder."
+            )
         return summary
 
     def _pack(self) -> Iterator[Receipt]:
         for receipt in self._settings.workers.map(pack, self._tasks()):
             self._advance(self._in_flight.popleft())
+            self._count_errors(receipt)
             yield receipt
+        self._packed = True
+
+    def _commit(self) -> Manifest | None:
+        """Publish the dataset, if all parts have finished their shards."""
+        summary, now = self._summary, Listing(self._output.folder)
+        missing = [n for n, file in enumerate(self._receipts) if file.name not in now.receipts[n]]
+        found = []
+        if not missing:
+            try:
+                found = [(each, rows.schema) for each, rows in map(read_receipt, self._receipts)]
+            except StorageError:
+                # A part that runs again withdraws some receipts, and commits when it is done.
+                left = Listing(self._output.folder).work_files
+                missing = [n for n, file in enumerate(self._receipts) if file.name not in left]
+                if not missing:
+                    raise
+        missing += [n for n, (receipt, _) in enumerate(found) if not now.has_shard(n, receipt)]
+        if missing:
+            summary.missing_shards = len(missing)
+            summary.foreign_shards = sum(bool(now.receipts[number]) for number in missing)
+            return None
+        with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
+            manifest = self._describe(found, Path(scratch))
+            return manifest if self._output.commit(manifest, Path(scratch)) else None
 
     def _groups(self) -> Iterator[list[Piece]]:
         """Group pieces by their sizes alone, so that no number of workers can move a boundary."""
@@ -116,17 +159,19 @@ class _Conversion:
     def _tasks(self) -> Iterator[ShardTask]:
         source, output = self._source, self._output
         part, parts = self._settings.part
+        recipe = [shardpipe.__version__, source.kind, source.options, source.info, source.length]
+        common = xxhash.xxh3_128_hexdigest(msgspec.json.encode(recipe))
         for number, pieces in enumerate(self._groups()):
-            what = [shardpipe.__version__, source.kind, source.options, [p.stamp for p in pieces]]
-            receipt = output.receipt(
-                number, xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(what))
-            )
+            what = msgspec.msgpack.encode([common, [piece.stamp for piece in pieces]])
+            receipt = output.receipt(number, xxhash.xxh3_128_hexdigest(what))
             self._receipts.append(receipt)
             size = sum(piece.size for piece in pieces)
             if number % parts != part or (not self._comparing and self._keep(number, receipt)):
                 self._advance(size)
                 continue
             self._in_flight.append(size)
+            if source.carry and self._settings.workers_are_remote:
+                pieces = [piece._replace(payload=source.carry(piece.payload)) for piece in pieces]
             yield ShardTask(
                 source=source.name,
                 name=shard_name(number),
@@ -134,40 +179,44 @@ class _Conversion:
                 read=source.read,
                 length=source.length,
                 max_errors=self._settings.max_errors,
-                target=None if self._comparing else output.claim(number),
-                receipt=None if self._comparing else receipt,
+                destination=None if self._comparing else output.claim(number, receipt),
             )
 
     def _keep(self, number: int, file: Location) -> bool:
         """Tell whether an earlier run finished this shard from the same input."""
-        found = self._output.receipts_found(number)
-        if file.name not in found:
-            self._summary.redone_shards += bool(found)
+        found = self._output.found
+        if file.name not in found.receipts[number]:
+            self._summary.redone_shards += bool(found.receipts[number])
             return False
-        receipt, _ = read_receipt(file)
+        try:
+            receipt, _ = read_receipt(file)
+        except StorageError:
+            if file.stat() is not None:
+                raise
+            return False  # another part has committed and cleared up
         # A sample that was skipped may have been mended, or the trouble may have passed.
-        if receipt.skipped or receipt.shard.bytes != self._output.size_on_disk(number):
+        if receipt.skipped or not found.has_shard(number, receipt):
             return False
         self._summary.kept_shards += 1
+        self._own.append(receipt.shard)
         return True
 
     def _count_errors(self, receipt: Receipt) -> None:
         for message in receipt.skipped:
             skip(DataError(message), self._summary.skipped, self._settings.max_errors)
 
-    def _describe(self, scratch: Path) -> Manifest:
+    def _describe(self, found: list[tuple[Receipt, pa.Schema]], scratch: Path) -> Manifest:
         """Write the index from all parts' receipts, and return the manifest."""
         source, summary = self._source, self._summary
         summary.skipped, summary.notes = list(self._unlisted), source.notes.copy()
         files, receipts, schemas = [], [], []
-        for file in self._receipts:
-            receipt, table = read_receipt(file)
+        for file, (receipt, columns) in zip(self._receipts, found, strict=True):
             self._count_errors(receipt)
             summary.notes.update(receipt.notes)
             if receipt.shard.samples:
                 files.append(file)
                 receipts.append(receipt)
-                schemas.append(table.schema)
+                schemas.append(columns)
         if not receipts:
             raise self._empty()
         fields, schema = receipts[0].fields, schemas[0]
@@ -180,11 +229,7 @@ class _Conversion:
 
         assembler = Assembler(scratch)
         index = assembler.write("index", (read_receipt(file)[1] for file in files), schema)
-        items = None
-        if source.items:
-            columns = pa.schema({"row": pa.int64(), "start": pa.int64()})
-            parts = assembler.write("items", source.items.tables(), columns)
-            items = Items(source.items.field, source.items.length, parts)
+        items = _write_items(source, assembler)
         return Manifest(
             requires=["items"] if items else [],
             kind=source.kind,
@@ -201,29 +246,14 @@ class _Conversion:
 
     def _compare(self) -> Summary:
         """Succeed if the folder holds just what this conversion would write."""
-        source, output = self._source, self._output
-        taken = DataError(
-            f"{output.folder} already holds another dataset. Choose another folder, or pass "
-            "--overwrite (overwrite=True) to replace it."
-        )
-        manifest = readable_manifest(output.folder)
-        described = msgspec.json.decode(msgspec.json.encode([source.options, source.info]))
-        if manifest is None or [manifest.options, manifest.info] != described:
-            raise taken
-        shards, on_disk = {shard.path: shard for shard in manifest.shards}, output.folder.files()
+        output, whole = self._output, self._settings.part[1] == 1
+        comparison = Comparison(output.folder, self._source)
         for receipt in self._pack():
-            self._count_errors(receipt)
-            shard, status = receipt.shard, on_disk.get(receipt.shard.path)
-            if shards.get(shard.path) != (shard if shard.samples else None):
-                raise taken
-            if shard.samples and (status is None or status.size != shard.bytes):
-                raise DataError(
-                    f"{output.folder / shard.path} is missing or has the wrong size. Pass "
-                    "--overwrite (overwrite=True) to write the dataset again."
-                )
-        if not set(shards) <= {shard_name(number) for number in range(len(self._receipts))}:
-            raise taken
-        if self._settings.part[1] == 1:
+            comparison.add(receipt)
+        with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
+            items = _write_items(self._source, Assembler(Path(scratch)))
+        manifest = comparison.finish(len(self._receipts), items, whole=whole)
+        if whole:
             output.clear_up(manifest)
         self._summary.manifest, self._summary.unchanged = manifest, True
         return self._summary
@@ -232,3 +262,11 @@ class _Conversion:
         skipped = self._summary.skipped
         why = f" All {len(skipped):,} were bad; the first: {skipped[0]}" if skipped else ""
         return DataError(f"{self._source.name} holds no samples. Check the source.{why}")
+
+
+def _write_items(source: Source, assembler: Assembler) -> Items | None:
+    if not source.items:
+        return None
+    columns = pa.schema({"row": pa.int64(), "start": pa.int64()})
+    parts = assembler.write("items", source.items.tables(), columns)
+    return Items(source.items.field, source.items.length, parts)

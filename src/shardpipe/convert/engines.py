@@ -1,6 +1,7 @@
 """Run conversion tasks in order, with few in flight, on this machine's cores."""
 
 import itertools
+import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -12,6 +13,8 @@ from shardpipe.errors import WorkerError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_GRACE_SECONDS = 2
 
 
 class LocalWorkers:
@@ -29,11 +32,11 @@ class LocalWorkers:
         if count <= 1:
             yield from map(function, tasks)
             return
-        pool = ProcessPoolExecutor(count, system.process_context(), system.become_worker)
+        pool = ProcessPoolExecutor(count, system.process_context(), _start_worker)
         running: deque[Future[R]] = deque()
         try:
             for task in tasks:
-                running.append(pool.submit(function, task))
+                running.append(pool.submit(_run, function, task))
                 if len(running) > count:
                     yield running.popleft().result()
             while running:
@@ -43,8 +46,41 @@ class LocalWorkers:
                 "A conversion worker was killed, most likely for lack of memory. Run again with "
                 "fewer --workers or a smaller --shard-size."
             ) from None
+        except BaseException:
+            for process in list(pool._processes.values()):  # else their shards are waited for
+                process.terminate()
+            raise
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+_busy = _stopped = False
+
+
+def _start_worker() -> None:
+    system.become_worker()
+    signal.signal(signal.SIGTERM, _stop)
+
+
+def _stop(*_: object) -> None:
+    """Give up the task, which removes its files. Dying while it answers would hang the pool."""
+    global _stopped
+    _stopped = True
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_GRACE_SECONDS)  # for an idle worker of a broken pool, or a task that goes on
+    if _busy:
+        raise KeyboardInterrupt
+
+
+def _run(function: Callable[[T], R], task: T) -> R:
+    global _busy
+    try:
+        _busy = True
+        if _stopped:
+            raise KeyboardInterrupt
+        return function(task)
+    finally:
+        _busy = False
 
 
 def _drain(items: list[T]) -> Iterator[T]:

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,7 +17,7 @@ from shardpipe.format.manifest import Field, Length, Shard
 from shardpipe.format.record import Record, merge_fields
 from shardpipe.format.tar import MAX_MEMBER_BYTES, TarWriter
 from shardpipe.sources.source import Note, Piece
-from shardpipe.storage import Location
+from shardpipe.storage import Location, Stat
 
 _RECEIPT_KEY = b"shardpipe"
 
@@ -31,6 +31,17 @@ class Receipt(msgspec.Struct):
     length: Length | None
     skipped: list[str]
     notes: dict[str, int]
+    written: Stat | None = None  # the shard's file, just after it was written
+    rows: bytes = b""  # the index rows, where they are not stored with the receipt
+
+
+class Destination(NamedTuple):
+    """Where a shard and its receipt go, unless another run writes the manifest first."""
+
+    shard: Location
+    receipt: Location
+    manifest: Location
+    replacing: Stat | None  # the manifest as this run found it
 
 
 @dataclass
@@ -43,25 +54,33 @@ class ShardTask:
     read: Callable[[Any], Any]
     length: Length | None
     max_errors: int
-    target: Location | None  # None only measures what would be written
-    receipt: Location | None
+    destination: Destination | None  # None only measures what would be written
+
+
+class _OvertakenError(Exception):
+    """Another run has committed, so the shard must not replace one of that dataset."""
 
 
 def pack(task: ShardTask) -> Receipt:
     """Write the shard, then its receipt, which tells a later run that the shard is finished."""
     skipped: list[str] = []
     notes: Counter[str] = Counter()
-    rows = _Rows(task.source)
-    with task.target.create() if task.target else contextlib.nullcontext() as file:
-        writer = TarWriter(file.write if file else len)
-        for found in _read(task):
-            if isinstance(found, Record):
-                rows.add(found, writer)
-            elif isinstance(found, Note):
-                notes[found.what] += found.times
-            else:
-                skip(found, skipped, task.max_errors)
-        checksum = writer.finish()
+    rows, destination = _Rows(task.source), task.destination
+    try:
+        with destination.shard.create() if destination else contextlib.nullcontext() as file:
+            writer = TarWriter(file.write if file else len)
+            for found in _read(task):
+                if isinstance(found, Record):
+                    rows.add(found, writer)
+                elif isinstance(found, Note):
+                    notes[found.what] += found.times
+                else:
+                    skip(found, skipped, task.max_errors)
+            checksum = writer.finish()
+            if destination and destination.manifest.stat() not in (None, destination.replacing):
+                raise _OvertakenError
+    except _OvertakenError:
+        destination = None
 
     table, length = rows.table(), task.length or rows.natural_length
     total = longest = None
@@ -70,9 +89,12 @@ def pack(task: ShardTask) -> Receipt:
         total, longest = round(float(lengths.sum()), 6), float(lengths.max())
     shard = Shard(task.name, rows.count, writer.size, checksum, total, longest)
     receipt = Receipt(shard, rows.first_key, dict(rows.fields), length, skipped, dict(notes))
-    if task.receipt:
+    if destination:
+        receipt.written = destination.shard.stat()
         metadata = {_RECEIPT_KEY: msgspec.json.encode(receipt)}
-        task.receipt.write(index.encode_table(table.replace_schema_metadata(metadata)))
+        destination.receipt.write(index.encode_table(table.replace_schema_metadata(metadata)))
+    else:
+        receipt.rows = index.encode_table(table)
     return receipt
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import msgspec
 import xxhash
 
 from shardpipe.convert.conversion import DEFAULT_SHARD_BYTES, Settings, convert
@@ -63,6 +64,7 @@ def _pieces(samples: Iterable[Mapping[str, Any]], columns: list[str]) -> Iterato
             record = encode_sample(key, sample, columns)
         except ValueError as error:
             raise DataError(f"Sample {position} ({key!r}): {error}. Change the sample.") from None
+        stamp.update(msgspec.json.encode(record.fields))  # equal bytes may be of another type
         for member, payload in record.members.items():
             stamp.update(f"/{member}/{len(payload)}/".encode())
             stamp.update(payload)

@@ -1,7 +1,9 @@
 """The options, progress and closing summary that every `convert` command has."""
 
+import enum
 import functools
 import inspect
+import re
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,13 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardpipe.cli.common import byte_amount, length_amount, plural, progress, say
+from shardpipe.errors import UsageError
 
 if TYPE_CHECKING:
     from shardpipe.convert.conversion import Summary
-    from shardpipe.sources.source import Source
+    from shardpipe.sources.source import Source, Workers
     from shardpipe.storage import Location
 
 Out = Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")]
+
+
+class Engine(enum.StrEnum):
+    LOCAL = "local"
+    RAY = "ray"
 
 
 class Job:
@@ -27,7 +35,21 @@ class Job:
             str, typer.Option(metavar="SIZE", help="About how large each shard is.")
         ] = "256MB",
         workers: Annotated[
-            int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
+            int | None,
+            typer.Option(
+                min=1, metavar="N", help="Processes, or Ray tasks.  [default: one per core]"
+            ),
+        ] = None,
+        engine: Annotated[
+            Engine,
+            typer.Option(case_sensitive=False, help="Work here, or on a running Ray cluster."),
+        ] = Engine.LOCAL,
+        part: Annotated[
+            str | None,
+            typer.Option(
+                metavar="I/N",
+                help="Write only part I of N, counted from 0. The last to finish commits.",
+            ),
         ] = None,
         max_errors: Annotated[
             int, typer.Option(min=0, metavar="N", help="Skip and list up to N bad samples.")
@@ -45,10 +67,13 @@ class Job:
 
         self.quiet = quiet
         self.written: list[Location] = []
-        self.workers = LocalWorkers(workers)
-        self.settings = Settings(
-            parse_size(shard_size, "--shard-size"), self.workers, max_errors, overwrite
-        )
+        shard_bytes, share = parse_size(shard_size, "--shard-size"), _parse_part(part)
+        self.workers: Workers = LocalWorkers(workers)
+        if on_ray := engine == Engine.RAY:
+            from shardpipe.convert.ray_engine import RayWorkers
+
+            self.workers = RayWorkers(workers)
+        self.settings = Settings(shard_bytes, self.workers, max_errors, overwrite, share, on_ray)
         self._started = time.monotonic()
 
     def run(self, source: "Source", out: "Location") -> None:
@@ -65,7 +90,7 @@ class Job:
         for message in summary.skipped:
             say(f"Skipped: {message}")
         if not self.quiet:
-            say(_report(summary, out, time.monotonic() - self._started))
+            say(_report(summary, out, time.monotonic() - self._started, self.settings.part[1]))
         self._started = time.monotonic()
 
 
@@ -84,13 +109,26 @@ def converter(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _report(summary: "Summary", out: "Location", seconds: float) -> str:
+def _parse_part(text: str | None) -> tuple[int, int]:
+    if text is None:
+        return 0, 1
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(
+            f"--part {text!r} is not I/N with I from 0 to N - 1. Four parts are 0/4, 1/4, 2/4 and 3/4."
+        )
+    return int(match[1]), int(match[2])
+
+
+def _report(summary: "Summary", out: "Location", seconds: float, parts: int) -> str:
     manifest = summary.manifest
     if manifest is None:
         lines = [
             f"{out}: this part is done. Other parts still have to write "
             f"{plural(summary.missing_shards, 'shard')}, from the same source and options."
         ]
+    elif summary.unchanged and parts > 1:  # the other parts' shards were not compared
+        lines = [f"{out}: the dataset is finished, and this part's shards are already there"]
     else:
         facts = [plural(manifest.samples, "sample")]
         if manifest.items:
@@ -103,6 +141,7 @@ def _report(summary: "Summary", out: "Location", seconds: float) -> str:
         outcome = "already there" if summary.unchanged else f"written in {seconds:.1f} s"
         lines = [f"{out}: {', '.join(facts)}, {outcome}"]
     counts = {
+        "of those, there now from another source or other options": summary.foreign_shards,
         "shards kept from an earlier run": summary.kept_shards,
         "shards written again because the source or options changed": summary.redone_shards,
         "bad samples skipped": len(summary.skipped),

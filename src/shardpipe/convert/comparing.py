@@ -1,0 +1,123 @@
+"""Tell whether a folder's dataset is the one that a conversion would write."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+import pyarrow as pa
+import xxhash
+
+from shardpipe.convert.output import shard_name
+from shardpipe.convert.packing import Receipt
+from shardpipe.errors import DataError
+from shardpipe.format import index
+from shardpipe.format.manifest import Field, Items, Manifest, Part, Shard, readable_manifest
+from shardpipe.format.record import merge_fields
+from shardpipe.sources.source import Source
+from shardpipe.storage import Location
+
+_REMEDY = "--overwrite (overwrite=True)"
+
+
+def agrees(manifest: Manifest, source: Source, shards: Iterable[Shard], count: int) -> bool:
+    """Tell whether a manifest fits a source that makes `count` shards, these among them."""
+    listed = {shard.path: shard for shard in manifest.shards}
+    return (
+        _describes(manifest, source)
+        and listed.keys() <= set(map(shard_name, range(count)))
+        and all(listed.get(shard.path) == (shard if shard.samples else None) for shard in shards)
+    )
+
+
+class Comparison:
+    """Takes the receipts of one part's shards in order, and raises at the first difference."""
+
+    def __init__(self, folder: Location, source: Source) -> None:
+        self._folder = folder
+        self._source = source
+        manifest = readable_manifest(folder)
+        if manifest is None or not _describes(manifest, source):
+            raise self._taken()
+        self._manifest = manifest
+        self._listed = {shard.path: shard for shard in manifest.shards}
+        self._files = folder.files()
+        self._stored = self._stored_rows()
+        self._fields: Mapping[str, Field] | None = None
+
+    def add(self, receipt: Receipt) -> None:
+        """Compare one shard, its fields and its index rows."""
+        shard = receipt.shard
+        if self._listed.get(shard.path) != (shard if shard.samples else None):
+            raise self._taken()
+        if not shard.samples:
+            return
+        if shard.path not in self._files or self._files[shard.path].size != shard.bytes:
+            raise self._broken(shard.path, "has the wrong size")
+        stored = next(rows for path, rows in self._stored if path == shard.path)
+        if shard == self._manifest.shards[0] and receipt.length != self._manifest.length:
+            raise self._taken()
+        with contextlib.suppress(ValueError, KeyError, pa.ArrowException):  # of other types
+            self._fields = merge_fields(self._fields or receipt.fields, receipt.fields)
+            fits = merge_fields(self._manifest.fields, receipt.fields) == self._manifest.fields
+            if fits and _same_rows(index.decode_table(receipt.rows), stored):
+                return
+        raise self._taken()
+
+    def finish(self, count: int, items: Items | None, *, whole: bool) -> Manifest:
+        """Compare what belongs to no one shard, and return the manifest."""
+        manifest = self._manifest
+        if (
+            not agrees(manifest, self._source, [], count)
+            or manifest.items != items
+            or (whole and manifest.fields != self._fields)
+        ):
+            raise self._taken()
+        for part in items.parts if items else []:
+            self._read(part)
+        return manifest
+
+    def _stored_rows(self) -> Iterator[tuple[str, pa.Table]]:
+        parts, rows = iter(self._manifest.index), pa.table({})
+        for shard in self._manifest.shards:
+            if not rows.num_rows:
+                rows = index.decode_table(self._read(next(parts)))
+            yield shard.path, rows.slice(0, shard.samples)
+            rows = rows.slice(shard.samples)
+
+    def _read(self, part: Part) -> bytes:
+        data = (self._folder / part.path).read() if part.path in self._files else b""
+        if xxhash.xxh3_64_hexdigest(data) != part.xxh3:
+            raise self._broken(part.path, "damaged")
+        return data
+
+    def _taken(self) -> DataError:
+        return DataError(
+            f"{self._folder} already holds another dataset. Choose another folder, or pass "
+            f"{_REMEDY} to replace it."
+        )
+
+    def _broken(self, name: str, how: str) -> DataError:
+        return DataError(
+            f"{self._folder / name} is missing or {how}. Pass {_REMEDY} to write the dataset again."
+        )
+
+
+def _describes(manifest: Manifest, source: Source) -> bool:
+    described = msgspec.json.encode([source.kind, source.options, source.info])
+    return bool([manifest.kind, manifest.options, manifest.info] == msgspec.json.decode(described))
+
+
+def _same_rows(rows: pa.Table, stored: pa.Table) -> bool:
+    """Allow for what other shards did to the index: wider types, and columns that are null here."""
+    schema = pa.unify_schemas([stored.schema, rows.schema], promote_options="permissive")
+    if schema != stored.schema:
+        return False
+    for name, column in zip(stored.column_names, stored.columns, strict=True):
+        if name in rows.column_names:
+            ours = rows[name].cast(column.type, safe=False)
+        else:
+            ours = pa.chunked_array([pa.nulls(len(column), column.type)])
+        # As text, NaN equals itself.
+        if not ours.equals(column) and repr(ours.to_pylist()) != repr(column.to_pylist()):
+            return False
+    return True

@@ -1,0 +1,98 @@
+"""Run conversion tasks in order, with few in flight, on a Ray cluster that is already running."""
+
+import logging
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from shardpipe.errors import ShardpipeError, UsageError, WorkerError
+
+try:
+    import ray
+except ImportError:
+    raise UsageError(
+        '--engine ray needs Ray, which is not installed. Run `pip install ".[ray]"` in '
+        "shardpipe's folder, on every node."
+    ) from None
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_RETRIES = 3  # after a lost worker or node; Ray does not retry a task that raised
+_CONNECT_SECONDS = 10
+
+
+class RayWorkers:
+    """The cluster in RAY_ADDRESS, or else the one that runs on this machine."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self._count = count
+        if not ray.is_initialized():
+            _connect()
+
+    def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
+        """Yield `function(task)` for each task, in order."""
+        remote: Any = ray.remote(max_retries=_RETRIES)(_run)
+        running: deque[Any] = deque()
+        try:
+            for task in tasks:
+                running.append(remote.remote(function, task))
+                while len(running) >= self._limit():
+                    yield _first_result(running)
+            while running:
+                yield _first_result(running)
+        finally:
+            for each in running:
+                ray.cancel(each)
+
+    def _limit(self) -> int:
+        # A task waits for each core: results are taken in order, and a queue makes a cluster grow.
+        return self._count or 2 * max(1, int(ray.cluster_resources().get("CPU", 0)))
+
+
+def _connect() -> None:
+    address = os.environ.get("RAY_ADDRESS") or "auto"
+    try:
+        # Ray itself would try an address that nobody listens on for many minutes.
+        where = urlsplit(address if "://" in address else f"//{address}")
+        if where.port:
+            socket.create_connection((where.hostname, where.port), _CONNECT_SECONDS).close()
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError) as error:
+        place = "on this machine" if address == "auto" else f"at RAY_ADDRESS={address} ({error})"
+        raise WorkerError(
+            f"Found no Ray cluster {place}. Start one with `ray start --head`, set RAY_ADDRESS "
+            "to its HOST:PORT, or leave out --engine ray."
+        ) from None
+    except (RuntimeError, ray.exceptions.RayError) as error:  # another version, or a wrong token
+        raise WorkerError(f"Cannot join the Ray cluster: {error}") from None
+
+
+def _run(function: Callable[[T], R], task: T) -> R | ShardpipeError:
+    try:
+        return function(task)
+    except ShardpipeError as error:
+        return error  # raised, it would come back with a traceback in its message
+
+
+def _first_result(running: deque[Any]) -> Any:
+    try:
+        result = ray.get(running[0])
+    except ray.exceptions.RayTaskError as error:
+        last_line = str(error.cause).strip().rpartition("\n")[2]
+        raise WorkerError(
+            f"A Ray task failed with {type(error.cause).__name__}: {last_line}. Check that every "
+            "node has the same shardpipe and libraries as this one."
+        ) from None
+    except ray.exceptions.RayError as error:
+        raise WorkerError(
+            f"Ray lost a task and gave up on it ({type(error).__name__}), most likely for lack "
+            "of memory. Run again with fewer --workers or a smaller --shard-size."
+        ) from None
+    running.popleft()
+    if isinstance(result, ShardpipeError):
+        raise result
+    return result
