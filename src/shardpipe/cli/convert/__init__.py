@@ -4,6 +4,7 @@ from shardpipe.cli.common import new_app
 from shardpipe.cli.convert.job import converter
 from shardpipe.cli.convert.keyphrase import keyphrase
 from shardpipe.cli.convert.librispeech import librispeech
+from shardpipe.cli.convert.pickle import pickle
 from shardpipe.cli.convert.shards import shards
 from shardpipe.cli.convert.tokens import tokens
 
@@ -17,6 +18,7 @@ app = new_app(
 )
 for command in (
     librispeech,
+    pickle,
     tokens,
     shards,
     keyphrase,
