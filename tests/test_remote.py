@@ -263,11 +263,11 @@ def test_a_slow_upload_is_no_stall(minio, bucket, proxy, impatient, monkeypatch,
 
 
 def test_a_store_that_is_away_is_waited_for_and_the_wait_is_logged(url, proxy, clean, cold, caplog):
-    batches = iter(stream(cold(url, cache_size="1MB")))
-    first = next(batches)
-    timer = proxy.go_away(float(os.environ.get("SHARDPIPE_TEST_OUTAGE_SECONDS", 5.5)))
+    data = cold(url)
+    assert data[0]["number"] == 0  # so that the index is loaded and connections are open
+    timer = proxy.go_away(float(os.environ.get("SHARDPIPE_TEST_OUTAGE_SECONDS", 7)))
     try:
-        assert digests([first, *batches]) == clean
+        assert digests(stream(data)) == clean
     finally:
         timer.join()
     assert f"Waiting for {url}/shard-" in caplog.text and "Connection refused" in caplog.text
