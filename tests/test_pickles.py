@@ -435,3 +435,14 @@ def test_the_recipe_refuses_misfits_at_construction(segments, convert, tmp_path)
     ]:
         with pytest.raises(sp.ShardpipeError, match=words):
             sp.recipes.voice_conversion(data, train=True, batch_size=4, **options)
+
+
+def test_segments_stream_from_a_bucket(segments, minio, bucket, tmp_path):
+    _, arrays, pairs = segments
+    data = sp.open(minio.upload(tmp_path / "out", f"{bucket}/out"), cache_dir=tmp_path / "cache")
+    batches = sp.recipes.voice_conversion(data, train=True, batch_size=7)
+    assert sorted(torch.cat(list(batches)).tolist()) == sorted(expected_batch(arrays, pairs, 1))
+
+
+def test_a_name_with_other_accent_coding_is_explained(convert):
+    assert "NFC" in convert({"\xe9": np.ones((SIZE, 2))}, [["e\u0301", 0]], status=1)

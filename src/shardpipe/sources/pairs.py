@@ -5,6 +5,7 @@ import io
 import json
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -65,9 +66,7 @@ def read_pairs(
         good, skipped = starts <= last_starts[found], found == SKIPPED
         pairs.of_skipped += int(skipped.sum())
         for place in np.flatnonzero(~good & ~skipped).tolist():
-            cause = malformed.get(place) or _misfit(
-                listed[place], int(found[place]), lengths, segment_size
-            )
+            cause = malformed.get(place) or _misfit(listed[place], rows, lengths, segment_size)
             pairs.errors.append(DataError(f"{file}, pair {done + place + 1:,}: {cause}"))
             if len(pairs.errors) > max_errors:
                 return pairs
@@ -77,9 +76,17 @@ def read_pairs(
     return pairs
 
 
-def _misfit(pair: tuple[str, int], row: int, lengths: list[int], segment_size: int) -> str:
+def _misfit(
+    pair: tuple[str, int], rows: Mapping[str, int], lengths: list[int], segment_size: int
+) -> str:
     name, start = pair
+    row = rows.get(name, _UNKNOWN)
     if row == _UNKNOWN:
+        for form in ("NFC", "NFD"):
+            if unicodedata.normalize(form, name) in rows:
+                return (
+                    f"the array {name!r} has its accents in Unicode's {form}. Write them so here."
+                )
         return f"no array is named {name[:200]!r}. Give the index that was made for these arrays."
     if row == AMBIGUOUS:
         return f"several arrays are named {name!r}. Give each a name of its own."
