@@ -1,0 +1,90 @@
+"""`shardpipe convert keyphrase`."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+from shardpipe.cli.convert.job import Job, Out
+
+
+class ModelClass(enum.StrEnum):
+    SPAN = "bert2span"
+    TAG = "bert2tag"
+    CHUNK = "bert2chunk"
+    RANK = "bert2rank"
+    JOINT = "bert2joint"
+
+
+class Mode(enum.StrEnum):
+    TRAIN = "train"
+    DEV = "dev"
+    EVAL = "eval"
+
+
+class Corpus(enum.StrEnum):
+    OPENKP = "openkp"
+    KP20K = "kp20k"
+
+
+def keyphrase(
+    job: Job,
+    src: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC...",
+            help="Raw OpenKP or KP20k files, or BERT-KPE's pre-tokenization or cached ones.",
+        ),
+    ],
+    out: Out,
+    tokenizer: Annotated[
+        str, typer.Option(metavar="NAME", help="A tokenizer.json, or a model on the Hub.")
+    ],
+    model_class: Annotated[
+        ModelClass, typer.Option(case_sensitive=False, help="Whose features to make.")
+    ],
+    mode: Annotated[
+        Mode | None,
+        typer.Option(
+            case_sensitive=False,
+            help="Only train has labels.  [default: what a cached file's name says, or train]",
+        ),
+    ] = None,
+    max_token: Annotated[
+        int, typer.Option(min=1, max=32768, metavar="N", help="Cut documents after N tokens.")
+    ] = 510,
+    max_phrase_words: Annotated[
+        int, typer.Option(min=1, max=32, metavar="N", help="The longest candidate phrase.")
+    ] = 5,
+    dataset: Annotated[
+        Corpus | None,
+        typer.Option(
+            case_sensitive=False,
+            help="kp20k merges candidates by stem.  [default: what the records show]",
+        ),
+    ] = None,
+) -> None:
+    """Convert keyphrase documents to the features of a BERT-KPE model.
+
+    \b
+    Example:
+      shardpipe convert keyphrase OpenKPTrain.jsonl shards/train \\
+          --tokenizer bert-base-cased --model-class bert2joint
+    """
+    from shardpipe.dataset.opening import expand
+    from shardpipe.sources.keyphrase.source import keyphrase_source
+    from shardpipe.sources.tokenizer import Tokenizer
+    from shardpipe.storage import locate
+
+    source = keyphrase_source(
+        [locate(each) for each in expand(src)],
+        Tokenizer.load(tokenizer),
+        model_class=model_class.value,
+        mode=mode.value if mode else None,
+        dataset=dataset.value if dataset else None,
+        max_token=max_token,
+        max_phrase_words=max_phrase_words,
+        shard_bytes=job.settings.shard_bytes,
+        workers=job.workers,
+    )
+    job.run(source, locate(out))

@@ -1,0 +1,234 @@
+"""Files of any of the three stages as a `Source`.
+
+The input is read twice. A first pass counts the documents that stay, since KP20k's keys run
+through those, and estimates their size, which has little to do with that of a line.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from shardpipe.errors import DataError, UsageError
+from shardpipe.format import npy
+from shardpipe.format.manifest import Field, Length
+from shardpipe.format.record import Record
+from shardpipe.format.tar import BLOCK
+from shardpipe.sources.keyphrase import cached, document, features, kp20k, openkp
+from shardpipe.sources.keyphrase.document import Document, DroppedError
+from shardpipe.sources.keyphrase.features import Options
+from shardpipe.sources.keyphrase.wordpieces import word_pieces
+from shardpipe.sources.lines import Lines, chunk_bytes, read_lines
+from shardpipe.sources.source import Note, Piece, Source, Workers
+from shardpipe.sources.tokenizer import Tokenizer
+from shardpipe.storage import Location
+
+
+class _Stage(NamedTuple):
+    name: str
+    marks: tuple[str, ...]  # a record with one of these fields is of this stage
+    parse: Callable[[dict[str, Any]], Document]
+    phrases: tuple[str, ...]  # the names of the field with the keyphrases
+    dataset: str | None = None
+
+
+_CACHED = _Stage("cached features", ("valid_mask", "tokens"), document.parse, ("keyphrases",))
+_WORDS = _Stage("a pre-tokenization record", ("doc_words",), document.parse, ("keyphrases",))
+_KP20K = _Stage("raw KP20k", ("abstract",), kp20k.parse, ("keyword", "keywords"), "kp20k")
+_OPENKP = _Stage("raw OpenKP", ("text",), openkp.parse, ("KeyPhrases",), "openkp")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schema:
+    """What every record must be like, going by the first."""
+
+    stage: _Stage
+    first_place: str
+    has_phrases: bool
+    options: Options
+    fields: dict[str, Field]
+
+
+def keyphrase_source(
+    files: Sequence[Location],
+    tokenizer: Tokenizer,
+    *,
+    model_class: str,
+    mode: str | None,
+    dataset: str | None,
+    max_token: int,
+    max_phrase_words: int,
+    shard_bytes: int,
+    workers: Workers,
+) -> Source:
+    """Survey the files, and return their documents in order."""
+    word_pieces(tokenizer)  # refuses one without the special tokens
+    name = ", ".join(map(str, files))
+    chosen = _reconciled(files, {"model_class": model_class, "mode": mode, "dataset": dataset})
+    place, record, stage = _first_record(name, files)
+    if dataset and stage.dataset not in (None, dataset):
+        raise UsageError(f"{place} is {stage.name}, but --dataset is {dataset}. Leave that out.")
+    by_url = "kp20k" if isinstance(record.get("url"), int) else "openkp"
+    dataset = stage.dataset or chosen["dataset"] or by_url
+    options = Options(model_class, dataset, chosen["mode"] or "train", max_token, max_phrase_words)
+    has_phrases = _has_phrases(stage, record)
+    fields = features.describe(options, tokenizer, keyphrases=has_phrases)
+    schema = _Schema(stage, place, has_phrases, options, fields)
+
+    size = chunk_bytes(shard_bytes)
+    surveys = list(workers.map(functools.partial(_survey, schema), _chunks(files, size)))
+    return Source(
+        name=name,
+        kind="keyphrase",
+        pieces=_pieces(name, _chunks(files, size), surveys),
+        read=functools.partial(_read, schema, tokenizer),
+        options={**dataclasses.asdict(options), "tokenizer": tokenizer.name},
+        info={
+            "keyphrase": dataclasses.asdict(options),
+            "pad_id": tokenizer.pad_id,
+            "tokenizer": tokenizer.describe(),
+        },
+        length=Length("length", "tokens"),
+        total_bytes=sum(survey.size for survey in surveys),
+    )
+
+
+def _reconciled(files: Sequence[Location], chosen: dict[str, str | None]) -> dict[str, str | None]:
+    """Fill in the options that the names of cached files tell, and refuse a contradiction."""
+    for file in files:
+        if file.stat() is None:
+            raise DataError(f"{file} is no file. Name the JSON Lines files of one split.")
+        match = cached.FILE_NAME.match(file.name.lower())
+        for option, value in match.groupdict().items() if match else ():
+            if chosen[option] not in (None, value):
+                raise UsageError(
+                    f"{file} was made for --{option.replace('_', '-')} {value}, not "
+                    f"{chosen[option]}. Give that, or convert the raw or pre-tokenization file."
+                )
+            chosen[option] = value
+    return chosen
+
+
+def _chunks(files: Sequence[Location], size: int) -> Iterator[Lines]:
+    for file in files:
+        yield from read_lines(file, size)
+
+
+def _first_record(name: str, files: Sequence[Location]) -> tuple[str, dict[str, Any], _Stage]:
+    """Return the first record of a known stage. `--max-errors` may excuse those before it."""
+    problems = []
+    records = (each for chunk in _chunks(files, 1 << 16) for each in chunk.records())
+    for place, record in itertools.islice(records, 1000):
+        try:
+            if isinstance(record, DataError):
+                raise record
+            return place, record, _stage(place, record)
+        except DataError as error:
+            problems.append(error)
+    raise problems[0] if problems else DataError(f"{name} holds no records. Check the source.")
+
+
+def _stage(place: str, record: dict[str, Any]) -> _Stage:
+    for stage in (_CACHED, _WORDS, _KP20K, _OPENKP):
+        if not record.keys().isdisjoint(stage.marks):
+            return stage
+    raise DataError(
+        f"{place} has no field 'text' (OpenKP), 'abstract' (KP20k) or 'doc_words' (BERT-KPE), only "
+        f"{list(record)}. Correct the record, or name another file."
+    )
+
+
+def _has_phrases(stage: _Stage, record: dict[str, Any]) -> bool:
+    return any(record.get(name) is not None for name in stage.phrases)
+
+
+def _document(schema: _Schema, place: str, record: dict[str, Any]) -> Document:
+    stage, train = _stage(place, record), schema.options.mode == "train"
+    if stage != schema.stage:
+        raise DataError(
+            f"{place} is {stage.name}, but {schema.first_place} is {schema.stage.name}. Give all "
+            "records the same fields."
+        )
+    phrases = " or ".join(map(repr, stage.phrases))
+    if _has_phrases(stage, record) != schema.has_phrases:
+        has, other = ("lacks", "has") if schema.has_phrases else ("has", "lacks")
+        raise DataError(
+            f"{place} {has} the field {phrases}, which {schema.first_place} {other}. Give all "
+            "records the same fields."
+        )
+    found = stage.parse(record)
+    if train and stage != _CACHED and found.start_end_pos is None:
+        raise DataError(
+            f"{place} has no field {phrases if stage.dataset else repr('start_end_pos')}, which "
+            "--mode train needs. For documents without labels, pass --mode eval."
+        )
+    if not found.doc_words:
+        raise DroppedError("without words")
+    return found
+
+
+class _Survey(NamedTuple):
+    stamp: str
+    documents: int
+    size: int
+
+
+def _survey(schema: _Schema, chunk: Lines) -> _Survey:
+    options, documents, size = schema.options, 0, 0
+    widest = options.max_phrase_words if options.ranks_phrases else 0
+    members = len({field.member for field in schema.fields.values()})
+    for place, record in chunk.records():
+        try:
+            if isinstance(record, DataError):
+                continue
+            words = _document(schema, place, record).doc_words
+        except (DataError, DroppedError, ValueError):
+            continue  # the second pass reports it
+        words = words[: options.max_token * 4 // 5 + 1]  # about five pieces to four words
+        letters = sum(map(len, words)) + len(words)
+        # A word is spelled once in `doc_words`, and n times among the phrases of n words.
+        size += letters * (1 + widest * (widest + 1) // 2) + len(words) * (6 + 4 * widest)
+        size += members * (BLOCK + BLOCK // 2 + npy.HEADER_BYTES)
+        documents += 1
+    return _Survey(chunk.stamp(), documents, size)
+
+
+def _pieces(name: str, chunks: Iterator[Lines], surveys: list[_Survey]) -> Iterator[Piece]:
+    first = 0
+    for chunk, survey in itertools.zip_longest(chunks, surveys):
+        if chunk is None or survey is None or chunk.stamp() != survey.stamp:
+            raise DataError(
+                f"{name} changed during the conversion. Run it again once the file is complete."
+            )
+        yield Piece(survey.size, f"{first} {survey.stamp}", (first, chunk))
+        first += survey.documents
+
+
+def _read(
+    schema: _Schema, tokenizer: Tokenizer, payload: tuple[int, Lines]
+) -> Iterator[Record | Note | DataError]:
+    first, chunk = payload
+    numbers, options, pieces = itertools.count(first), schema.options, word_pieces(tokenizer)
+    for place, record in chunk.records():
+        try:
+            if isinstance(record, DataError):
+                raise record
+            found = _document(schema, place, record)
+            key = str(next(numbers) if found.url is None else found.url)
+            if schema.stage == _CACHED:
+                made = cached.adopt(record, found, options, pieces)
+            else:
+                made = features.compute(found, options, pieces)
+            yield features.encode(key, made, schema.fields)
+        except DroppedError as reason:
+            yield Note(f"dropped documents {reason}")
+        except DataError as error:
+            yield error
+        except cached.StaleError as error:
+            yield DataError(
+                f"{place}: {error}. Give the options that made the cache, or convert the raw or "
+                "pre-tokenization file."
+            )
+        except ValueError as error:
+            yield DataError(f"{place}: {error}. Correct the record.")
