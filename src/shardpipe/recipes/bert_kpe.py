@@ -106,7 +106,7 @@ class _Tuples(Collate):
             mask = _phrase_mask(mask, most_phrases, allocate)
         return *head, *((scratch, mask) if self._class == "bert2span" else (mask, scratch)), *tail
 
-    # Each returns the class's mask (or mention ids), its labels for training, and its counts for testing.
+    # Each returns a mask (or mention ids), the labels for training, and the counts for testing.
 
     def _by_word(self, batch: dict[str, Any], words: NDArray[Any]) -> tuple[Any, list[Any], Any]:
         mask, labels = _ones(words), []
