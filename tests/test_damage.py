@@ -72,7 +72,7 @@ def test_an_emptied_or_missing_shard_is_an_error(tmp_path):
 
 
 def test_a_shard_cut_during_the_epoch_is_an_error_and_no_crash(tmp_path):
-    batches = iter(sp.Stream(numbered(tmp_path, 10), batch_size=5))
+    batches = iter(sp.Stream(numbered(tmp_path, 10, lengths=[200_000] * 10), batch_size=5))
     next(batches)
     cut(tmp_path, 0)
     with pytest.raises(sp.ShardpipeError, match="'s5'"):

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardpipe import recipes, speech, text
+    from shardpipe import recipes, speech, text, vision
     from shardpipe.convert.write import write
     from shardpipe.dataset.dataset import Dataset
     from shardpipe.dataset.mixture import Mixture, mix
@@ -32,6 +32,7 @@ __all__ = [
     "recipes",
     "speech",
     "text",
+    "vision",
     "write",
 ]
 

@@ -33,7 +33,7 @@ def read_size(data: bytes | memoryview) -> tuple[int, int]:
 def decode(data: bytes | memoryview) -> NDArray[np.uint8]:
     """Return uint8 RGB `[H, W, 3]`, whatever the file's colours and depth. Alpha is dropped."""
     width, height = read_size(data)
-    cv2 = _opencv()
+    cv2 = opencv()
     flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
     try:
         pixels: NDArray[np.uint8] | None = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
@@ -45,7 +45,8 @@ def decode(data: bytes | memoryview) -> NDArray[np.uint8]:
 
 
 @functools.cache
-def _opencv() -> Any:
+def opencv() -> Any:
+    """Import OpenCV, which takes a while, and keep it to one thread."""
     import cv2
 
     cv2.setNumThreads(0)  # its pool of threads does not survive a fork

@@ -1,6 +1,7 @@
 """One call in place of a well-known project's loader: each returns a `Stream` of its batches."""
 
 from shardpipe.recipes.bert_kpe import bert_kpe
+from shardpipe.recipes.ssd import ssd
 from shardpipe.recipes.voice_conversion import voice_conversion
 
-__all__ = ["bert_kpe", "voice_conversion"]
+__all__ = ["bert_kpe", "ssd", "voice_conversion"]

@@ -17,7 +17,8 @@ class Collate:
 
     Strings become lists, numbers and fixed shapes are stacked, and sequences are padded
     batch-first and get `<field>_lengths`. `pad` names further sequences, or other values to pad
-    with; `lists` names fields to leave as lists; `drop` names keys to leave out of the batch.
+    with; `lists` names fields to leave as lists, and `stack` those that your transform has given
+    one shape; `drop` names keys to leave out of the batch.
     """
 
     def __init__(
@@ -25,19 +26,25 @@ class Collate:
         *,
         pad: Mapping[str, float] | None = None,
         lists: Iterable[str] = (),
+        stack: Iterable[str] = (),
         drop: Iterable[str] = (),
     ) -> None:
         if not isinstance(pad, Mapping | None):
             raise UsageError('pad maps fields to values, as in Collate(pad={"labels": -100}).')
         self._chosen = {name: Batching("pad", value) for name, value in (pad or {}).items()}
-        self._chosen |= dict.fromkeys([lists] if isinstance(lists, str) else lists, LIST)
+        for names, batching in ((lists, LIST), (stack, STACK)):
+            self._chosen |= dict.fromkeys([names] if isinstance(names, str) else names, batching)
         self._drop = frozenset([drop] if isinstance(drop, str) else drop)
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> Any:
-        return self._from_samples(samples, np.empty)
+        return self._on_device(self._from_samples(samples, np.empty), np.empty)
 
     def _finish(self, batch: dict[str, Any], allocate: Allocate) -> Any:
         """Reshape the finished batch. Subclasses that do so here keep the fast path."""
+        return batch
+
+    def _on_device(self, batch: Any, allocate: Allocate) -> Any:
+        """The last step, for work that makes a batch larger. A Loader does it on its GPU."""
         return batch
 
     def _from_samples(self, samples: Sequence[Mapping[str, Any]], allocate: Allocate) -> Any:

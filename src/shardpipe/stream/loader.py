@@ -123,6 +123,7 @@ class Loader:
         # A generator: the position is read at the first batch, as trainers set it after iter().
         start = self._position if self._pending else Position(self.epoch)
         position, lane, stop = self.dataset._start(start)
+        lane = lane._replace(unfinished=self._device is not None and self._device.type != "cpu")
         self._iteration += 1
         iteration, finished = self._iteration, False
         self._position, self._pending = position, False
@@ -224,6 +225,8 @@ class Loader:
     def _on_device(self, batch: Any, lane: Lane, step: int, stop: int) -> Any:
         if self._running.mover is not None:
             batch = self._running.mover.move(batch)
+        if lane.unfinished:
+            batch = self.dataset._maker.finish(batch)
         for stage, function in enumerate(self._device_transforms, 1):
             context = self.dataset._maker.batch_context(lane, step, stop, {}, stage)
             seed = callables.is_users(function)

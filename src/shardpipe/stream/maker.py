@@ -35,6 +35,7 @@ class Lane(NamedTuple):
     layout: Layout
     history: History
     rank: int
+    unfinished: bool = False  # the trainer's device does the collate's last step
 
 
 class Made(NamedTuple):
@@ -109,7 +110,19 @@ class BatchMaker:
             self._spent("read", started)
             parts = reading.split([len(each.positions) for each in planned])
             for step, each, part in zip(some, planned, parts, strict=True):
-                yield self._make(lane, step, epoch.stop, each, part, allocate)
+                made = self._make(lane, step, epoch.stop, each, part, allocate)
+                yield (
+                    made
+                    if lane.unfinished
+                    else made._replace(batch=self.finish(made.batch, allocate))
+                )
+
+    def finish(self, batch: Any, allocate: Allocate = np.empty) -> Any:
+        """Do the collate's last step."""
+        started = perf_counter()
+        batch = self._built_in._on_device(batch, allocate) if self._built_in else batch
+        self._spent("collate", started)
+        return batch
 
     def _make(
         self, lane: Lane, step: int, stop: int, planned: Step, reading: Reading, allocate: Allocate

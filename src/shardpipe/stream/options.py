@@ -31,6 +31,12 @@ def whole_number(name: str, value: Any, least: int, most: int = (1 << 62) - 1) -
     return int(value)
 
 
+def chance(value: Any) -> None:
+    """Refuse a `p` that is no probability."""
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+        raise UsageError(f"p is {value!r}. Give a chance from 0 to 1.")
+
+
 def functions(name: str, given: Function | Sequence[Function] | None) -> list[Function]:
     """Return an argument that is a function, a list of them to run in order, or None."""
     listed = [] if given is None else list(given) if isinstance(given, Sequence) else [given]

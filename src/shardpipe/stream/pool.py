@@ -115,7 +115,7 @@ class Pool:
     def _after(self, lane: Lane, step: int, steps: int) -> tuple[Lane, int]:
         if step + steps < self._end_of(lane):
             return lane, step + steps
-        return Lane(lane.epoch + 1, lane.layout, (), lane.rank), 0
+        return lane._replace(epoch=lane.epoch + 1, history=()), 0
 
     def _dispatch(self) -> None:
         while len(self._pending) < self._depth:

@@ -1,0 +1,155 @@
+"""The SSD loaders of NNCF's object detection example, for Pascal VOC and COCO."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.dataset import Dataset, view_of
+from shardpipe.dataset.mixture import Mixture
+from shardpipe.dataset.reading import Allocate
+from shardpipe.dataset.sample import STACK, context, updated
+from shardpipe.errors import UsageError
+from shardpipe.format.image import opencv
+from shardpipe.recipes.options import StreamOptions
+from shardpipe.stream.collate import Collate, empty
+from shardpipe.stream.options import whole_number
+from shardpipe.stream.stream import Stream
+from shardpipe.vision import colour, draws
+from shardpipe.vision.boxes import Boxes, boxes_of
+from shardpipe.vision.pixels import interleaved, planar
+
+#: The published configurations have 0.255 where ImageNet has 0.225.
+_STD = (0.229, 0.224, 0.255)
+
+
+def ssd(
+    data: Dataset | Mixture,
+    *,
+    train: bool,
+    batch_size: int,
+    size: int = 300,
+    mean: Sequence[float] = colour.MEAN,
+    std: Sequence[float] = _STD,
+    upstream_defects: bool = False,
+    seed: int = 0,
+    **stream_options: Unpack[StreamOptions],
+) -> Stream:
+    """Return SSD's batches: float32 RGB images `[B, 3, size, size]`, and a `[n, 5]` per image.
+
+    Training gives `(images, targets)`, shuffled and augmented, without difficult objects. Testing
+    gives `(images, targets, heights, widths)`, each rank taking one block filled up with sample 0.
+    A target's rows are x1, y1, x2, y2 and label, as shares of the image; for testing on COCO, in
+    the original pixels. `upstream_defects` gives upstream's statistics: a black canvas, and crops
+    that ignore their IoU and start at pixel 1.
+    """
+    for source, _ in data.sources if isinstance(data, Mixture) else [(data, 1)]:
+        if missing := {"image", "boxes", "labels"} - set(view_of(source).batching):
+            raise UsageError(
+                f"ssd() needs a detection dataset, but {source} lacks {sorted(missing)}."
+            )
+    colour.Normalize(mean, std)  # checks them
+    size = whole_number("size", size, 1)
+    fill = (0, 0, 0) if upstream_defects else tuple(round(255 * each) for each in mean)
+    options: Any = {
+        "shuffle": train,
+        "split": "strided" if train else "contiguous",
+        **stream_options,
+    }
+    return Stream(
+        data,
+        batch_size=batch_size,
+        seed=seed,
+        transform=_Augment(size, fill, upstream_defects) if train else _Fit(size),
+        collate_fn=_Batch(train, tuple(mean), tuple(std)),
+        **options,
+    )
+
+
+@dataclass(frozen=True)
+class _Augment:
+    """Expand, crop, mirror and resize as one resampling: the canvas is never built."""
+
+    size: int
+    fill: tuple[int, ...]
+    upstream: bool
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        cv2, rng, pixels = opencv(), context().rng, interleaved(sample["image"])
+        boxes, labels = boxes_of(sample), sample["labels"].numpy()
+        if "difficult" in sample:
+            easy = sample["difficult"].numpy() == 0
+            boxes, labels = boxes[easy], labels[easy]
+        height, width, _ = pixels.shape
+        expand = rng.random() < 0.5
+        canvas = (
+            draws.draw_canvas(rng, width, height, 4)
+            if expand
+            else draws.Window(0, 0, width, height)
+        )
+        crop, boxes, kept = draws.draw_crop(
+            rng, canvas.width, canvas.height, canvas.shift(boxes), upstream=self.upstream
+        )
+        left, top = canvas.left + crop.left, canvas.top + crop.top
+        within = 0 <= left <= width - crop.width and 0 <= top <= height - crop.height
+        if within:
+            pixels, left, top = pixels[top:, left:][: crop.height, : crop.width], 0, 0
+        # From the centre of each output pixel to its place in the image.
+        across, down = crop.width / self.size, crop.height / self.size
+        x, y = left + (across - 1) / 2, top + (down - 1) / 2
+        if rng.random() < 0.5:
+            boxes = draws.mirrored(boxes, crop.width)
+            x, across = x + across * (self.size - 1), -across
+        pixels = cv2.warpAffine(
+            pixels,
+            np.array([[across, 0, x], [0, down, y]]),
+            (self.size, self.size),
+            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+            borderMode=cv2.BORDER_REPLICATE if within else cv2.BORDER_CONSTANT,
+            borderValue=self.fill,
+        )
+        image, tone = colour.distort(pixels, rng)
+        target = _target(boxes, labels if kept is None else labels[kept], crop.width, crop.height)
+        return updated({}, {"image": image, "target": target, "tone": tone}, {"image": STACK})
+
+
+@dataclass(frozen=True)
+class _Fit:
+    size: int
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        pixels = interleaved(sample["image"])
+        height, width, _ = pixels.shape
+        unit = (1, 1) if "iscrowd" in sample else (width, height)
+        fields = {
+            "image": planar(opencv().resize(pixels, (self.size, self.size))),
+            "target": _target(boxes_of(sample), sample["labels"].numpy(), *unit),
+            "tone": colour.Tone(),
+            "height": height,
+            "width": width,
+        }
+        return updated({}, fields, {"image": STACK})
+
+
+def _target(boxes: Boxes, labels: Any, width: int, height: int) -> torch.Tensor:
+    target = np.empty((len(boxes), 5), np.float32)
+    target[:, :4], target[:, 4] = boxes / ([width, height] * 2), labels
+    return torch.from_numpy(target)
+
+
+class _Batch(Collate):
+    def __init__(self, train: bool, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        super().__init__(lists=["target", "tone", "height", "width"])
+        self._rest = ["target"] if train else ["target", "height", "width"]
+        self._mean, self._std = mean, std
+
+    def _on_device(self, batch: Any, allocate: Allocate) -> tuple[Any, ...]:
+        images = batch["image"]
+        if images.is_cpu:
+            out = empty(images.shape, torch.float32, allocate)
+        else:
+            out = torch.empty_like(images, dtype=torch.float32)
+        colour.shade(images, batch["tone"], self._mean, self._std, out)
+        return out, *(batch[name] for name in self._rest)

@@ -1,0 +1,18 @@
+"""Transforms and collators for images, which move boxes with the pixels."""
+
+from shardpipe.vision.boxes import DropBoxes
+from shardpipe.vision.colour import Normalize, RandomColour
+from shardpipe.vision.geometry import RandomCrop, RandomExpand, RandomFlip, Resize
+from shardpipe.vision.interop import ModelInputs, Torchvision
+
+__all__ = [
+    "DropBoxes",
+    "ModelInputs",
+    "Normalize",
+    "RandomColour",
+    "RandomCrop",
+    "RandomExpand",
+    "RandomFlip",
+    "Resize",
+    "Torchvision",
+]

@@ -1,0 +1,116 @@
+"""Transforms of colour: SSD's photometric steps, and normalising."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.sample import context, updated
+from shardpipe.errors import UsageError
+from shardpipe.format.image import opencv
+from shardpipe.vision.pixels import Pixels, image_of, interleaved, planar
+
+#: ImageNet's, in RGB.
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Tone(NamedTuple):
+    """The colour steps that can leave the range 0 to 255."""
+
+    brightness: float = 0.0
+    contrast: float = 1.0
+    saturation: float = 1.0
+
+
+def distort(pixels: Pixels, rng: np.random.Generator) -> tuple[torch.Tensor, Tone]:
+    """Draw SSD's five colour steps; apply hue and channel order, and return the rest.
+
+    Turning the hue keeps each pixel's largest and smallest value, so it commutes with the others
+    and stays within uint8.
+    """
+    chosen, amounts = rng.random(5) < 0.5, rng.uniform(-1, 1, 4)
+    brightness, contrast, saturation, hue = (amounts * chosen[:4] * (32, 0.5, 0.5, 18)).tolist()
+    if hue:
+        cv2 = opencv()
+        hsv = cv2.cvtColor(pixels.astype(np.float32), cv2.COLOR_RGB2HSV)
+        hsv[..., 0] += 360 + hue  # OpenCV wraps angles that are too large, but not negative ones
+        pixels = cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
+    image = planar(pixels)
+    if chosen[4]:
+        image = torch.from_numpy(image.numpy()[rng.permutation(3)])
+    return image, Tone(brightness, 1 + contrast, 1 + saturation)
+
+
+def shade(
+    images: torch.Tensor,
+    tones: Sequence[Tone],
+    mean: Sequence[float],
+    std: Sequence[float],
+    out: torch.Tensor,
+) -> torch.Tensor:
+    """Fill `out` with `(toned / 255 - mean) / std` of uint8 `[B, 3, H, W]`, on any device."""
+    brightness, contrast, saturation = np.array(tones).T[:, :, None]
+    gain = contrast / 255 / np.array(std)
+    factors = np.stack(
+        [gain * saturation, gain * (1 - saturation), gain * brightness - np.divide(mean, std)]
+    )
+    own, brightest, offset = torch.from_numpy(factors).to(out, non_blocking=True)[..., None, None]
+    # On the CPU, one image at a time stays in the cache.
+    for part in (
+        map(slice, range(len(out)), range(1, len(out) + 1)) if out.is_cpu else [slice(None)]
+    ):
+        target = out[part].copy_(images[part]).mul_(own[part]).add_(offset[part])
+        if (saturation[part] != 1).any():
+            red, green, blue = images[part].split(1, dim=1)
+            target.addcmul_(red.maximum(green).maximum(blue).to(out.dtype), brightest[part])
+    return out
+
+
+@dataclass(frozen=True)
+class RandomColour:
+    """SSD's brightness, contrast, saturation, hue and channel order, each with the chance 1/2.
+
+    The result is uint8 again, so it is clipped.
+    """
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        image, tone = distort(interleaved(image_of(sample, self, uint8=True)), context().rng)
+        toned = shade(image[None], [tone], (0, 0, 0), (1 / 255,) * 3, torch.empty(1, *image.shape))
+        return updated(sample, {"image": toned[0].round_().clamp_(0, 255).byte()})
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """Make `image` float32 `(image / 255 - mean) / std`. A float image is taken as 0 to 1.
+
+    It takes a sample or a whole batch. As a `device_transform`, it lets images travel as uint8.
+    """
+
+    mean: Sequence[float] = MEAN
+    std: Sequence[float] = STD
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != len(self.std) or not all(each > 0 for each in self.std):
+            raise UsageError("Normalize needs a mean and a positive std for each channel.")
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        images = sample.get("image")
+        if isinstance(images, list):
+            return updated(sample, {"image": [self._apply(image) for image in images]})
+        is_batch = isinstance(images, torch.Tensor) and images.ndim == 4
+        return updated(
+            sample, {"image": self._apply(sample["image"] if is_batch else image_of(sample, self))}
+        )
+
+    def _apply(self, images: torch.Tensor) -> torch.Tensor:
+        full = 1 if images.is_floating_point() else 255
+        factors = np.array(
+            [np.divide(1 / full, self.std), -np.divide(self.mean, self.std)], np.float32
+        )
+        gain, offset = torch.from_numpy(factors).to(images.device, non_blocking=True)[
+            ..., None, None
+        ]
+        result = images.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        return result.mul_(gain).add_(offset)

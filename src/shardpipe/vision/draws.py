@@ -1,0 +1,78 @@
+"""The random choices of SSD's geometric augmentation, apart from any pixels."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.vision.boxes import Boxes
+
+_TRIES = 50
+_ROUNDS = 100
+#: The least IoU of each mode that crops; one more mode does not.
+_LEAST_IOU = (0.1, 0.3, 0.7, 0.9, 0.0)
+
+
+class Window(NamedTuple):
+    """A rectangle of whole pixels, which may reach beyond the image."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def shift(self, boxes: Boxes) -> Boxes:
+        """Return the boxes as seen from this window."""
+        return boxes - np.array([self.left, self.top] * 2, np.float32)
+
+
+def draw_canvas(rng: np.random.Generator, width: int, height: int, most: float) -> Window:
+    """Return a window up to `most` times the image's size, with the whole image in it."""
+    ratio = rng.uniform(1, most)
+    wide, high = int(ratio * width), int(ratio * height)
+    left, top = rng.integers([wide - width + 1, high - height + 1]).tolist()
+    return Window(-left, -top, wide, high)
+
+
+def draw_crop(
+    rng: np.random.Generator, width: int, height: int, boxes: Boxes, *, upstream: bool = False
+) -> tuple[Window, Boxes, NDArray[np.intp] | None]:
+    """Return a window within the image, the boxes as cut to it, and which of them those are.
+
+    With `upstream`, overlap is not tested and offsets are drawn from 1, as NNCF does.
+    """
+    size = np.array([width, height])
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    for _ in range(_ROUNDS if len(boxes) else 0):
+        mode = rng.integers(len(_LEAST_IOU) + 1)
+        if mode == len(_LEAST_IOU):
+            break
+        shares, places = rng.random((2, _TRIES, 2))
+        sides = (0.3 + 0.7 * shares) * size
+        corners = upstream + places * (size - sides - upstream)
+        low, high = np.trunc(corners)[:, None], np.minimum(np.trunc(corners + sides), size)[:, None]
+        inside = ((low < centres) & (centres < high)).all(axis=2)
+        good = (
+            inside.any(axis=1) & (sides[:, 1] <= 2 * sides[:, 0]) & (sides[:, 0] <= 2 * sides[:, 1])
+        )
+        if _LEAST_IOU[mode] and not upstream:
+            shared = (
+                (np.minimum(high, boxes[:, 2:]) - np.maximum(low, boxes[:, :2]))
+                .clip(0)
+                .prod(axis=2)
+            )
+            union = (high - low).prod(axis=2) + (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) - shared
+            good &= (inside & (shared >= _LEAST_IOU[mode] * union)).any(axis=1)
+        if good.any():
+            first = good.argmax()
+            window = Window(*map(int, (*low[first, 0], *(high - low)[first, 0])))
+            kept = np.flatnonzero(inside[first])
+            return window, window.shift(boxes[kept]).clip(0, window[2:] * 2), kept
+    return Window(0, 0, width, height), boxes, None
+
+
+def mirrored(boxes: Boxes, width: float) -> Boxes:
+    """Return the boxes of an image that is flipped left to right."""
+    result = boxes.copy()
+    result[:, ::2] = width - boxes[:, 2::-2]
+    return result
