@@ -1,0 +1,309 @@
+"""COCO: one JSON file of images, annotations and categories, and a folder of image files.
+
+The file is held once, as bytes. Segmentations, which are most of it, are never parsed.
+"""
+
+import codecs
+import contextlib
+import json
+import posixpath
+import re
+from collections import defaultdict
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from shardpipe.errors import DataError, StorageError
+from shardpipe.format.manifest import Field, is_inside
+from shardpipe.sources.detection import Box, Labelled, check_box, detection_source
+from shardpipe.sources.source import Source
+from shardpipe.storage import Location, Stat
+
+MAX_JSON_BYTES = 16 << 30  # train2017 has 450 MB
+
+T = TypeVar("T")
+
+# The members are JSON, but not named so: readers that infer one Arrow type for all samples fail
+# where polygons alternate with run-length objects, or integers with decimals.
+_OPTIONAL = {
+    "segmentation": Field("segmentation.txt", "json", layout="list", optional=True),
+    "keypoints": Field("keypoints.txt", "json", layout="list", optional=True),
+    "area": Field("details.txt", "json", "list", dtype="float64", shape=(None,), optional=True),
+    "annotation_id": Field("details.txt", "json", layout="list", optional=True),
+}
+_NULL = Raw(b"null")
+_NEXT_LITERAL = re.compile(
+    rb'(?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+(NaN|-?Infinity)', re.DOTALL
+)
+_INTEGER = re.compile(r"-?[0-9]{1,30}")
+
+
+class _File(Struct):
+    images: list[Raw]
+    categories: list[Raw]
+    annotations: list[Raw] = []
+
+
+class _Category(Struct):
+    id: int | str
+    name: str
+
+
+class _Image(Struct, gc=False):
+    id: int | str
+    file_name: str
+    width: float | None = None
+    height: float | None = None
+
+
+class _Annotation(Struct, gc=False):
+    image_id: int | str
+    category_id: int | str
+    bbox: Box
+    annotation_id: int | str | None = msgspec.field(default=None, name="id")
+    iscrowd: bool | None = None
+    area: float | None = None
+    segmentation: Raw = _NULL
+    keypoints: Raw = _NULL
+
+
+class _Ids(Struct):
+    """All that is wanted from an element that is invalid as a whole."""
+
+    id: Any = None
+    image_id: Any = None
+
+
+def coco_source(file: Location, images: Location) -> Source:
+    """Read the annotations, and find their images in a folder."""
+    content = _load(file)
+    categories = _categories(file, content.categories)
+    labels = {str(each.id): label for label, each in enumerate(categories)}
+    listed, faults = _images(file, content.images)
+    strays: list[DataError] = []
+    grouped: defaultdict[str, list[_Annotation]] = defaultdict(list)
+    present: set[str] = set()
+    for number, raw in enumerate(content.annotations):
+        try:
+            annotation = _annotation(raw, labels)
+            if (key := str(annotation.image_id)) not in listed:
+                raise ValueError("that image is not among the `images`")
+        except ValueError as error:
+            ids = _ids(raw)
+            owner = "" if ids.image_id is None else f" of image {_brief(ids.image_id)}"
+            fault = DataError(
+                f"{file}, {_name('annotation', number, ids)}{owner}: {error}. Correct or remove "
+                "the annotation."
+            )
+            # An image that lost one box would teach that its object is background.
+            if str(ids.image_id) in listed:
+                faults.setdefault(str(ids.image_id), fault)
+            else:
+                strays.append(fault)
+            continue
+        grouped[key].append(annotation)
+        if len(present) < len(_OPTIONAL):
+            present.update(n for n in _OPTIONAL if getattr(annotation, n) not in (None, _NULL))
+
+    optional = {name: field for name, field in _OPTIONAL.items() if name in present}
+    folder, found = _Folder(images), [*faults.values(), *strays]
+    good = [
+        _labelled(file, entry, grouped.pop(key, []), folder, labels, optional)
+        for key, entry in listed.items()
+        if entry and key not in faults
+    ]
+    info = {
+        "classes": [each.name for each in categories],
+        "category_ids": [each.id for each in categories],
+    }
+    return detection_source(
+        str(file), images, [*found, *good], flag="iscrowd", info=info, optional=optional
+    )
+
+
+class _Folder:
+    """Finds image files, with one listing for each folder that they are in."""
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self._listings: dict[str, tuple[dict[str, Stat], dict[str, list[str]]]] = {}
+
+    def find(self, relative: str) -> tuple[str, Stat] | None:
+        """Return the file of that name, or else the only one that differs by letter case."""
+        folder, name = posixpath.split(relative)
+        if folder not in self._listings:
+            self._listings[folder] = self._list(self.root / folder if folder else self.root)
+        files, spellings = self._listings[folder]
+        if not files:
+            status = (self.root / relative).stat()
+            return status and (relative, status)
+        matches = [name] if name in files else spellings.get(name.lower(), [])
+        if len(matches) != 1:
+            return None
+        return posixpath.join(folder, matches[0]), files[matches[0]]
+
+    @staticmethod
+    def _list(folder: Location) -> tuple[dict[str, Stat], dict[str, list[str]]]:
+        files: dict[str, Stat] = {}
+        with contextlib.suppress(StorageError):  # web servers cannot list; `stat` tells real faults
+            files = folder.files()
+        spellings: dict[str, list[str]] = {}
+        for name in files:
+            spellings.setdefault(name.lower(), []).append(name)
+        return files, spellings
+
+
+def _labelled(
+    file: Location,
+    entry: _Image,
+    annotations: list[_Annotation],
+    folder: _Folder,
+    labels: dict[str, int],
+    optional: dict[str, Field],
+) -> Labelled | DataError:
+    place, name = f"{file}, image {_brief(entry.id)}", entry.file_name.replace("\\", "/")
+    if not is_inside(name):
+        return DataError(
+            f"{place}: its file_name {_brief(entry.file_name)} is no path inside {folder.root}. "
+            "Make it relative to --images."
+        )
+    if not (match := folder.find(posixpath.normpath(name))):
+        return DataError(
+            f"{place}: {_brief(entry.file_name)} is missing from {folder.root}. Check --images, "
+            "restore the file, or remove the image."
+        )
+    return Labelled(
+        entry.id,
+        place,
+        *match,
+        (entry.width, entry.height),
+        [each.bbox for each in annotations],
+        [labels[str(each.category_id)] for each in annotations],
+        [bool(each.iscrowd) for each in annotations],
+        {field: [getattr(each, field) for each in annotations] for field in optional},
+    )
+
+
+def _load(file: Location) -> _File:
+    status = file.stat()
+    if status is None:
+        raise DataError(f"{file} is no file. Give a COCO file, such as instances_val2017.json.")
+    if status.size > MAX_JSON_BYTES:
+        raise DataError(f"{file} is larger than the limit of {MAX_JSON_BYTES >> 30} GiB. Split it.")
+    text = file.read().removeprefix(codecs.BOM_UTF8)
+    try:
+        try:
+            return msgspec.json.decode(text, type=_File)
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
+            return _split_with_literals(text)
+    except msgspec.ValidationError as error:
+        raise DataError(
+            f"{file} is not in COCO's format: {error}. Give an object with the lists `images`, "
+            "`annotations` and `categories`."
+        ) from None
+    except ValueError as error:
+        raise DataError(f"{file}: {error}. Repair it, or export it again as UTF-8 JSON.") from None
+    except RecursionError:
+        raise DataError(f"{file} is nested too deeply for a COCO file. Export it again.") from None
+
+
+def _split_with_literals(original: bytes) -> _File:
+    """Split a file with the NaN and Infinity that Python writes and msgspec refuses.
+
+    They are masked meanwhile. Raw values are views of the buffer, so they get them back.
+    """
+    text, spans, at = bytearray(original), [], 0
+    while match := _NEXT_LITERAL.match(original, at):
+        start, at = match.span(1)
+        spans.append(slice(start, at))
+        text[start:at] = b'""'.ljust(at - start)
+    content = msgspec.json.decode(text, type=_File)
+    for span in spans:
+        text[span] = original[span]
+    return content
+
+
+def _element(raw: Raw, kind: type[T]) -> T:
+    """Decode one element of a list, or raise ValueError."""
+    try:
+        return msgspec.json.decode(raw, type=kind, strict=False)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:  # the file was well-formed, so this is a NaN or an Infinity
+        try:
+            value = json.loads(bytes(raw))
+            for name in ("segmentation", "keypoints"):
+                if isinstance(value, dict) and name in value:
+                    value[name] = Raw(json.dumps(value[name]).encode())
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        return msgspec.convert(value, kind, strict=False)
+
+
+def _categories(file: Location, raws: list[Raw]) -> list[_Category]:
+    """Return the categories in the order of their labels, which is that of their ids."""
+    found: dict[str, _Category] = {}
+    for number, raw in enumerate(raws):
+        try:
+            category = _element(raw, _Category)
+            if found.setdefault(str(category.id), category).name != category.name:
+                raise ValueError("an earlier category has that id")
+        except ValueError as error:
+            place = _name("category", number, _ids(raw))
+            raise DataError(f"{file}, {place}: {error}. Correct or remove the category.") from None
+    order = sorted(found, key=lambda id: (0, int(id), id) if _INTEGER.fullmatch(id) else (1, 0, id))
+    return [found[id] for id in order]
+
+
+def _images(
+    file: Location, raws: list[Raw]
+) -> tuple[dict[str, _Image | None], dict[str, DataError]]:
+    """Return the images by key, with None for invalid ones, and what is wrong with those."""
+    listed: dict[str, _Image | None] = {}
+    faults: dict[str, DataError] = {}
+    for number, raw in enumerate(raws):
+        try:
+            entry = _element(raw, _Image)
+            if listed.setdefault(str(entry.id), entry) is not entry:
+                raise ValueError("an earlier image has that id")
+        except ValueError as error:
+            ids = _ids(raw)
+            place = _name("image", number, ids)
+            key = place if ids.id is None else str(ids.id)
+            listed[key] = None
+            faults[key] = DataError(f"{file}, {place}: {error}. Correct or remove the image.")
+    return listed, faults
+
+
+def _annotation(raw: Raw, labels: dict[str, int]) -> _Annotation:
+    """Decode and check an annotation. Its `bbox` comes back as corners."""
+    annotation = _element(raw, _Annotation)
+    if str(annotation.category_id) not in labels:
+        raise ValueError(f"category {_brief(annotation.category_id)} is not among the `categories`")
+    x, y, width, height = annotation.bbox
+    try:
+        annotation.bbox = check_box((x, y, x + width, y + height))
+    except ValueError as error:
+        raise ValueError(f"its bbox {[x, y, width, height]} {error}") from None
+    return annotation
+
+
+def _ids(raw: Raw) -> _Ids:
+    try:
+        ids = _element(raw, _Ids)
+    except ValueError:
+        return _Ids()
+    # As in a valid element, 7.0 stands for 7.
+    both = (ids.id, ids.image_id)
+    return _Ids(*(int(id) if isinstance(id, float) and id.is_integer() else id for id in both))
+
+
+def _name(what: str, number: int, ids: _Ids) -> str:
+    return f"the {what} at position {number}" if ids.id is None else f"{what} {_brief(ids.id)}"
+
+
+def _brief(value: object) -> str:
+    return f"{value!r:.200}"

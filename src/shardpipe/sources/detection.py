@@ -1,0 +1,161 @@
+"""What the detection formats share: checking boxes and images, and the records they become."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from shardpipe.errors import DataError, StorageError
+from shardpipe.format import image
+from shardpipe.format.manifest import Field
+from shardpipe.format.record import Record
+from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
+from shardpipe.sources.source import Note, Piece, Source
+from shardpipe.storage import Location, Stat
+
+#: A member's extension by a file's. The first that a dataset has serves all its images.
+IMAGE_EXTENSIONS = {
+    "jpg": "jpg",
+    "jpeg": "jpg",
+    **{each: each for each in ("png", "webp", "bmp", "tif", "tiff", "ppm", "gif")},
+}
+
+Box = tuple[float, float, float, float]
+
+_FLOAT32_MAX = 3.4e38
+_ENDINGS = {b"\xff\xd8": b"\xff\xd9", b"\x89P": b"\0\0\0\0IEND\xaeB`\x82"}
+_FLAG_NOTES = {"iscrowd": "crowd boxes", "difficult": "difficult boxes"}
+_NUMBER = Field("json", "json", dtype="int64", shape=())
+
+
+class Labelled(NamedTuple):
+    """An image file and its annotations."""
+
+    id: int | str
+    place: str  # for messages: the annotation file and the id
+    file: str  # relative to the image folder
+    status: Stat
+    stated_size: tuple[Any, Any]  # as the annotations give it; None where they do not
+    boxes: list[Box]
+    labels: list[int]
+    flags: list[bool]
+    extras: Mapping[str, list[Any]]  # the values of the optional fields
+
+
+def check_box(box: Box) -> Box:
+    """Return the corners, or raise ValueError with what is wrong with them."""
+    x1, y1, x2, y2 = box
+    if -_FLOAT32_MAX < x1 <= x2 < _FLOAT32_MAX and -_FLOAT32_MAX < y1 <= y2 < _FLOAT32_MAX:
+        return box
+    if all(abs(each) < _FLOAT32_MAX for each in box):
+        raise ValueError("has reversed corners")
+    raise ValueError("holds NaN or a number that is infinite as float32")
+
+
+def read_file(file: Location, status: Stat, limit: int) -> bytes:
+    """Read one sample's file, or raise ValueError where the fault is that sample's alone."""
+    if status.size > limit:
+        raise ValueError(f"it is larger than the limit of {round(limit / (1 << 20)):,} MiB")
+    try:
+        return file.read()
+    except StorageError as error:
+        if file.path is None:
+            raise  # a failing network must not be skipped
+        raise ValueError(str(error).rstrip(".")) from None
+
+
+def detection_source(
+    name: str,
+    folder: Location,
+    found: Sequence[Labelled | DataError],
+    *,
+    flag: str,
+    info: dict[str, Any],
+    optional: Mapping[str, Field],
+) -> Source:
+    """Make the source of these images in `folder`. `flag` names the field of their flags."""
+    good = [each for each in found if isinstance(each, Labelled)]
+    suffixes = {each.file.rpartition(".")[2].lower() for each in good}
+    member = next((to for suffix, to in IMAGE_EXTENSIONS.items() if suffix in suffixes), "jpg")
+    numbered = all(isinstance(each.id, int) and not abs(each.id) >> 63 for each in good)
+    fields = {
+        "image": Field(member, "image", layout="list"),
+        "boxes": Field("json", "json", layout="list", dtype="float32", shape=(None, 4)),
+        "labels": Field("json", "json", layout="list", dtype="int64", shape=(None,)),
+        flag: Field("json", "json", layout="list", dtype="bool", shape=(None,)),
+        "image_id": _NUMBER if numbered else Field("json", "json", layout="list"),
+        "width": _NUMBER,
+        "height": _NUMBER,
+        **optional,
+    }
+    schema = xxhash.xxh3_64_intdigest(msgspec.json.encode(fields))
+    return Source(
+        name=name,
+        kind="detection",
+        # Bad samples come first, so that they stop a conversion before it has written anything.
+        pieces=[*(each for each in found if isinstance(each, DataError)), *_pieces(good, schema)],
+        read=functools.partial(_read, folder, fields, flag),
+        info=info,
+    )
+
+
+def _pieces(images: Iterable[Labelled], schema: int) -> Iterator[Piece]:
+    for each in images:
+        text = msgspec.json.encode([each.id, each.boxes, each.labels, each.flags, each.extras])
+        digest = xxhash.xxh3_64_hexdigest(text, schema)
+        stamp = f"{each.file} {each.status.size} {each.status.version} {each.stated_size} {digest}"
+        yield Piece(packed_size(each.status.size, len(text)), stamp, each)
+
+
+def _read(
+    folder: Location, fields: Mapping[str, Field], flag: str, sample: Labelled
+) -> Iterator[Record | Note]:
+    file = folder / sample.file
+    try:
+        data = read_file(file, sample.status, MAX_MEMBER_BYTES)
+        width, height = image.read_size(data)
+        if not data.endswith(_ENDINGS.get(data[:2], ())):
+            image.decode(data)  # it is cut, or has a trailer, or its format has no end marker
+    except ValueError as error:
+        cause = f"it {error}" if str(error).startswith("is ") else error
+        raise DataError(
+            f"{sample.place}: cannot use {file}: {cause}. Replace the file, or remove the image."
+        ) from None
+
+    values = {
+        "boxes": sample.boxes,
+        "labels": sample.labels,
+        flag: sample.flags,
+        "image_id": sample.id if fields["image_id"].dtype else str(sample.id),
+        "width": width,
+        "height": height,
+        **sample.extras,
+    }
+    documents: dict[str, dict[str, Any]] = {}
+    for name, field in fields.items():
+        if field.codec == "json":
+            documents.setdefault(field.member, {})[name] = values[name]
+    members = {fields["image"].member: data}
+    members |= {member: _compact(document) for member, document in documents.items()}
+    columns = {"width": width, "height": height, "num_boxes": len(sample.boxes)}
+    yield Record(str(sample.id), members, fields, columns)
+
+    sizes = zip(sample.stated_size, (width, height), strict=True)
+    yield Note("images without boxes", int(not sample.boxes))
+    yield Note(_FLAG_NOTES[flag], sum(sample.flags))
+    yield Note("boxes without area", sum(x1 == x2 or y1 == y2 for x1, y1, x2, y2 in sample.boxes))
+    yield Note(
+        "images whose stated size is not their file's",
+        int(any(stated not in (None, true) for stated, true in sizes)),
+    )
+
+
+def _compact(document: dict[str, Any]) -> bytes:
+    text = msgspec.json.encode(document)
+    if b"\n" in text:  # raw values keep their source's indentation
+        with contextlib.suppress(msgspec.DecodeError):  # which a NaN among them causes
+            return msgspec.json.format(text, indent=-1)
+    return text

@@ -1,0 +1,285 @@
+"""Pascal VOC's layout: Annotations/ID.xml, JPEGImages/ID.jpg and ImageSets/Main/SPLIT.txt.
+
+Ids are only ever looked up in a listing, so none can name a file outside its folder.
+"""
+
+import functools
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from shardpipe.errors import DataError
+from shardpipe.sources.detection import (
+    IMAGE_EXTENSIONS,
+    Box,
+    Labelled,
+    check_box,
+    detection_source,
+    read_file,
+)
+from shardpipe.sources.source import Source, Workers, is_litter
+from shardpipe.storage import Location, Stat
+
+MAX_XML_BYTES = 16 << 20  # real ones have some kilobytes
+MAX_LIST_BYTES = 256 << 20
+
+_CLASSES = [
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
+    *("train", "tvmonitor"),
+]
+_UNSPLIT = "all"  # the one split of a set without lists
+_XML_PER_TASK = 250
+_ANNOTATION = re.compile(r"(.*?/|)annotations/.+\.xml", re.IGNORECASE)
+_CLASS_LINE = re.compile(r".*\S\s+(-1|0|1)")
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_DIFFICULT = dict.fromkeys(("", "0", "0.0", "false", "unspecified"), False)
+_DIFFICULT |= dict.fromkeys(("1", "1.0", "true"), True)
+
+
+class _Objects(NamedTuple):
+    """What one XML file says."""
+
+    size: tuple[float | None, float | None]
+    boxes: list[Box]
+    names: list[str]
+    difficult: list[bool]
+
+
+class _Split(NamedTuple):
+    origin: Location  # its list, or the folder of a set without lists
+    ids: list[tuple[int, str]]  # with their line numbers
+
+
+@dataclass
+class _Root:
+    """One year, or one third-party set. Files are named by their paths in `folder`."""
+
+    folder: Location
+    files: dict[str, Stat]
+
+    def __post_init__(self) -> None:
+        self.annotations = self._by_stem(["annotations/", ""], ["xml"])
+        self.images = self._by_stem(["jpegimages/", "pngimages/", "images/", ""], IMAGE_EXTENSIONS)
+        self.lists = self._by_stem(["imagesets/main/", "imagesets/"], ["txt"], nested=False)
+
+    @property
+    def name(self) -> str:
+        folder = self.folder
+        return folder.path.resolve().name if folder.path and folder.name == ".." else folder.name
+
+    def _by_stem(
+        self, folders: list[str], extensions: Iterable[str], nested: bool = True
+    ) -> dict[str, str]:
+        """Map stems to paths, in the first folder that has any. Earlier extensions win."""
+        for folder in folders:
+            found: dict[str, str] = {}
+            paths = [path for path in self.files if path.lower().startswith(folder)]
+            for suffix in (f".{extension}" for extension in extensions):
+                for path in paths:
+                    stem = path[len(folder) : -len(suffix)]
+                    if path.lower().endswith(suffix) and ((nested and folder) or "/" not in stem):
+                        found.setdefault(stem, path)
+            if found:
+                return found
+        return {}
+
+
+def voc_sources(src: Location, wanted: Sequence[str], workers: Workers) -> dict[str, Source]:
+    """Return the wanted splits, or all, by names like VOC2007-trainval."""
+    roots = _roots(src)
+    splits = _choose(src, roots, wanted)
+    # All XML files count, listed or not, so that the choice of splits cannot move a label.
+    parsed = {root.name: _parse_all(root, workers) for root in roots}
+    classes = _classes(
+        name
+        for files in parsed.values()
+        for objects in files.values()
+        if isinstance(objects, _Objects)
+        for name in objects.names
+    )
+    labels = {name.lower(): label for label, name in enumerate(classes)}
+    return {
+        name: detection_source(
+            str(split.origin),
+            root.folder,
+            list(_labelled(root, split, parsed[root.name], labels)),
+            flag="difficult",
+            info={"classes": classes},
+            optional={},
+        )
+        for name, (root, split) in splits.items()
+    }
+
+
+def _roots(src: Location) -> list[_Root]:
+    # SRC may hold other large corpora beside VOCdevkit, so that is tried first.
+    for top in (src / "VOCdevkit", src):
+        files = {n: status for n, status in top.files(recursive=True).items() if not is_litter(n)}
+        homes = sorted({match[1] for name in files if (match := _ANNOTATION.fullmatch(name))})
+        flat = not homes and any("/" not in n and n.lower().endswith(".xml") for n in files)
+        if flat or "" in homes:
+            return [_Root(top, files)]
+        roots: dict[str, _Root] = {}
+        for home in homes:
+            own = {
+                n.removeprefix(home): status for n, status in files.items() if n.startswith(home)
+            }
+            root = _Root(top / home[:-1], own)
+            if (first := roots.setdefault(root.name, root)) is not root:
+                raise DataError(
+                    f"{first.folder} and {root.folder} have the same name. Give one of them as SRC."
+                )
+        if roots:
+            return list(roots.values())
+    raise DataError(
+        f"{src} holds no files like Annotations/000005.xml. Give VOCdevkit, its parent, one "
+        "year's folder, or a folder in that layout."
+    )
+
+
+def _choose(
+    src: Location, roots: list[_Root], wanted: Sequence[str]
+) -> dict[str, tuple[_Root, _Split]]:
+    chosen: dict[str, tuple[_Root, _Split]] = {}
+    known: defaultdict[str, list[str]] = defaultdict(list)
+    for root in roots:
+        for short, split in _splits(root).items():
+            name = f"{root.name}-{short}"
+            if chosen.setdefault(name, (root, split))[1] is not split:
+                raise DataError(
+                    f"{chosen[name][1].origin} and {split.origin} would both become {name}. "
+                    "Rename one of them."
+                )
+            known[short.lower()].append(name)
+            known[name.lower()].append(name)
+    if unknown := [name for name in wanted if name.lower() not in known]:
+        raise DataError(f"{src} has no split {unknown[0]!r}. Choose from {', '.join(chosen)}.")
+    return {name: chosen[name] for each in wanted for name in known[each.lower()]} or chosen
+
+
+def _splits(root: _Root) -> dict[str, _Split]:
+    """Read the lists that name any image, leaving out those of single classes."""
+    splits = {}
+    for name, path in root.lists.items():
+        lines = _lines(root.folder / path, root.files[path])
+        if not all(_CLASS_LINE.fullmatch(id) and id not in root.annotations for _, id in lines):
+            splits[name] = _Split(root.folder / path, lines)
+    every = [(0, id) for id in sorted(root.annotations.keys() | root.images.keys())]
+    return splits or {_UNSPLIT: _Split(root.folder, every)}
+
+
+def _lines(file: Location, status: Stat) -> list[tuple[int, str]]:
+    try:
+        text = read_file(file, status, MAX_LIST_BYTES).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{file}, line {line}: the text is not UTF-8. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise DataError(f"Cannot use {file}: {error}. Mend or remove the list.") from None
+    lines = enumerate(map(str.strip, io.StringIO(text, newline=None)), 1)
+    return [(number, line) for number, line in lines if line]
+
+
+def _labelled(
+    root: _Root, split: _Split, parsed: dict[str, _Objects | DataError], labels: dict[str, int]
+) -> Iterator[Labelled | DataError]:
+    seen: dict[str, int] = {}
+    for line, id in split.ids:
+        stem, _, suffix = id.rpartition(".")
+        if id not in parsed and stem in parsed and suffix.lower() in {"xml", *IMAGE_EXTENSIONS}:
+            id = stem
+        place = f"{split.origin}{f', line {line}' if line else ''}, image {id!r:.200}"
+        remove = "remove the line" if line else "remove the image's other file"
+        objects, path = parsed.get(id), root.images.get(id)
+        if seen.setdefault(id, line) != line:
+            yield DataError(f"{place}: it is also on line {seen[id]}. Remove one of the two.")
+        elif objects is None:
+            yield DataError(f"{place}: its XML file is missing. Restore it, or {remove}.")
+        elif isinstance(objects, DataError):
+            yield objects
+        elif path is None:
+            yield DataError(f"{place}: its image file is missing. Restore it, or {remove}.")
+        else:
+            numbers = [labels[name.lower()] for name in objects.names]
+            size, boxes, _, difficult = objects
+            yield Labelled(id, place, path, root.files[path], size, boxes, numbers, difficult, {})
+
+
+def _classes(names: Iterable[str]) -> list[str]:
+    """Number the names, whatever their letter case: as VOC does if they are all its own."""
+    spellings = {name.lower(): name for name in sorted(set(names))}
+    if spellings.keys() <= set(_CLASSES):
+        return _CLASSES
+    return [spellings[name] for name in sorted(spellings)]
+
+
+def _parse_all(root: _Root, workers: Workers) -> dict[str, _Objects | DataError]:
+    files = [(path, root.files[path]) for path in root.annotations.values()]
+    tasks = (files[at : at + _XML_PER_TASK] for at in range(0, len(files), _XML_PER_TASK))
+    results = workers.map(functools.partial(_parse_some, root.folder), tasks)
+    return dict(zip(root.annotations, (each for some in results for each in some), strict=True))
+
+
+def _parse_some(folder: Location, files: list[tuple[str, Stat]]) -> list[_Objects | DataError]:
+    return [_parse(folder / path, status) for path, status in files]
+
+
+def _parse(file: Location, status: Stat) -> _Objects | DataError:
+    try:
+        top: Element = ElementTree.fromstring(read_file(file, status, MAX_XML_BYTES))
+    except DefusedXmlException:
+        return DataError(f"{file} declares XML entities, which are refused. Remove its DOCTYPE.")
+    except (ParseError, ValueError, LookupError) as error:
+        return DataError(f"{file} is no readable XML: {error}. Repair it, and save it as UTF-8.")
+    for element in top.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    if top.tag != "annotation":
+        return DataError(f"{file} has the root <{top.tag:.60}>, not <annotation>. Replace it.")
+    objects = _Objects((_stated(top, "size/width"), _stated(top, "size/height")), [], [], [])
+    for number, element in enumerate(top.findall("object"), 1):
+        name, flag = _text(element, "name"), _text(element, "difficult")
+        try:
+            if not name:
+                raise ValueError("it has no <name>")
+            if flag.lower() not in _DIFFICULT:
+                raise ValueError(f"its <difficult> is {flag!r:.60}, not 0 or 1")
+            objects.boxes.append(_box(element))
+        except ValueError as error:
+            return DataError(f"{file}, object {number}: {error}. Correct or remove the object.")
+        objects.names.append(name)
+        objects.difficult.append(_DIFFICULT[flag.lower()])
+    return objects
+
+
+def _box(element: Element) -> Box:
+    corners = []
+    for tag in _CORNERS:
+        text = _text(element, f"bndbox/{tag}")
+        try:
+            corners.append(float(text))
+        except ValueError:
+            cause = f"{text!r:.60}, not a number like 45.7" if text else "missing or empty"
+            raise ValueError(f"the <{tag}> of its <bndbox> is {cause}") from None
+    x1, y1, x2, y2 = corners
+    try:
+        return check_box((x1 - 1, y1 - 1, x2 - 1, y2 - 1))
+    except ValueError as error:
+        raise ValueError(f"its box {corners} {error}") from None
+
+
+def _stated(top: Element, path: str) -> float | None:
+    try:
+        return float(_text(top, path))
+    except ValueError:
+        return None
+
+
+def _text(element: Element, path: str) -> str:
+    return element.findtext(path, "").strip()
