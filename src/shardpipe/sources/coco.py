@@ -62,7 +62,7 @@ class _Annotation(Struct, gc=False):
     category_id: int | str
     bbox: Box
     annotation_id: int | str | None = msgspec.field(default=None, name="id")
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     area: float | None = None
     segmentation: Raw = _NULL
     keypoints: Raw = _NULL
@@ -283,6 +283,8 @@ def _annotation(raw: Raw, labels: dict[str, int]) -> _Annotation:
     annotation = _element(raw, _Annotation)
     if str(annotation.category_id) not in labels:
         raise ValueError(f"category {_brief(annotation.category_id)} is not among the `categories`")
+    if annotation.iscrowd not in (None, 0, 1):
+        raise ValueError(f"its iscrowd is {annotation.iscrowd}, not 0 or 1")
     x, y, width, height = annotation.bbox
     try:
         annotation.bbox = check_box((x, y, x + width, y + height))

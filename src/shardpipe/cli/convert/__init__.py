@@ -1,12 +1,14 @@
 """`shardpipe convert`, with one module per input format."""
 
 from shardpipe.cli.common import new_app
+from shardpipe.cli.convert.coco import coco
 from shardpipe.cli.convert.job import converter
 from shardpipe.cli.convert.keyphrase import keyphrase
 from shardpipe.cli.convert.librispeech import librispeech
 from shardpipe.cli.convert.pickle import pickle
 from shardpipe.cli.convert.shards import shards
 from shardpipe.cli.convert.tokens import tokens
+from shardpipe.cli.convert.voc import voc
 
 app = new_app(
     """Pack a corpus into tar shards with an index.
@@ -19,6 +21,8 @@ app = new_app(
 for command in (
     librispeech,
     pickle,
+    coco,
+    voc,
     tokens,
     shards,
     keyphrase,
