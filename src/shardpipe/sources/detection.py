@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -107,12 +108,14 @@ def _pieces(images: Iterable[Labelled], schema: int) -> Iterator[Piece]:
         text = msgspec.json.encode([each.id, each.boxes, each.labels, each.flags, each.extras])
         digest = xxhash.xxh3_64_hexdigest(text, schema)
         stamp = f"{each.file} {each.status.size} {each.status.version} {each.stated_size} {digest}"
-        yield Piece(packed_size(each.status.size, len(text)), stamp, each)
+        # Kept as objects, all boxes would be copied into each forked worker by its collector.
+        yield Piece(packed_size(each.status.size, len(text)), stamp, pickle.dumps(each))
 
 
 def _read(
-    folder: Location, fields: Mapping[str, Field], flag: str, sample: Labelled
+    folder: Location, fields: Mapping[str, Field], flag: str, payload: bytes
 ) -> Iterator[Record | Note]:
+    sample: Labelled = pickle.loads(payload)
     file = folder / sample.file
     try:
         data = read_file(file, sample.status, MAX_MEMBER_BYTES)
