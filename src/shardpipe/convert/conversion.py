@@ -261,6 +261,7 @@ class _Conversion:
     def _empty(self) -> DataError:
         skipped = self._summary.skipped
         why = f" All {len(skipped):,} were bad; the first: {skipped[0]}" if skipped else ""
+        why += "".join(f" {what}: {count:,}." for what, count in self._summary.notes.items())
         return DataError(f"{self._source.name} holds no samples. Check the source.{why}")
 
 

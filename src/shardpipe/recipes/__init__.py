@@ -1,7 +1,16 @@
 """One call in place of a well-known project's loader: each returns a `Stream` of its batches."""
 
 from shardpipe.recipes.bert_kpe import bert_kpe
+from shardpipe.recipes.mozilla import mozilla_deepspeech
+from shardpipe.recipes.myrtle import deepspeech1, deepspeech2
 from shardpipe.recipes.ssd import ssd
 from shardpipe.recipes.voice_conversion import voice_conversion
 
-__all__ = ["bert_kpe", "ssd", "voice_conversion"]
+__all__ = [
+    "bert_kpe",
+    "deepspeech1",
+    "deepspeech2",
+    "mozilla_deepspeech",
+    "ssd",
+    "voice_conversion",
+]

@@ -1,6 +1,36 @@
 """Transforms for audio and its transcripts."""
 
+from shardpipe.speech import augment
+from shardpipe.speech.augment.sound import SpeedPerturb
 from shardpipe.speech.crop import RandomCrop
-from shardpipe.speech.features import LogMel
+from shardpipe.speech.features import (
+    MFCC,
+    LogMel,
+    LogSpectrogram,
+    Normalize,
+    PowerSpectrogram,
+    StackContext,
+    TensorFlowMFCC,
+)
+from shardpipe.speech.labels import Alphabet, Labels
+from shardpipe.speech.spec_augment import SpecAugment
+from shardpipe.speech.waveform import Downmix, Int16, Resample
 
-__all__ = ["LogMel", "RandomCrop"]
+__all__ = [
+    "MFCC",
+    "Alphabet",
+    "Downmix",
+    "Int16",
+    "Labels",
+    "LogMel",
+    "LogSpectrogram",
+    "Normalize",
+    "PowerSpectrogram",
+    "RandomCrop",
+    "Resample",
+    "SpecAugment",
+    "SpeedPerturb",
+    "StackContext",
+    "TensorFlowMFCC",
+    "augment",
+]

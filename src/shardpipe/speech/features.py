@@ -1,38 +1,193 @@
-"""Transforms that replace a sample's `audio` by `features`."""
+"""Transforms that replace a sample's `audio` by `features`, and that work on those."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from shardpipe.dataset.sample import PAD, updated
 from shardpipe.errors import UsageError
-from shardpipe.speech import spectra
+from shardpipe.speech import cepstra, spectra
+from shardpipe.speech.waveform import FULL_SCALE, as_float, audio_of
 from shardpipe.stream.options import whole_number
 
 
 @dataclass(frozen=True)
-class LogMel:
+class _Sized:
+    """A transform whose whole-number options must be positive."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.type is int:
+                whole_number(field.name, getattr(self, field.name), 1)
+
+
+@dataclass(frozen=True)
+class LogMel(_Sized):
     """Replace `audio` by `features` `[T, n_mels]`, with `T = 1 + N // hop_length`.
 
-    The values are the natural log of torchaudio's `MelSpectrogram`, floored at 1e-10.
+    The values are the natural log of torchaudio's `MelSpectrogram`, floored at 1e-10. As a Loader's
+    `device_transform` it takes a whole padded batch, and gives what it would have per sample.
     """
 
     n_mels: int = 80
     n_fft: int = 400
     hop_length: int = 160
 
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        options = {"n_mels": self.n_mels, "n_fft": self.n_fft, "hop_length": self.hop_length}
+        if "audio_lengths" not in sample:
+            audio, rate = audio_of(sample, self)
+            return _with(sample, spectra.log_mel(audio, rate, **options))
+        rates = sample["sample_rate"]
+        rates = set(rates.tolist() if isinstance(rates, Tensor) else rates)
+        if len(rates) > 1:
+            raise UsageError(f"The batch has the sample rates {sorted(rates)}. Use Resample first.")
+        audio, lengths = as_float(sample["audio"]), sample["audio_lengths"]
+        features, frames = spectra.log_mel_batch(audio, lengths, rates.pop(), **options)
+        fields = {"features": features, "features_lengths": frames}
+        return updated(sample, fields, drop=["audio", "audio_lengths"])
+
+
+@dataclass(frozen=True)
+class MFCC(_Sized):
+    """Replace `audio` by MFCCs `[T, n_mfcc]` as python_speech_features computes them from int16.
+
+    `T = 1 + ceil(max(0, N - win_length) / hop_length)`. The defaults are DeepSpeech 1's.
+    """
+
+    n_mfcc: int = 26
+    win_length: int = 400
+    hop_length: int = 320
+    n_fft: int = 512
+
     def __post_init__(self) -> None:
-        for name in ("n_mels", "n_fft", "hop_length"):
-            whole_number(name, getattr(self, name), 1)
+        super().__post_init__()
+        whole_number("n_fft", self.n_fft, self.win_length)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        if "audio" not in sample or "sample_rate" not in sample:
-            raise UsageError(f"LogMel needs 'audio' and 'sample_rate', but got {list(sample)}.")
-        features = spectra.log_mel(
-            sample["audio"],
-            sample["sample_rate"],
-            n_mels=self.n_mels,
-            n_fft=self.n_fft,
-            hop_length=self.hop_length,
+        audio, rate = audio_of(sample, self)
+        sizes = self.n_mfcc, self.win_length, self.hop_length, self.n_fft
+        return _with(sample, cepstra.htk_style(audio.double().mul_(FULL_SCALE), rate, *sizes))
+
+
+@dataclass(frozen=True)
+class LogSpectrogram(_Sized):
+    """Replace `audio` by `log(1 + |STFT|)` of its int16 values, `[1 + N // hop_length, bins]`.
+
+    Frames are centred, with reflected ends and a Hamming window. The defaults are DeepSpeech 2's.
+    """
+
+    n_fft: int = 320
+    hop_length: int = 160
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        audio = spectra.centred(_one_window(sample, self, self.n_fft)[0], self.n_fft)
+        window = spectra.window("hamming", self.n_fft, FULL_SCALE)
+        return _with(sample, spectra.power(audio, window, self.hop_length).sqrt_().add_(1).log_())
+
+
+@dataclass(frozen=True)
+class PowerSpectrogram(_Sized):
+    """Replace `audio` by `|STFT|²`, `[1 + (N - n_fft) // hop_length, bins]`, with a Hann window.
+
+    This is Mozilla DeepSpeech's spectrogram, for which the int16 value 32767 is 1.
+    """
+
+    n_fft: int = 512
+    hop_length: int = 320
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        window = spectra.window("hann", self.n_fft, FULL_SCALE / (FULL_SCALE - 1))
+        return _with(
+            sample, spectra.power(_one_window(sample, self, self.n_fft)[0], window, self.hop_length)
         )
-        return updated(sample, {"features": features}, {"features": PAD}, drop=["audio"])
+
+
+@dataclass(frozen=True)
+class TensorFlowMFCC(_Sized):
+    """Replace a `PowerSpectrogram`'s features, or `audio`, by TensorFlow's MFCCs `[T, n_mfcc]`.
+
+    The filters are laid out for `sample_rate`, whatever the sample's own.
+    """
+
+    n_mfcc: int = 26
+    sample_rate: int = 16000
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        power = features_of(PowerSpectrogram()(sample) if "audio" in sample else sample, self)
+        magnitudes = power.clamp(min=0).sqrt_()  # added noise can make a power negative
+        return _with(sample, cepstra.tensorflow_style(magnitudes, self.sample_rate, self.n_mfcc))
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """Give a sample's `features` mean 0 and deviation 1: as a whole, or each over time.
+
+    Constant features, such as those of digital silence, become 0.
+    """
+
+    per_feature: bool = False
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        features = features_of(sample, self)
+        if not len(features):
+            return _with(sample, features)
+        axes = (0,) if self.per_feature else (0, 1)
+        centred = features - features[0 if self.per_feature else (0, 0)]  # exactly 0 if constant
+        centred -= centred.mean(axes)
+        deviation = centred.square().mean(axes).sqrt_()
+        return _with(sample, centred.div_(deviation.masked_fill_(deviation == 0, 1)))
+
+
+@dataclass(frozen=True)
+class StackContext(_Sized):
+    """Lay the `frames` rows on each side of every row of `features` end to end, with zero edges.
+
+    With `normalize` it gives what `Normalize()` would make of the result, many times faster.
+    """
+
+    frames: int = 9
+    normalize: bool = False
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        features, side = features_of(sample, self).numpy(), self.frames
+        count, width = features.shape
+        padded = np.zeros((count + 2 * side, width))
+        padded[side : side + count] = features
+        if self.normalize and count:
+            uses = np.convolve(np.ones(count), np.ones(2 * side + 1))  # of each row, in the result
+            uses /= uses.sum() * width
+            padded -= uses @ padded.sum(axis=1)
+            padded /= np.sqrt(uses @ np.einsum("ij,ij->i", padded, padded)) or 1
+        rows = (
+            torch.from_numpy(padded).float().as_strided((count, (2 * side + 1) * width), (width, 1))
+        )
+        return _with(sample, rows.contiguous())
+
+
+def features_of(sample: Mapping[str, Any], user: object) -> Tensor:
+    """Return the `[T, D]` features that a transform needs."""
+    features = sample.get("features")
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        name = type(user).__name__
+        raise UsageError(f"{name} needs one sample's 'features' [T, D], but got {list(sample)}.")
+    return features.float()
+
+
+def _with(sample: Mapping[str, Any], features: Tensor) -> dict[str, Any]:
+    return updated(sample, {"features": features}, {"features": PAD}, drop=["audio"])
+
+
+def _one_window(sample: Mapping[str, Any], user: object, size: int) -> tuple[Tensor, int]:
+    audio, rate = audio_of(sample, user)
+    if len(audio) < size:
+        raise UsageError(
+            f"Its {len(audio)} samples of audio are shorter than one window of {size}. Leave such "
+            f"samples out with data.where(pyarrow.compute.field('duration') >= {size / rate:g})."
+        )
+    return audio, rate

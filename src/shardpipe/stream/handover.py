@@ -69,6 +69,15 @@ class SlotWriter:
         return start, start + len(data)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if (
+            tensor.is_sparse
+        ):  # torch's own way keeps every such tensor in a list, outside torch.load
+            return _sparse_tensor, (
+                tensor._indices(),
+                tensor._values(),
+                tensor.shape,
+                tensor.is_coalesced(),
+            )
         for dtype in (tensor.dtype, _SEEN_AS.get(tensor.dtype.itemsize, torch.int64)):
             try:  # NumPy lacks some types, such as bfloat16, but can carry their bits
                 array = (tensor if dtype is tensor.dtype else tensor.view(dtype)).numpy()
@@ -138,6 +147,12 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         return (module == __name__ and self._own.get(name)) or super().find_class(module, name)
+
+
+def _sparse_tensor(indices: Any, values: Any, shape: Any, coalesced: bool) -> torch.Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=coalesced, check_invariants=False
+    )
 
 
 def _shared_array(*_: Any) -> None:

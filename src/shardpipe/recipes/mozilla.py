@@ -1,0 +1,136 @@
+"""The loader of mozilla/DeepSpeech."""
+
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Unpack
+
+import torch
+
+from shardpipe.dataset.dataset import Dataset, view_of
+from shardpipe.dataset.reading import Allocate
+from shardpipe.errors import DataError, UsageError
+from shardpipe.recipes.options import StreamOptions
+from shardpipe.recipes.speech_data import SAMPLE_RATE, check_rate, check_speech, stored_stage
+from shardpipe.speech import augment as augmentations
+from shardpipe.speech.features import PowerSpectrogram, TensorFlowMFCC
+from shardpipe.speech.labels import Alphabet, Labels
+from shardpipe.speech.waveform import Resample
+from shardpipe.stream.collate import Collate
+from shardpipe.stream.options import Function, whole_number
+from shardpipe.stream.stream import Stream
+
+log = logging.getLogger("shardpipe")
+
+
+def mozilla_deepspeech(
+    data: Dataset,
+    *,
+    train: bool,
+    batch_size: int,
+    alphabet: Alphabet | None = None,
+    lowercase: bool = False,
+    unknown: Literal["error", "drop"] = "error",
+    augment: Iterable[Any] | str = (),
+    epochs: int | None = None,
+    resample: bool | None = None,
+    reverse: bool = False,
+    limit: int | None = None,
+    seed: int = 0,
+    **stream_options: Unpack[StreamOptions],
+) -> Stream:
+    """Stream `(ids, (features [B, T, 26], lengths [B]), sparse labels)`, from short to long.
+
+    Args:
+        data: Audio, or the features of `speech.PowerSpectrogram` or `speech.TensorFlowMFCC`.
+            Without transcripts, which only evaluation allows, the labels have no columns.
+        train: Whether to augment, and to drop a short last batch.
+        batch_size: The most samples in a batch.
+        alphabet: The stock English one by default; `Alphabet(utf8=True)` is bytes mode.
+        lowercase: Whether to lower-case the transcripts, which upstream takes as they are.
+        unknown: What to do about a character outside the alphabet.
+        augment: Augmentations, as objects or `name[key=value]` strings.
+        epochs: The length of the training, for augmentations whose values move over it.
+        resample: Whether to bring audio to 16 kHz. By default only in training, as upstream does.
+        reverse: Whether to go from long to short.
+        limit: Use only so many samples, from the start of the order.
+        seed: Decides the augmentations' draws.
+        stream_options: Passed on to `Stream`.
+    """
+    data = data.sort_by("duration", descending=reverse)
+    if limit is not None:
+        data = data.take(range(min(whole_number("limit", limit, 1), len(data))))
+    labelled = train or all("text" in part.fields for part in view_of(data).parts)
+    check_speech(data, PowerSpectrogram.n_fft, labelled=labelled)
+    spectrogram, cepstrum = PowerSpectrogram(), TensorFlowMFCC()
+    stored = stored_stage(data, [(spectrogram, 257), (cepstrum, 26)])
+    added = augmentations.parse(augment, epochs=epochs)
+
+    def stage(*names: str) -> list[Function]:
+        return [each for each in added if each.stage in names and train]
+
+    rate = Resample(SAMPLE_RATE) if (train if resample is None else resample) else _note_rate
+    steps: list[Function] = [
+        rate,
+        *stage("sample", "signal"),
+        spectrogram,
+        *stage("spectrogram"),
+        cepstrum,
+    ]
+    if stored:
+        cut = steps.index(stored) + 1
+        if frozen := [
+            type(each).__name__ for each in steps[1:cut] if each not in (spectrogram, cepstrum)
+        ]:
+            raise UsageError(
+                f"The dataset holds {type(stored).__name__} features, which come after {frozen[0]}. "
+                "Leave that augmentation out, or stream an earlier stage."
+            )
+        steps = [check_rate, *steps[cut:]]
+    if labelled:
+        steps = [Labels(alphabet or Alphabet(), lowercase, unknown), _refuse_empty, *steps]
+    return Stream(
+        data,
+        batch_size=batch_size,
+        seed=seed,
+        drop_last=train,
+        transform=[*steps, *stage("features")],
+        collate_fn=_Sparse(),
+        **stream_options,
+    )
+
+
+def _refuse_empty(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not len(sample["labels"]):
+        raise DataError("Its transcript is empty. Add one, or leave the sample out of the source.")
+    return sample
+
+
+def _note_rate(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    if sample["sample_rate"] != SAMPLE_RATE:
+        _warn_once(sample["sample_rate"])
+    return sample
+
+
+@functools.cache
+def _warn_once(rate: int) -> None:
+    log.warning("Audio at %d Hz is evaluated as if it had 16 kHz. Pass resample=True.", rate)
+
+
+class _Sparse(Collate):
+    def __init__(self) -> None:
+        super().__init__(pad={"features": 0}, lists=["labels"])
+
+    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> Any:
+        ids = batch["__key__"]
+        labels = batch.get("labels") or [torch.empty(0, dtype=torch.int32)] * len(ids)
+        counts = torch.tensor([len(each) for each in labels])
+        filled = torch.arange(int(counts.max())) < counts[:, None]
+        sparse = torch.sparse_coo_tensor(
+            filled.nonzero().T,
+            torch.cat(labels),
+            filled.shape,
+            is_coalesced=True,
+            check_invariants=False,
+        )
+        return ids, (batch["features"], batch["features_lengths"].int()), sparse

@@ -1,0 +1,74 @@
+"""What the speech recipes share: telling stored features from audio, and checks on the data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardpipe.dataset.dataset import Dataset, view_of
+from shardpipe.errors import DataError, UsageError
+from shardpipe.format import npy
+
+SAMPLE_RATE = 16000
+
+
+def stored_stage(data: Dataset, stages: Sequence[tuple[Any, int]]) -> Any:
+    """Return which of these transforms made the dataset's features; None if it has audio.
+
+    Each comes with the width of its features, which decides for a user's own transform.
+    """
+    found: set[Any] = set()
+    for part in view_of(data).parts:
+        fields, options = part.fields, part.store.manifest.options
+        if "audio" in fields:
+            found.add(None)
+            continue
+        row = npy.row_shape(fields["features"]) if "features" in fields else None
+        made_by = str(options.get("transform_repr", ""))
+        built_in = str(options.get("transform", "")).startswith("shardpipe.")
+        fitting = [
+            t for t, width in stages if row == (width,) and (not built_in or made_by == repr(t))
+        ]
+        if not fitting:
+            has = (
+                f"features of shape [T, {', '.join(map(str, row))}] {made_by}"
+                if row
+                else list(fields)
+            )
+            names = " or ".join(f"shardpipe.speech:{type(each).__name__}" for each, _ in stages)
+            raise UsageError(
+                f"This recipe needs audio or its own features, but {part.store.folder} has {has}. "
+                f"Make features with `shardpipe convert shards --transform {names}`."
+            )
+        found.add(fitting[0])
+    if len(found) > 1:
+        raise UsageError(
+            "The datasets hold audio or features of different stages. Stream them apart."
+        )
+    return found.pop()
+
+
+def check_speech(data: Dataset, window: int, *, labelled: bool = True) -> None:
+    """Refuse data without transcripts, or with audio shorter than one window at 16 kHz."""
+    view = view_of(data)
+    if labelled and not all("text" in part.fields for part in view.parts):
+        raise UsageError(
+            f"This recipe needs transcripts, but {data} has no 'text'. Convert labelled data."
+        )
+    short = np.flatnonzero(view.numbers("duration") < window / SAMPLE_RATE)
+    if short.size:
+        raise UsageError(
+            f"Sample {view.key(int(short[0]))!r} is shorter than one window of {window} samples "
+            f"({short.size:,} such in all). Leave them out with "
+            f"data.where(pyarrow.compute.field('duration') >= {window / SAMPLE_RATE:g})."
+        )
+
+
+def check_rate(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A transform that refuses audio, or features of audio, at another rate than 16 kHz."""
+    if sample.get("sample_rate", SAMPLE_RATE) != SAMPLE_RATE:
+        raise DataError(
+            f"Its audio has {sample['sample_rate']} Hz, and this recipe needs {SAMPLE_RATE}. Convert "
+            f"with --sample-rate {SAMPLE_RATE}."
+        )
+    return sample

@@ -1,0 +1,124 @@
+"""Transcripts to label numbers."""
+
+import io
+import logging
+import os
+import string
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.sample import PAD, updated
+from shardpipe.errors import DataError, UsageError
+from shardpipe.storage import locate
+
+MAX_ALPHABET_BYTES = 16 << 20
+
+log = logging.getLogger("shardpipe")
+
+
+@dataclass(frozen=True)
+class Alphabet:
+    """Characters numbered from 0; CTC's blank is `len(alphabet)`. By default: space, a-z and '.
+
+    With `utf8`, the symbols are instead the 255 non-zero bytes of the text's UTF-8.
+    """
+
+    symbols: str = f" {string.ascii_lowercase}'"
+    utf8: bool = False
+    _numbers: dict[str, int] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.utf8:
+            object.__setattr__(self, "symbols", "".join(map(chr, range(1, 256))))
+        object.__setattr__(self, "_numbers", {each: n for n, each in enumerate(self.symbols)})
+        if not 0 < len(self._numbers) == len(self.symbols):
+            raise UsageError(
+                f"An alphabet needs distinct characters, not {self.symbols!r}. For a file, use "
+                "Alphabet.from_file()."
+            )
+
+    @classmethod
+    def from_file(cls, url: str | os.PathLike[str]) -> Self:
+        """Read one symbol per line. Lines that start with `#` are comments; `\\#` is that symbol."""
+        file = locate(url)
+        if (status := file.stat()) and status.size > MAX_ALPHABET_BYTES:
+            raise DataError(f"{file} is larger than an alphabet's limit of 16 MiB. Check the path.")
+        try:
+            text = file.read().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise DataError(f"{file} is not UTF-8. Save the file as UTF-8.") from None
+        lines: dict[str, int] = {}
+        for number, line in enumerate(io.StringIO(text, newline=None), 1):
+            symbol = line.removesuffix("\n")
+            if not symbol or symbol.startswith("#"):
+                continue
+            symbol = "#" if symbol == "\\#" else symbol
+            if len(symbol) > 1:
+                cause = f"{symbol[:40]!r} is {len(symbol)} characters. Put one on each line"
+            elif lines.setdefault(symbol, number) != number:
+                cause = f"{symbol!r} is also on line {lines[symbol]}. Remove one of the two"
+            else:
+                continue
+            raise DataError(f"{file}, line {number}: {cause}.")
+        if not lines:
+            raise DataError(f"{file} holds no symbols. Put one character on each line.")
+        return cls("".join(lines))
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def encode(self, text: str) -> list[int]:
+        """Return the labels of a text; KeyError names a character that has none."""
+        return list(
+            map(self._numbers.__getitem__, text.encode().decode("latin-1") if self.utf8 else text)
+        )
+
+    def decode(self, labels: Iterable[int]) -> str:
+        """Return the text of some labels, leaving out blanks."""
+        text = "".join(self.symbols[label] for label in map(int, labels) if label != len(self))
+        return text.encode("latin-1").decode(errors="replace") if self.utf8 else text
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Add `labels`, the int32 numbers of the characters of `text`.
+
+    With `unknown="drop"`, characters outside the alphabet are left out, and each is logged once.
+    """
+
+    alphabet: Alphabet = field(default_factory=Alphabet)
+    lowercase: bool = False
+    unknown: Literal["error", "drop"] = "error"
+    _reported: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.alphabet, Alphabet) or self.unknown not in ("error", "drop"):
+            raise UsageError("Labels takes a speech.Alphabet, and unknown='error' or 'drop'.")
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        text = sample.get("text")
+        if not isinstance(text, str):
+            raise UsageError(f"Labels needs a 'text', but got {list(sample)}.")
+        text = text.lower() if self.lowercase else text
+        while True:
+            try:
+                labels = torch.from_numpy(np.array(self.alphabet.encode(text), np.int32))
+                return updated(sample, {"labels": labels}, {"labels": PAD})
+            except KeyError as error:
+                text = self._without(error.args[0], text, sample.get("__key__"))
+
+    def _without(self, symbol: str, text: str, key: str | None) -> str:
+        if self.unknown == "error":
+            case = " (lowercase=True would do)" if symbol.lower() in self.alphabet.symbols else ""
+            raise DataError(
+                f"Character {text.index(symbol) + 1} of its text, {symbol!r}, is not in the "
+                f"alphabet. Add it to the alphabet, correct the text{case}, or pass unknown='drop'."
+            )
+        if symbol not in self._reported:
+            self._reported.add(symbol)
+            log.warning("Leaving out %r, which is not in the alphabet; first in %r.", symbol, key)
+        return text.replace(symbol, "")

@@ -1,0 +1,103 @@
+"""Transforms from audio to audio."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardpipe.dataset.sample import LIST, PAD, updated
+from shardpipe.errors import UsageError
+from shardpipe.stream.options import whole_number
+
+FULL_SCALE = 32768
+# The filter has a phase for each output sample in a period, so odd ratios are rounded to this.
+_MOST_PHASES = 1000
+
+
+def audio_of(sample: Mapping[str, Any], user: object) -> tuple[Tensor, int]:
+    """Return the mono float32 audio that a transform needs, and its rate."""
+    audio, name = sample.get("audio"), type(user).__name__
+    if not isinstance(audio, Tensor) or "sample_rate" not in sample:
+        raise UsageError(
+            f"{name} needs an 'audio' tensor and 'sample_rate', but got {list(sample)}."
+        )
+    if audio.ndim != 1:
+        raise UsageError(
+            f"{name} needs audio of shape [N], not {list(audio.shape)}. Use Downmix first."
+        )
+    return as_float(audio), int(sample["sample_rate"])
+
+
+def as_float(audio: Tensor) -> Tensor:
+    """Return float32 in ±1, from floats or from int16."""
+    return audio / FULL_SCALE if audio.dtype == torch.int16 else audio.float()
+
+
+def resample(audio: Tensor, from_rate: int, to_rate: int) -> Tensor:
+    """Resample `[..., N]` to `ceil(N * to_rate / from_rate)` with a Kaiser-windowed sinc."""
+    if from_rate == to_rate or not audio.shape[-1]:
+        return audio
+    length = -(-audio.shape[-1] * to_rate // from_rate)
+    result = _resampler(from_rate, to_rate)(audio)
+    return torch.nn.functional.pad(result, (0, length - result.shape[-1]))
+
+
+@functools.lru_cache(maxsize=32)
+def _resampler(from_rate: int, to_rate: int) -> Callable[[Tensor], Tensor]:
+    from fractions import Fraction
+
+    from torchaudio.transforms import Resample as Sinc
+
+    if max(from_rate, to_rate) // math.gcd(from_rate, to_rate) > _MOST_PHASES:
+        low = Fraction(min(from_rate, to_rate), max(from_rate, to_rate)).limit_denominator(
+            _MOST_PHASES
+        )
+        less, more = max(low.numerator, 1), low.denominator
+        from_rate, to_rate = (less, more) if from_rate < to_rate else (more, less)
+    # The shape of resampy's kaiser_fast.
+    shape = {"lowpass_filter_width": 16, "rolloff": 0.85, "beta": 8.555504641634386}
+    sinc: Callable[[Tensor], Tensor] = Sinc(from_rate, to_rate, "sinc_interp_kaiser", **shape)
+    return sinc
+
+
+@dataclass(frozen=True)
+class Resample:
+    """Bring `audio` to one `sample_rate`."""
+
+    sample_rate: int = 16000
+
+    def __post_init__(self) -> None:
+        whole_number("sample_rate", self.sample_rate, 1)
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        audio = resample(*audio_of(sample, self), self.sample_rate)
+        return updated(sample, {"audio": audio, "sample_rate": self.sample_rate}, {"audio": PAD})
+
+
+@dataclass(frozen=True)
+class Downmix:
+    """Average `audio` of shape `[channels, N]`. Audio files are mono already when they are read."""
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(audio := sample.get("audio"), Tensor):
+            raise UsageError(f"Downmix needs an 'audio' tensor, but got {list(sample)}.")
+        mono = as_float(audio).mean(0) if audio.ndim == 2 else audio
+        return updated(sample, {"audio": mono}, {"audio": PAD})
+
+
+@dataclass(frozen=True)
+class Int16:
+    """Make `audio` int16, which is exact for 16-bit sources, for `LogMel` as a `device_transform`.
+
+    `sample_rate` is then batched as a list, so that reading it does not wait for the device.
+    """
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        scaled = (
+            audio_of(sample, self)[0].mul(FULL_SCALE).round_().clamp_(-FULL_SCALE, FULL_SCALE - 1)
+        )
+        return updated(sample, {"audio": scaled.short()}, {"audio": PAD, "sample_rate": LIST})

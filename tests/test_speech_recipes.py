@@ -1,0 +1,281 @@
+"""Speech features, labels and the three DeepSpeech recipes, against independent libraries."""
+
+import numpy as np
+import pytest
+import python_speech_features
+import soundfile
+import torch
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from benchmarks import deepspeech as reference
+from shardpipe import speech
+from tests.corpora import librispeech_tree
+from tests.helpers import plain
+
+RECIPES = ["deepspeech1", "deepspeech2", "mozilla_deepspeech"]
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory, cli):
+    folder = tmp_path_factory.mktemp("corpus")
+    utterances = librispeech_tree(folder)
+    cli("convert", "librispeech", folder, folder / "shards")
+    return folder / "shards" / "dev-clean", sorted(
+        utterances.values(), key=lambda each: each.frames
+    )
+
+
+def stream_of(recipe, data, **options):
+    case = {"lowercase": True} if recipe == "mozilla_deepspeech" else {}
+    return getattr(sp.recipes, recipe)(data, **{"train": False, "batch_size": 5, **case, **options})
+
+
+def clips(folder, *sounds, text="a", rate=16000):
+    return sp.write(
+        [{"audio": s.float(), "sample_rate": rate, "text": text} for s in sounds], folder
+    )
+
+
+def dense(batch):
+    return [*batch[:-1], batch[-1].to_dense() if isinstance(batch[-1], torch.Tensor) else batch[-1]]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_batches_are_the_references_in_order_layout_and_values(corpus, recipe):
+    folder, utterances = corpus
+    samples = [
+        (
+            each.key,
+            torch.from_numpy(
+                getattr(reference, recipe)(soundfile.read(each.flac, dtype="int16")[0])
+            ),
+            torch.tensor(
+                [reference.SYMBOLS.index(c) for c in each.text.lower()], dtype=torch.int32
+            ),
+        )
+        for each in utterances
+    ]
+    stream = stream_of(recipe, sp.open(folder))
+    batches = list(sp.Loader(stream, num_workers=1))
+
+    assert len(batches) == 3 and batches[0][-2][0].is_contiguous()
+    for step, batch in enumerate(batches):
+        expected = reference._collate(samples[5 * step :][:5], recipe=recipe)
+        torch.testing.assert_close(batch[-2], expected[-2], atol=1e-4, rtol=1e-4)
+        assert plain(batch[:-2]) == plain(expected[:-2])
+        if recipe == "mozilla_deepspeech":
+            torch.testing.assert_close(batch[-1], expected[-1].coalesce())
+        else:
+            assert plain(batch[-1]) == plain(expected[-1])
+    stock = DataLoader(stream, None, num_workers=1)
+    assert plain(list(map(dense, batches))) == plain(list(map(dense, stock)))
+
+
+def test_the_published_check_values(shared):
+    flac = shared / "librispeech/LibriSpeech/train-clean-100/19/198/19-198-0000.flac"
+    sample = {
+        "audio": torch.from_numpy(soundfile.read(flac, dtype="float32")[0]),
+        "sample_rate": 16000,
+    }
+    mfcc, spectrogram = speech.MFCC()(sample), speech.LogSpectrogram()(sample)["features"]
+    stacked = speech.StackContext()(mfcc)["features"]
+
+    assert (stacked.shape, spectrogram.shape) == ((98, 494), (197, 161))
+    assert mfcc["features"][50, :4].tolist() == pytest.approx(
+        [20.1965, -17.5083, -24.1466, 5.5612], abs=1e-4
+    )
+    figures = [
+        float(f) for each in (stacked, spectrogram) for f in (each.mean(), each.std(correction=0))
+    ]
+    assert figures == pytest.approx([-2.09105, 10.68124, 6.46869, 1.86613], abs=2e-5)
+
+
+@pytest.mark.parametrize("count", [1, 399, 400, 401, 720, 721])
+def test_mfcc_has_python_speech_features_frames_at_any_length(count):
+    audio = np.random.default_rng(count).integers(-9000, 9000, count)
+    ours = speech.MFCC(13, 400, 160)(
+        {"audio": torch.from_numpy(audio).short(), "sample_rate": 16000}
+    )
+
+    np.testing.assert_allclose(ours["features"], python_speech_features.mfcc(audio), atol=1e-4)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_silence_gives_no_nan(tmp_path, recipe):
+    (batch,) = stream_of(recipe, clips(tmp_path, torch.zeros(2000)))
+
+    assert batch[-2][0].isfinite().all()
+
+
+def test_training_shuffles_for_myrtle_and_runs_short_to_long_for_mozilla(corpus):
+    data, keys = sp.open(corpus[0]), [each.key for each in corpus[1]]
+    loader = sp.Loader(stream_of("deepspeech2", data, train=True), num_workers=0)
+    epochs = [[batch[0][1].tolist() for batch in loader] for _ in range(2)]
+    assert epochs[0] != epochs[1] and [len(lengths) for lengths in epochs[0]] == [5, 5, 2]
+
+    def ids(**options):
+        return [batch[0] for batch in stream_of("mozilla_deepspeech", data, train=True, **options)]
+
+    assert ids(rank=1, world_size=2) == [keys[1:10:2]]
+    assert ids(reverse=True, limit=7) == [keys[::-1][:5]]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stage"),
+    [
+        ("deepspeech1", "MFCC"),
+        ("deepspeech2", "LogSpectrogram"),
+        ("mozilla_deepspeech", "PowerSpectrogram"),
+        ("mozilla_deepspeech", "TensorFlowMFCC"),
+    ],
+)
+def test_cached_features_give_the_same_batches_and_later_augmentation_still_varies(
+    corpus, tmp_path, run_cli, recipe, stage
+):
+    run_cli(
+        "convert",
+        "shards",
+        corpus[0],
+        tmp_path,
+        "--transform",
+        f"shardpipe.speech:{stage}",
+        "--workers",
+        1,
+    )
+    augment = ["add[stddev=1]"] if recipe == "mozilla_deepspeech" else speech.SpecAugment()
+    cached, plain_audio = (
+        sp.Loader(
+            stream_of(recipe, sp.open(folder), train=True, batch_size=12, augment=augment),
+            num_workers=0,
+        )
+        for folder in (tmp_path, corpus[0])
+    )
+    epochs = [[batch[-2] for batch in cached] for _ in range(2)]
+
+    torch.testing.assert_close(epochs, [[batch[-2] for batch in plain_audio] for _ in range(2)])
+    assert plain(epochs[0]) != plain(epochs[1])
+    for other in set(RECIPES) - {recipe}:
+        with pytest.raises(sp.ShardpipeError, match="its own features"):
+            stream_of(other, sp.open(tmp_path))
+    if recipe == "mozilla_deepspeech":
+        with pytest.raises(sp.ShardpipeError, match="come after Reverb"):
+            stream_of(recipe, sp.open(tmp_path), train=True, augment=["reverb"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "clip", "message"),
+    [
+        (
+            "deepspeech1",
+            {"text": "a_b"},
+            "'0': Character 2 of its text, '_', is not in the alphabet",
+        ),
+        ("deepspeech1", {"rate": 8000}, "'0'.*8000 Hz.*--sample-rate"),
+        ("deepspeech2", {"rate": 64000}, "'0' is shorter than one window"),
+        ("mozilla_deepspeech", {"rate": 64000}, "'0' is shorter than one window"),
+        ("mozilla_deepspeech", {"text": ""}, "'0': Its transcript is empty"),
+    ],
+)
+def test_unusable_samples_are_named(tmp_path, recipe, clip, message):
+    with pytest.raises(sp.ShardpipeError, match=message):
+        list(stream_of(recipe, clips(tmp_path, torch.ones(1000), **clip)))
+
+
+def test_dropped_characters_are_reported(tmp_path, caplog):
+    data = clips(tmp_path, torch.ones(999), torch.ones(999), text=" A_é b ")
+    ((_, labels),) = stream_of("deepspeech1", data, unknown="drop")
+
+    assert labels[0].tolist() == [1, 0, 2] and len(caplog.records) == 2
+
+
+def test_unlabelled_audio_at_any_rate_can_be_evaluated_but_not_trained_on(tmp_path):
+    data = sp.write([{"audio": torch.ones(r), "sample_rate": r} for r in (8000, 44100)], tmp_path)
+    ((_, (_, lengths), labels),) = stream_of("mozilla_deepspeech", data, resample=True)
+
+    assert lengths.tolist() == [49, 49] and labels.shape == (2, 0)
+    with pytest.raises(sp.ShardpipeError, match="needs transcripts"):
+        stream_of("mozilla_deepspeech", data, train=True)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_alphabet_files(tmp_path, ending):
+    file = tmp_path / "alphabet.txt"
+    file.write_text(ending.join(["\ufeff# comment", " ", "", "я", "\\#"]), newline="")
+    alphabet = speech.Alphabet.from_file(file)
+    assert (alphabet.encode("# я"), len(alphabet), alphabet.decode([1, 3, 0])) == (
+        [2, 0, 1],
+        3,
+        "я ",
+    )
+
+    for lines, message in (
+        (["a", "b "], "line 2: 'b ' is 2 char"),
+        (["a", "", "a"], "line 3.*line 1"),
+        (["#"], "no symbols"),
+    ):
+        file.write_text(ending.join(lines), newline="")
+        with pytest.raises(sp.ShardpipeError, match=message):
+            speech.Alphabet.from_file(file)
+
+
+def test_the_stock_alphabet_and_bytes_mode(shared):
+    assert speech.Alphabet.from_file(shared / "deepspeech/data/alphabet.txt") == speech.Alphabet()
+    raw = speech.Alphabet(utf8=True)
+    assert (len(raw), raw.encode("aя"), raw.decode([96, 208, 142, 255])) == (
+        255,
+        [96, 208, 142],
+        "aя",
+    )
+
+
+@pytest.mark.parametrize("rate", [8000, 44100, 15991])
+def test_resampling_keeps_a_tone(rate):
+    def tone(rate):
+        return torch.sin(2 * torch.pi * 440 * torch.arange(rate // 4 * 4) / rate)
+
+    stereo = {"audio": torch.stack([tone(rate) * 2, tone(rate) * 0]), "sample_rate": rate}
+    result = speech.Resample()(speech.Downmix()(stereo))
+
+    assert result["sample_rate"] == 16000 and abs(len(result["audio"]) - 16000) <= 3
+    assert torch.fft.rfft(result["audio"], 16000).abs().argmax() == 440
+    assert result["audio"][100:-100].abs().max() == pytest.approx(1, abs=0.01)
+
+
+def test_normalize_per_feature():
+    features = torch.stack([torch.arange(5.0), torch.full((5,), 0.1)], dim=1)
+    result = speech.Normalize(per_feature=True)({"features": features})["features"]
+
+    torch.testing.assert_close(result[:, 0], (torch.arange(5.0) - 2) / 2**0.5)
+    assert not result[:, 1].any()
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param(
+            "cuda",
+            marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+        ),
+    ],
+)
+@pytest.mark.parametrize(
+    "log_mel", [speech.LogMel(), speech.LogMel(20, 255, 51)], ids=["even", "odd"]
+)
+def test_log_mel_on_the_device_equals_log_mel_per_sample(tmp_path, log_mel, device):
+    counts = (0, 1, 127, 200, 201, 480, 3001, 3200)
+    sounds = [
+        torch.randint(-9999, 9999, (n,), generator=torch.manual_seed(n)) / 32768 for n in counts
+    ]
+    data = clips(tmp_path, *sounds)
+    for size in (1, 8):
+        compact = sp.Stream(data, batch_size=size, transform=speech.Int16())
+        assert next(iter(compact))["audio"].dtype == torch.int16
+        late = sp.Loader(compact, num_workers=0, device=device, device_transform=log_mel)
+        for ours, expected in zip(
+            late, sp.Stream(data, batch_size=size, transform=log_mel), strict=True
+        ):
+            assert ours.keys() == expected.keys()
+            for name in ("features", "features_lengths"):
+                torch.testing.assert_close(ours[name].cpu(), expected[name], atol=1e-3, rtol=0)
