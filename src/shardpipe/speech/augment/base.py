@@ -1,0 +1,103 @@
+"""What all augmentations share: the chance, the clock, ranges, and the field that they act on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from shardpipe.dataset.sample import PAD, context, updated
+from shardpipe.errors import UsageError
+from shardpipe.speech.augment.ranges import Range, plain_number
+from shardpipe.speech.waveform import audio_of
+from shardpipe.stream.options import whole_number
+
+Stage = Literal["sample", "signal", "spectrogram", "features"]
+
+
+class Draws(NamedTuple):
+    """The random numbers of one augmentation on one sample."""
+
+    rng: np.random.Generator
+    clock: float
+    ranges: Mapping[str, Range]
+
+    def number(self, name: str) -> float:
+        """Draw a parameter."""
+        return self.ranges[name].draw(self.rng, self.clock)
+
+    def whole(self, name: str) -> int:
+        """Draw a parameter and round it."""
+        return round(self.number(name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation(ABC):
+    """A transform that is applied with the chance `p`.
+
+    `epochs` is the length of the training, which ranges `a:b` need. The stages "sample" and
+    "signal" act on `audio`; "spectrogram" and "features" act on `features` `[T, bins]`.
+    """
+
+    p: float = 1.0
+    epochs: int | None = None
+
+    stage: ClassVar[Stage]
+    #: The limits of the parameters that are ranges, and of those that are plain numbers.
+    _ranged: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    _plain: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    _ranges: ClassVar[Mapping[str, Range]]
+    _changes_length: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for name, limits in {"p": (0, 1), **self._plain}.items():
+            object.__setattr__(self, name, plain_number(name, getattr(self, name), *limits))
+        if self.epochs is not None:
+            whole_number("epochs", self.epochs, 1)
+        ranges = {n: Range.of(n, getattr(self, n), *limits) for n, limits in self._ranged.items()}
+        for name, each in ranges.items():
+            if each.start != each.end and self.epochs is None:
+                raise UsageError(
+                    f"{name} goes from {each.start:g} to {each.end:g} over the training, whose "
+                    "length is not known. Pass epochs=, the number of epochs."
+                )
+        object.__setattr__(self, "_ranges", ranges)
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        name = "audio" if self.stage in ("sample", "signal") else "features"
+        values = audio_of(sample, self)[0] if name == "audio" else _features_of(sample, self)
+        now = context()
+        if now.rng.random() < self.p and values.numel():
+            clock = min(1.0, (now.epoch + now.progress) / self.epochs) if self.epochs else 0.0
+            draws = Draws(now.rng, clock, self._ranges)
+            values = self._apply(values, sample, draws)
+        if self._changes_length:
+            return resized(sample, name, values)
+        return updated(sample, {name: values})
+
+    @abstractmethod
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        """Return new float32 values. Those given are not empty, and must not be changed."""
+
+
+def _features_of(sample: Mapping[str, Any], user: object) -> Tensor:
+    features, name = sample.get("features"), type(user).__name__
+    if not isinstance(features, Tensor):
+        raise UsageError(
+            f"{name} needs a 'features' tensor, but got {list(sample)}. Put it after the transform "
+            "that makes them."
+        )
+    if features.ndim != 2:
+        raise UsageError(
+            f"{name} needs one sample's features, [T, bins], not {list(features.shape)}. Use it in "
+            "a Stream's transform."
+        )
+    return features.float()
+
+
+def resized(sample: Mapping[str, Any], name: str, values: Tensor) -> dict[str, Any]:
+    """Return a sample with a sequence whose length may differ from now on."""
+    lengths = {f"{name}_lengths": len(values)} if f"{name}_lengths" in sample else {}
+    return updated(sample, {name: values, **lengths}, {name: PAD})

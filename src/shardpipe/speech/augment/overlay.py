@@ -1,0 +1,111 @@
+"""Mix in noise from a dataset."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.dataset import opening
+from shardpipe.dataset.dataset import Dataset, view_of
+from shardpipe.errors import UsageError
+from shardpipe.speech.augment.base import Augmentation, Draws
+from shardpipe.speech.augment.ranges import Ranged
+from shardpipe.speech.augment.sound import peak_of, with_peak
+from shardpipe.speech.waveform import as_float, resample
+
+_CACHED_SECONDS = 1000  # in each process: 64 MB at 16 kHz
+_MOST_CACHED_CLIPS = 4096
+
+
+class _Loop:
+    """A dataset's clips back to back, without end."""
+
+    def __init__(self, data: Dataset) -> None:
+        if "audio" not in view_of(data).batching:
+            raise UsageError(f"The noise set {data} has no 'audio'. Give a dataset of recordings.")
+        durations = view_of(data).numbers("duration") if len(data) else np.empty(0)
+        audible = np.flatnonzero(durations > 0)
+        if not len(audible):
+            raise UsageError(
+                f"The noise set {data} is empty, or all of its clips are. Give a dataset with "
+                "some sound in it."
+            )
+        self._data = data.take(audible).select_fields(["audio", "sample_rate"])
+        self._edges = np.concatenate([[0.0], np.cumsum(durations[audible], dtype=np.float64)])
+        fitting = _CACHED_SECONDS / durations[audible].max()
+        self._cached_clips = int(np.clip(fitting, 1, _MOST_CACHED_CLIPS))
+        view_of(self._data).load()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_clip"}
+
+    @functools.cached_property
+    def _clip(self) -> Callable[[int, int], Tensor]:
+        return functools.lru_cache(self._cached_clips)(functools.partial(_decoded, self._data))
+
+    def play(self, start: float, count: int, rate: int) -> Tensor:
+        """Return `count` samples, from the share `start` of the way round."""
+        seconds, clips = start * self._edges[-1], len(self._data)
+        first = int(self._edges[:-1].searchsorted(seconds, "right")) - 1
+        clip, offset = self._clip(first, rate), int((seconds - self._edges[first]) * rate)
+        pieces, missing = [], count
+        for step in range(clips + 1):
+            if 0 < step < clips:
+                piece = self._clip((first + step) % clips, rate)
+            else:
+                piece = clip[:offset] if step else clip[offset:]
+            pieces.append(piece[:missing])
+            if not (missing := missing - len(pieces[-1])):
+                return torch.cat(pieces)
+        return torch.from_numpy(np.resize(torch.cat(pieces).numpy(), count))
+
+
+def _decoded(data: Dataset, position: int, rate: int) -> Tensor:
+    sample = data[position]
+    audio = as_float(sample["audio"])
+    return resample(audio.mean(0) if audio.ndim > 1 else audio, int(sample["sample_rate"]), rate)
+
+
+@dataclass(frozen=True)
+class Overlay(Augmentation):
+    """Add `layers` stretches of noise, together `snr` dB below the speech, and keep its level.
+
+    `source` is a dataset of recordings, or its path or URL. They play back to back in a loop, from
+    a place that is drawn anew for each sample.
+    """
+
+    source: Dataset | str | os.PathLike[str] = field(repr=False)  # a URL may hold credentials
+    snr: Ranged = 3.0
+    layers: Ranged = 1
+
+    stage = "sample"
+    _ranged: ClassVar = {"snr": (-200, 200), "layers": (0, 100)}
+    _loop: ClassVar[_Loop]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        data = self.source
+        if isinstance(data, str | os.PathLike):
+            if os.fspath(data).lower().endswith((".csv", ".sdb")) and not os.path.isdir(data):
+                raise UsageError(
+                    "source is a CSV or SDB collection. Make a dataset of it with `shardpipe "
+                    "convert deepspeech SRC OUT`, and give OUT."
+                )
+            data = opening.open(data)
+        object.__setattr__(self, "_loop", _Loop(data))
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        snr, layers = draws.number("snr"), draws.whole("layers")
+        if not layers:
+            return values
+        played = self._loop.play(
+            draws.rng.random(), layers * len(values), int(sample["sample_rate"])
+        )
+        peak = peak_of(values)
+        noise = with_peak(played.view(layers, -1).sum(0), peak * 10 ** (-snr / 20))
+        return with_peak(noise.add_(values), peak).clamp_(-1, 1)

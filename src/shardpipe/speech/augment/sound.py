@@ -1,0 +1,138 @@
+"""Augmentations of a recording as a whole: room, bandwidth, codec, level and speed."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, ClassVar
+
+import numpy as np
+import soundfile
+import torch
+from torch import Tensor
+
+from shardpipe.dataset.sample import context
+from shardpipe.errors import UsageError
+from shardpipe.speech.augment.base import Augmentation, Draws, resized
+from shardpipe.speech.augment.ranges import Ranged, plain_number, shown
+from shardpipe.speech.waveform import audio_of, resample
+
+#: The level of a peak of 1.
+FULL_SCALE = 3.0103
+_SILENCE = 1e-16
+_INAUDIBLE = 1e-8
+_OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
+_LEAST_BITRATE, _MOST_BITRATE = 6000, 256_000  # libsndfile's compression levels 1 and 0
+# A drawn rate needs a new kernel, of numerator x denominator weights, for every sample.
+_MOST_DENOMINATOR = 100
+
+
+def peak_of(audio: Tensor) -> float:
+    """Return the largest magnitude."""
+    return float(audio.abs().max())
+
+
+def with_peak(audio: Tensor, peak: float) -> Tensor:
+    """Scale to a peak. Silence stays silence."""
+    return audio * (peak / max(peak_of(audio), _SILENCE))
+
+
+@dataclass(frozen=True)
+class Reverb(Augmentation):
+    """Add five comb filters' echoes, from `delay` ms apart, each `decay` dB below the last."""
+
+    delay: Ranged = 20.0
+    decay: Ranged = 10.0
+
+    stage = "sample"
+    _ranged: ClassVar = {"delay": (0, 60_000), "decay": (0, 200)}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        delay, decay = draws.number("delay"), draws.number("decay")
+        total = values.clone()
+        for prime in (17, 19, 23, 29, 31):
+            gap = max(16, math.floor(delay * prime / 17 * int(sample["sample_rate"]) / 1000))
+            echoes, gain = values.clone(), 10 ** (-decay / 20)
+            # 1 / (1 - z) = (1 + z)(1 + z^2)(1 + z^4)...: each pass doubles the number of echoes.
+            while gap < len(values) and gain > _INAUDIBLE:
+                echoes[gap:].add_(echoes[:-gap] * gain)
+                gap, gain = gap * 2, gain * gain
+            total += echoes
+        return with_peak(total, peak_of(values)).clamp_(-1, 1)
+
+
+@dataclass(frozen=True)
+class Resample(Augmentation):
+    """Resample to `rate` and back, which removes what lies above half of it."""
+
+    rate: Ranged = 8000
+
+    stage = "sample"
+    _ranged: ClassVar = {"rate": (100, 1_000_000)}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        ratio = Fraction(draws.whole("rate"), int(sample["sample_rate"]))
+        ratio = max(ratio.limit_denominator(_MOST_DENOMINATOR), Fraction(1, _MOST_DENOMINATOR))
+        low, high = ratio.as_integer_ratio()
+        if low >= high:
+            return values
+        return resample(resample(values, high, low), low, high)[: len(values)]
+
+
+@dataclass(frozen=True)
+class Codec(Augmentation):
+    """Encode as Opus and decode. A `bitrate` outside 6,000 to 256,000 acts as the nearer end."""
+
+    bitrate: Ranged = 3200
+
+    stage = "sample"
+    _ranged: ClassVar = {"bitrate": (500, 512_000)}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        own = int(sample["sample_rate"])
+        rate = next((each for each in _OPUS_RATES if each >= own), _OPUS_RATES[-1])
+        encoded = opus(resample(values, own, rate), rate, draws.whole("bitrate"))
+        decoded = torch.from_numpy(soundfile.read(io.BytesIO(encoded), dtype="float32")[0])
+        return resample(decoded, rate, own)[: len(values)].clamp_(-1, 1)
+
+
+def opus(audio: Tensor, rate: int, bitrate: int) -> bytes:
+    """Return an Ogg Opus file."""
+    level = float(np.interp(bitrate, (_LEAST_BITRATE, _MOST_BITRATE), (1, 0)))
+    out = io.BytesIO()
+    soundfile.write(out, audio.numpy(), rate, "OPUS", format="OGG", compression_level=level)
+    return out.getvalue()
+
+
+@dataclass(frozen=True)
+class Volume(Augmentation):
+    """Set the peak level to `dbfs`, and clip. The default is a peak of 1."""
+
+    dbfs: Ranged = FULL_SCALE
+
+    stage = "sample"
+    _ranged: ClassVar = {"dbfs": (-200, 200)}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        return with_peak(values, 10 ** ((draws.number("dbfs") - FULL_SCALE) / 20)).clamp_(-1, 1)
+
+
+@dataclass(frozen=True)
+class SpeedPerturb:
+    """Play `audio` faster by one of `factors`, each equally likely. Pitch rises with it."""
+
+    factors: Sequence[float] = (0.9, 1.0, 1.1)
+
+    def __post_init__(self) -> None:
+        given: Any = self.factors
+        if np.ndim(given) != 1 or not len(given):
+            raise UsageError(f"factors is {shown(given)}. Give a list, such as (0.9, 1.0, 1.1).")
+        factors = tuple(plain_number("A speed factor", each, 0.1, 10) for each in given)
+        object.__setattr__(self, "factors", factors)
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        audio, rate = audio_of(sample, self)
+        factor = self.factors[context().rng.integers(len(self.factors))]
+        audio = resample(audio, round(rate * factor), rate)
+        return resized(sample, "audio", audio)

@@ -1,0 +1,103 @@
+"""Read augmentations from `name` and `name[key=value,...]`."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, get_args
+
+from shardpipe.errors import ShardpipeError, UsageError
+from shardpipe.speech.augment.base import Augmentation, Stage
+from shardpipe.speech.augment.overlay import Overlay
+from shardpipe.speech.augment.ranges import shown
+from shardpipe.speech.augment.sound import Codec, Resample, Reverb, Volume
+from shardpipe.speech.augment.stretch import Pitch, Tempo, Warp
+from shardpipe.speech.augment.values import Add, Dropout, FrequencyMask, Multiply, TimeMask
+from shardpipe.stream.options import whole_number
+
+KINDS: dict[str, type[Augmentation]] = {
+    "overlay": Overlay,
+    "reverb": Reverb,
+    "resample": Resample,
+    "codec": Codec,
+    "volume": Volume,
+    "pitch": Pitch,
+    "tempo": Tempo,
+    "warp": Warp,
+    "frequency_mask": FrequencyMask,
+    "time_mask": TimeMask,
+    "dropout": Dropout,
+    "add": Add,
+    "multiply": Multiply,
+}
+
+_GAP = re.compile(r"[\s,]*")
+_SPEC = re.compile(r"([\w-]+)\s*(?:\[([^\[\]]*)\])?")
+# A comma within braces belongs to a pattern such as noise/{cars,wind}.
+_PARAMETER = re.compile(r"(?:\{[^{}]*\}|[^,])+")
+
+
+def parse(
+    specs: str | Augmentation | Iterable[str | Augmentation], *, epochs: int | None = None
+) -> list[Augmentation]:
+    """Return augmentations in the order of their stages, and within one in the order given.
+
+    A string holds any number of `name` or `name[key=value,...]`, apart by spaces or commas, and
+    `epochs` is the length of the training for its ranges. Objects are taken as they are.
+    """
+    if epochs is not None:
+        whole_number("epochs", epochs, 1)
+    several = isinstance(specs, Iterable) and not isinstance(specs, str | bytes)
+    given: Any = specs if several else [specs]
+    found: list[Augmentation] = []
+    for each in given:
+        if isinstance(each, Augmentation):
+            found.append(each)
+        elif isinstance(each, str):
+            found += list(_read(each, len(found) + 1, epochs))
+        else:
+            raise UsageError(
+                f"Augmentation {len(found) + 1} is {shown(each)}. Give a string such as "
+                "'reverb[p=0.1]', or an object such as augment.Reverb(p=0.1)."
+            )
+    return sorted(found, key=lambda each: get_args(Stage).index(each.stage))
+
+
+def _read(text: str, number: int, epochs: int | None) -> Iterator[Augmentation]:
+    at = 0
+    while (gap := _GAP.match(text, at)) and (at := gap.end()) < len(text):
+        spec = _SPEC.match(text, at)
+        if not spec or (spec[2] is None and not re.match(r"[\w,]|$", text[spec.end() :][:1])):
+            at = spec.end() if spec else at
+            raise UsageError(
+                f"Augmentation {number} cannot be read from character {at + 1}, "
+                f"{shown(text[at:])}. Write name or name[key=value,...], and close the bracket."
+            )
+        name = spec[1].lower()
+        if name not in KINDS:
+            raise UsageError(
+                f"Augmentation {number} has the unknown name {shown(spec[1])}. Use one of "
+                f"{', '.join(KINDS)}."
+            )
+        try:
+            yield KINDS[name](**_parameters(KINDS[name], spec[2] or ""), epochs=epochs)
+        except ShardpipeError as error:
+            raise type(error)(f"Augmentation {number} ({name}): {error}") from None
+        at, number = spec.end(), number + 1
+
+
+def _parameters(kind: type[Augmentation], text: str) -> dict[str, Any]:
+    keys = [each.name for each in dataclasses.fields(kind) if each.name != "epochs"]
+    choices = f"The keys are {', '.join(keys)}."
+    found: dict[str, Any] = {}
+    for item in filter(None, map(str.strip, _PARAMETER.findall(text))):
+        key, equals, value = map(str.strip, item.partition("="))
+        if not equals:
+            raise UsageError(f"{shown(item)} is not of the form key=value. {choices}")
+        if (key := key.lower()) not in keys:
+            raise UsageError(f"there is no key {shown(key)}. {choices}")
+        if key in found:
+            raise UsageError(f"{key} is given twice. Keep one.")
+        found[key] = value
+    if "source" in keys and not found.get("source"):
+        raise UsageError("it needs source=, the path or URL of a dataset of noise.")
+    return found

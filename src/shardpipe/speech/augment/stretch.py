@@ -1,0 +1,89 @@
+"""Augmentations that stretch a spectrogram as an image."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardpipe.speech.augment.base import Augmentation, Draws
+from shardpipe.speech.augment.ranges import Ranged
+
+HOP_LIMITS = (0.01, 10_000)
+
+
+def _bilinear(values: Tensor, frames: int, bins: int) -> Tensor:
+    return functional.interpolate(values[None, None], (frames, bins), mode="bilinear")[0, 0]
+
+
+@dataclass(frozen=True)
+class Pitch(Augmentation):
+    """Stretch the frequency axis by `pitch`; crop its top, or fill it with zeros."""
+
+    pitch: Ranged = "1.075~0.125"
+
+    stage = "spectrogram"
+    _ranged: ClassVar = {"pitch": (0.05, 20)}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        frames, bins = values.shape
+        stretched = max(1, int(bins * draws.number("pitch")))
+        return functional.pad(_bilinear(values, frames, stretched), (0, bins - stretched))
+
+
+@dataclass(frozen=True)
+class Tempo(Augmentation):
+    """Shrink the time axis by `factor`, but to no fewer frames than the sample has `labels`.
+
+    A positive `max_time`, in ms, then bounds the result. Frames are `hop_ms` apart.
+    """
+
+    factor: Ranged = 1.1
+    max_time: float = -1
+    hop_ms: float = 20
+
+    stage = "spectrogram"
+    _ranged: ClassVar = {"factor": (0.05, 20)}
+    _plain: ClassVar = {"max_time": (-1e9, 1e9), "hop_ms": HOP_LIMITS}
+    _changes_length = True
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        frames = max(int(len(values) / draws.number("factor")), len(sample.get("labels", ())))
+        if self.max_time > 0:
+            frames = min(frames, int(self.max_time / self.hop_ms))
+        return _bilinear(values, max(1, frames), values.shape[1])
+
+
+@dataclass(frozen=True)
+class Warp(Augmentation):
+    """Displace `nt` x `nf` points at random, by `wt` in time and `wf` in frequency, smoothly."""
+
+    nt: Ranged = 1
+    nf: Ranged = 1
+    wt: Ranged = 0.1
+    wf: Ranged = 0.0
+
+    stage = "spectrogram"
+    _ranged: ClassVar = {"nt": (0, 1000), "nf": (0, 1000), "wt": (-100, 100), "wf": (-100, 100)}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        points = draws.whole("nt"), draws.whole("nf")
+        strengths = draws.number("wt"), draws.number("wf")
+        normals = torch.from_numpy(draws.rng.standard_normal((2, *points))).float()
+        # grid_sample counts from -1 to 1, and takes frequency first.
+        grid = torch.empty(*values.shape, 2)
+        for axis, size in enumerate(values.shape):
+            places = torch.linspace(-1, 1, size).unsqueeze(1 - axis)
+            if deviation := strengths[axis] * size / (2 * (points[axis] + 1)):
+                coarse = functional.pad(normals[axis], (1, 1, 1, 1))
+                coarse *= deviation * 2 / max(1, size - 1)
+                shifts = functional.interpolate(
+                    coarse[None, None], values.shape, mode="bicubic", align_corners=True
+                )
+                places = places - shifts[0, 0]
+            grid[..., 1 - axis] = places
+        return functional.grid_sample(
+            values[None, None], grid[None], padding_mode="border", align_corners=True
+        )[0, 0]

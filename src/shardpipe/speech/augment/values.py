@@ -1,0 +1,123 @@
+"""Augmentations that zero or disturb values where they are."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.errors import UsageError
+from shardpipe.speech.augment.base import Augmentation, Draws
+from shardpipe.speech.augment.ranges import Ranged, shown
+from shardpipe.speech.augment.stretch import HOP_LIMITS
+
+Domain = Literal["signal", "spectrogram", "features"]
+
+# Negative sizes and deviations are usable, and `stddev=0~0.5` is common.
+_ANY = (-1e9, 1e9)
+_MASKS = {"n": (0, 10_000), "size": _ANY}
+
+
+def _masked(values: Tensor, axis: int, draws: Draws, width: Callable[[], int]) -> Tensor:
+    size, masked = values.shape[axis], values.clone()
+    for _ in range(draws.whole("n") if size > 1 else 0):
+        clamped = min(max(width(), 1), size - 1)
+        masked.narrow(axis, int(draws.rng.integers(size - clamped)), clamped).zero_()
+    return masked
+
+
+def _normal(values: Tensor, draws: Draws) -> Tensor:
+    deviation = draws.number("stddev")
+    return torch.from_numpy(draws.rng.standard_normal(values.shape, np.float32)).mul_(deviation)
+
+
+@dataclass(frozen=True)
+class FrequencyMask(Augmentation):
+    """Zero `n` bands of `size` bins."""
+
+    n: Ranged = 3
+    size: Ranged = 2
+
+    stage = "spectrogram"
+    _ranged: ClassVar = _MASKS
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        return _masked(values, 1, draws, lambda: draws.whole("size"))
+
+
+@dataclass(frozen=True)
+class _InDomain(Augmentation):
+    """An augmentation whose stage is its `domain`."""
+
+    domain: Domain = field(default="spectrogram", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        domain = self.domain.lower() if isinstance(self.domain, str) else None
+        if domain not in get_args(Domain):
+            raise UsageError(
+                f"domain is {shown(self.domain)}. Use one of {', '.join(get_args(Domain))}."
+            )
+        object.__setattr__(self, "domain", domain)
+        object.__setattr__(self, "stage", domain)
+
+
+@dataclass(frozen=True)
+class TimeMask(_InDomain):
+    """Zero `n` stretches of `size` ms. Frames are `hop_ms` apart."""
+
+    n: Ranged = 3
+    size: Ranged = 10.0
+    hop_ms: float = 20
+
+    _ranged: ClassVar = _MASKS
+    _plain: ClassVar = {"hop_ms": HOP_LIMITS}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        def width() -> int:
+            ms = draws.number("size")
+            return int(ms * sample["sample_rate"] / 1000 if values.ndim == 1 else ms / self.hop_ms)
+
+        return _masked(values, 0, draws, width)
+
+
+@dataclass(frozen=True)
+class Dropout(_InDomain):
+    """Zero each value with the chance `rate`. The others are not rescaled."""
+
+    rate: Ranged = 0.05
+
+    _ranged: ClassVar = {"rate": (0, 1)}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        rate = draws.number("rate")
+        dropped = draws.rng.random(values.shape, np.float32) < rate
+        return values.masked_fill(torch.from_numpy(dropped), 0)
+
+
+@dataclass(frozen=True)
+class Add(_InDomain):
+    """Add normal noise with the mean 0."""
+
+    stddev: Ranged = 5.0
+    domain: Domain = field(default="features", kw_only=True)
+
+    _ranged: ClassVar = {"stddev": _ANY}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        return _normal(values, draws).add_(values)
+
+
+@dataclass(frozen=True)
+class Multiply(_InDomain):
+    """Multiply by normal noise with the mean 1."""
+
+    stddev: Ranged = 5.0
+    domain: Domain = field(default="features", kw_only=True)
+
+    _ranged: ClassVar = {"stddev": _ANY}
+
+    def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        return _normal(values, draws).add_(1).mul_(values)

@@ -1,0 +1,75 @@
+"""SpecAugment's masks, for one sample or for a whole batch on any device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardpipe.dataset.sample import context, updated
+from shardpipe.errors import UsageError
+from shardpipe.speech.augment.ranges import plain_number
+from shardpipe.stream.options import whole_number
+
+_MOST_MASKS = 1000
+
+
+@dataclass(frozen=True)
+class SpecAugment:
+    """Set bands and stretches of `features` to `fill`.
+
+    A band is 0 to `frequency_width` bins wide. A stretch is 0 to `time_width` frames long, and at
+    most `time_share` of its sample. It takes a sample, or as a `device_transform` a batch
+    `[B, T, bins]`, whose padding beyond `features_lengths` is left as it is.
+    """
+
+    frequency_masks: int = 2
+    frequency_width: int = 27
+    time_masks: int = 2
+    time_width: int = 100
+    time_share: float = 1.0
+    fill: float = 0.0
+
+    def __post_init__(self) -> None:
+        for axis in ("frequency", "time"):
+            whole_number(f"{axis}_masks", getattr(self, f"{axis}_masks"), 0, _MOST_MASKS)
+            whole_number(f"{axis}_width", getattr(self, f"{axis}_width"), 0)
+        for name, limits in (("time_share", (0, 1)), ("fill", (-1e9, 1e9))):
+            object.__setattr__(self, name, plain_number(name, getattr(self, name), *limits))
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        features = sample.get("features") if isinstance(sample, Mapping) else None
+        if features is None or getattr(features, "ndim", 0) not in (2, 3):
+            raise UsageError(
+                "SpecAugment needs a dict with 'features', [T, bins] or [B, T, bins]. Put it after "
+                "the transform that makes them."
+            )
+        features = torch.as_tensor(features)
+        if features.ndim == 2:
+            return updated(sample, {"features": self._masked(features[None], None)[0]})
+        return updated(sample, {"features": self._masked(features, sample.get("features_lengths"))})
+
+    def _masked(self, features: Tensor, lengths: Tensor | None) -> Tensor:
+        (count, frames, bins), device = features.shape, features.device
+        # Whole numbers drawn on the host give the same masks on every device.
+        shape = (2, count, self.frequency_masks + self.time_masks)
+        drawn = torch.from_numpy(context().rng.integers(1 << 62, size=shape))
+        drawn = (drawn.pin_memory() if features.is_cuda else drawn).to(device, non_blocking=True)
+        for_bands, for_stretches = drawn.split([self.frequency_masks, self.time_masks], dim=2)
+        if lengths is None:
+            lengths = torch.full((count,), frames, device=device)
+        lengths = lengths.to(device, torch.int64, non_blocking=True)[:, None]
+        longest = (lengths * round(self.time_share * 1e6) // 10**6).clamp_(max=self.time_width)
+        times, rows = torch.arange(frames, device=device), torch.arange(bins, device=device)
+        bands = _covered(rows, for_bands, bins, min(bins, self.frequency_width))
+        stretches = _covered(times, for_stretches, lengths, longest)
+        mask = (bands[:, None, :] & (times < lengths)[:, :, None]) | stretches[:, :, None]
+        return features.masked_fill(mask, self.fill)
+
+
+def _covered(places: Tensor, drawn: Tensor, size: Tensor | int, widest: Tensor | int) -> Tensor:
+    """Return `[B, places]`: whether any of a row's masks, which lie within `size`, is there."""
+    widths = drawn[0] % (widest + 1)
+    starts = drawn[1] % (size - widths + 1)
+    return ((starts[..., None] <= places) & (places < (starts + widths)[..., None])).any(dim=1)
