@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import io
 import re
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, NamedTuple
 
+import miniaudio
 import numpy as np
 import soundfile
 from miniaudio import ffi, lib
@@ -22,6 +24,8 @@ MAX_SAMPLES = 1 << 30
 _STREAMINFO_END = 42
 # A WAV that was written to a pipe has a size at least this large in place of the real one.
 _UNKNOWN_WAV_SIZE = 0x7FFF0000
+_CONTAINERS = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "OGG": "ogg", "MP3": "mp3"}
+_DEPTHS = dict.fromkeys(("PCM_U8", "PCM_S8", "PCM_16", "ULAW", "ALAW"), 16) | {"PCM_24": 24}
 
 
 class AudioHeader(NamedTuple):
@@ -37,12 +41,39 @@ class AudioHeader(NamedTuple):
         return self.frames / self.sample_rate
 
 
+class AudioForm(NamedTuple):
+    """How a recording is stored."""
+
+    header: AudioHeader
+    extension: str  # wav, flac, ogg, opus or mp3; empty for any other container
+    depth: int  # the bits that hold what it decodes to: integers of 16 or 24, or floats of 32
+
+
 def read_header(data: bytes | memoryview) -> AudioHeader:
     """Return the header of a whole audio file, without decoding it if it states its length."""
+    return read_form(data).header
+
+
+def read_form(data: bytes | memoryview) -> AudioForm:
+    """Describe a whole audio file, without decoding it if it states its length."""
     if _is_flac(data):
-        return _flac_header(data)
+        header, bits = _flac_header(data), (int.from_bytes(data[20:22], "big") >> 4 & 31) + 1
+        return AudioForm(header, "flac", max(16, bits + -bits % 8))
     with _open_other(data) as file:
-        return _checked(AudioHeader(file.frames, file.samplerate, file.channels))
+        if file.format == "MP3" and not _mp3_states_length(data):
+            return AudioForm(_decode_plain_mp3(data)[0], "mp3", 32)
+        return _form(file)
+
+
+def peek_form(start: bytes, size: int) -> AudioForm | None:
+    """Describe a file of `size` bytes from its start; None if that takes the whole file."""
+    with suppress(ValueError):
+        if _is_flac(start) and int.from_bytes(start[18:26], "big") % (1 << 36):
+            return read_form(start)
+        if start.startswith(b"RIFF"):
+            with _open_other(start, size) as file:
+                return _form(file) if file.subtype.startswith(("PCM", "FLOAT")) else None
+    return None
 
 
 def decode(data: bytes | memoryview) -> tuple[NDArray[np.float32], int]:
@@ -56,8 +87,11 @@ def decode(data: bytes | memoryview) -> tuple[NDArray[np.float32], int]:
             frames += _count_rest(flac)
     else:
         with _open_other(data) as file:
-            header = _checked(AudioHeader(file.frames, file.samplerate, file.channels))
-            samples = file.read(header.frames, dtype="float32", always_2d=True)
+            if file.format == "MP3" and not _mp3_states_length(data):
+                header, samples = _decode_plain_mp3(data)
+            else:
+                header = _form(file).header
+                samples = file.read(header.frames, dtype="float32", always_2d=True)
             frames = len(samples)
     # dr_flac passes over a damaged frame in silence, so the count is the only sign of one.
     if frames != header.frames:
@@ -67,8 +101,13 @@ def decode(data: bytes | memoryview) -> tuple[NDArray[np.float32], int]:
     return np.ascontiguousarray(samples.T), header.sample_rate
 
 
-def encode(samples: ArrayLike, sample_rate: int, container: Literal["wav", "flac"]) -> bytes:
-    """Return a 16-bit file of `[N]` or `[channels, N]` samples: int16, or floats clipped to ±1."""
+def encode(
+    samples: ArrayLike, sample_rate: int, container: Literal["wav", "flac"], depth: int = 16
+) -> bytes:
+    """Return a file of `[N]` or `[channels, N]` samples: int16, or floats clipped to ±1.
+
+    Floats can also be stored at a `depth` of 24 bits or, in WAV and unclipped, of 32.
+    """
     if container not in ("wav", "flac"):
         raise ValueError(f"the audio container must be 'wav' or 'flac', not {container!r}")
     pcm = np.asarray(samples)
@@ -77,22 +116,79 @@ def encode(samples: ArrayLike, sample_rate: int, container: Literal["wav", "flac
     if pcm.dtype.kind == "f":
         if np.isnan(pcm).any():
             raise ValueError("audio holds NaN")
+        if (container, depth) == ("wav", 32):
+            return _float_wav(np.atleast_2d(pcm), sample_rate)
         # libsndfile's own conversion scales by 32767, which would not undo `decode`.
-        scaled = np.clip(pcm, -1, 1) * np.float32(32768)
-        pcm = np.minimum(np.rint(scaled), 32767).astype(np.int16)
+        peak = np.float32(1 << depth - 1)
+        scaled = np.minimum(np.rint(np.clip(pcm, -1, 1) * peak), peak - 1)
+        pcm = scaled.astype(np.int16) if depth == 16 else scaled.astype(np.int32) << 8
     elif pcm.dtype != np.int16:
         raise ValueError(f"audio must be floats in ±1 or int16, not {pcm.dtype}")
     if container == "flac" and pcm.size == 0:
         raise ValueError("empty audio cannot be written as FLAC")
     out = io.BytesIO()
     try:
-        soundfile.write(out, pcm.T, sample_rate, "PCM_16", format=container)
+        soundfile.write(out, pcm.T, sample_rate, f"PCM_{depth}", format=container)
     except soundfile.LibsndfileError as error:
         raise ValueError(
             f"cannot write {len(np.atleast_2d(pcm)):,} channels at {sample_rate:,} Hz"
             f" as {container}: {error.error_string}"
         ) from None
     return out.getvalue()
+
+
+def _float_wav(samples: NDArray[np.floating], rate: int) -> bytes:
+    # libsndfile would write the time of day into the file.
+    (channels, frames), size = samples.shape, 4 * samples.size
+    if max(size + 50, 4 * channels * rate) >> 32:
+        raise ValueError(f"cannot write {samples.size:,} samples at {rate:,} Hz as wav")
+    riff = struct.pack("<4sI8sI", b"RIFF", size + 50, b"WAVEfmt ", 18)
+    form = struct.pack("<HHIIHHH", 3, channels, rate, 4 * channels * rate, 4 * channels, 32, 0)
+    sizes = struct.pack("<4sII4sI", b"fact", 4, frames, b"data", size)
+    return riff + form + sizes + samples.T.astype("<f4").tobytes()
+
+
+def _form(file: soundfile.SoundFile) -> AudioForm:
+    header = _checked(AudioHeader(file.frames, file.samplerate, file.channels))
+    extension = "opus" if file.subtype == "OPUS" else _CONTAINERS.get(file.format, "")
+    return AudioForm(header, extension, _DEPTHS.get(file.subtype, 32))
+
+
+def _mp3_states_length(data: bytes | memoryview) -> bool:
+    """Tell whether the first frame is a Xing header that counts the others."""
+    start = 0
+    while data[start : start + 3] == b"ID3":
+        size = data[start + 6 : start + 10]
+        start += 10 + sum((byte & 127) << 7 * (3 - place) for place, byte in enumerate(size))
+    tag = re.search(rb"(?s)(?:Xing|Info)(.{4})(.{4})(.{4})", data[start : start + 52])
+    flags, frames, stated = map(int.from_bytes, tag.groups()) if tag else (0, 0, 0)
+    if not flags & 1 or not frames:
+        return False
+    # Encoders differ in whether they count the tags.
+    if flags & 2 and stated > len(data):
+        raise ValueError(f"is cut: it holds {len(data):,} bytes, but its header gives {stated:,}")
+    if flags & 2 and re.match(
+        rb"(?s)(TAG.{125})?(ID3[\2-\4]|\xff[\xe2-\xfb])", data[start + stated :]
+    ):
+        raise ValueError("goes on after the end that its header gives, as joined MP3 files do")
+    return True
+
+
+def _decode_plain_mp3(data: bytes | memoryview) -> tuple[AudioHeader, NDArray[np.float32]]:
+    """libsndfile guesses such a file's length from its first frame, and reads no further."""
+    try:
+        scanned = miniaudio.mp3_get_info(bytes(data))
+        _checked(AudioHeader(scanned.num_frames, scanned.sample_rate, scanned.nchannels))
+        sound = miniaudio.mp3_read_f32(bytes(data))
+    except miniaudio.MiniaudioError:
+        raise ValueError("is not readable as MP3") from None
+    samples = np.array(sound.samples, np.float32).reshape(-1, sound.nchannels)
+    return AudioHeader(len(samples), sound.sample_rate, sound.nchannels), samples
+
+
+def _is_chained(ogg: bytes | memoryview) -> bool:
+    """Tell whether a second stream follows the first, at whose end libsndfile would stop."""
+    return len(re.findall(rb"OggS\0\2\0{8}", ogg)) > 1
 
 
 def _checked(header: AudioHeader) -> AudioHeader:
@@ -137,20 +233,30 @@ def _count_rest(flac: Any) -> int:
 
 
 class _Bytes(io.BytesIO):
+    """A file of `size` bytes, of which perhaps only the first are at hand."""
+
+    def __init__(self, data: bytes | memoryview, size: int) -> None:
+        super().__init__(data)
+        self._size = size
+
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == io.SEEK_END:
+            offset, whence = self._size + offset, io.SEEK_SET
         # A damaged header can point before the start, and soundfile would print the traceback.
         return super().seek(max(offset, 0) if whence == io.SEEK_SET else offset, whence)
 
 
 @contextmanager
-def _open_other(data: bytes | memoryview) -> Iterator[soundfile.SoundFile]:
+def _open_other(data: bytes | memoryview, size: int = 0) -> Iterator[soundfile.SoundFile]:
     if not len(data):
         raise ValueError("is empty")
     try:
-        with soundfile.SoundFile(_Bytes(data)) as file:
+        with soundfile.SoundFile(_Bytes(data, size or len(data))) as file:
             # libsndfile shortens a cut file to what is left, and says so only in its log.
             if re.search("Last page lacks an end-of-stream|Junk after the last", file.extra_info):
                 raise ValueError("is cut: it does not end with a last Ogg page")
+            if file.format == "OGG" and _is_chained(data):
+                raise ValueError("holds several Ogg streams, as joined files do")
             cut = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
             if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_WAV_SIZE:
                 raise ValueError(

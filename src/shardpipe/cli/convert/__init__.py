@@ -2,6 +2,7 @@
 
 from shardpipe.cli.common import new_app
 from shardpipe.cli.convert.coco import coco
+from shardpipe.cli.convert.deepspeech import deepspeech
 from shardpipe.cli.convert.job import converter
 from shardpipe.cli.convert.keyphrase import keyphrase
 from shardpipe.cli.convert.librispeech import librispeech
@@ -20,6 +21,7 @@ app = new_app(
 )
 for command in (
     librispeech,
+    deepspeech,
     pickle,
     coco,
     voc,

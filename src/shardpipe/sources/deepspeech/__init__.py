@@ -1,0 +1,1 @@
+"""The sample collections of Mozilla DeepSpeech: CSV lists and SDB files."""

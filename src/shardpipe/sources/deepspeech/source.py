@@ -1,0 +1,153 @@
+"""Merge collections by duration.
+
+Workers first read every recording's header, which settles the order and the container. The
+worker that packs a recording then reads all of it.
+"""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
+
+from shardpipe.errors import DataError, StorageError
+from shardpipe.format import audio
+from shardpipe.format.manifest import Field, Length
+from shardpipe.format.record import Record
+from shardpipe.format.tar import packed_size
+from shardpipe.sources.deepspeech import listing, sdb
+from shardpipe.sources.deepspeech.clip import Clip
+from shardpipe.sources.deepspeech.storing import Target, choose_target
+from shardpipe.sources.source import Note, Piece, Progress, Source, Workers
+from shardpipe.storage import Location
+
+_HEADERS_PER_TASK = 256
+_PIECES_PER_SHARD = 64  # the clips of a piece share their SDB's read-ahead
+
+_Survey = Callable[[], list[Clip | DataError]]
+
+
+def deepspeech_source(
+    files: Sequence[Location],
+    *,
+    container: str,
+    sample_rate: int | None,
+    shard_bytes: int,
+    workers: Workers,
+    progress: Progress,
+) -> Source:
+    """Return the samples of CSV and SDB files, shortest first; equal ones keep their order."""
+    clips: list[Clip] = []
+    bad: list[DataError] = []
+    surveys = _surveys(files)
+    with progress("Reading headers", None) as advance:
+        for found in workers.map(_call, surveys):
+            clips += [each for each in found if isinstance(each, Clip)]
+            bad += [each for each in found if isinstance(each, DataError)]
+            advance(sum(each.size for each in found if isinstance(each, Clip)))
+    target = choose_target([clip.form for clip in clips], container, sample_rate)
+    clips.sort(key=lambda clip: target.header(clip.form).duration)
+    notes = {
+        "samples without text, as there is no transcript column": sum(
+            c.text is None for c in clips
+        ),
+        "samples with an empty transcript": sum(clip.text == "" for clip in clips),
+    }
+    return Source(
+        name=str(files[0]) + f" (and {len(files) - 1:,} more)" * (len(files) > 1),
+        kind="speech",
+        pieces=[*bad, *_pieces(clips, target, shard_bytes // _PIECES_PER_SHARD)],
+        read=functools.partial(_read, target),
+        options={"audio": target.extension, "sample_rate": sample_rate},
+        length=Length("duration", "seconds"),
+        notes=+Counter(notes),
+    )
+
+
+def _surveys(files: Sequence[Location]) -> list[_Survey]:
+    """Read the collections' lists, and return tasks that read their recordings' headers."""
+    tasks: list[_Survey] = []
+    by_labels: dict[bool, Location] = {}
+    for file in files:
+        status = file.stat()
+        if status is None:
+            raise DataError(f"There is no file {file}. Give CSV or SDB files, then the folder OUT.")
+        with file.open() as stream:
+            is_sdb = stream.read(len(sdb.MAGIC)) == sdb.MAGIC or file.name.lower().endswith(".sdb")
+        if is_sdb:
+            opened, entries = sdb.read_index(file, status)
+            tasks += [functools.partial(sdb.survey, opened, entries[run]) for run in _runs(entries)]
+            labelled = {opened.transcript is not None for _ in entries[:1]}
+        else:
+            rows = list(listing.read_rows(file, status.size))
+            tasks += [functools.partial(listing.survey, rows[run]) for run in _runs(rows)]
+            labelled = {row.text is not None for row in rows if isinstance(row, listing.Row)}
+        by_labels |= dict.fromkeys(labelled, file)
+        if len(by_labels) > 1:
+            raise DataError(
+                f"{by_labels[True]} has a transcript column, but {by_labels[False]} has none. "
+                "Add one, or convert them to two datasets."
+            )
+    return tasks
+
+
+def _runs(items: Sequence[object]) -> Iterator[slice]:
+    return (slice(at, at + _HEADERS_PER_TASK) for at in range(0, len(items), _HEADERS_PER_TASK))
+
+
+def _call(survey: _Survey) -> list[Clip | DataError]:
+    return survey()
+
+
+def _pieces(clips: list[Clip], target: Target, least_bytes: int) -> Iterator[Piece]:
+    start = size = 0
+    for end, clip in enumerate(clips, 1):
+        size += packed_size(target.size(clip.form, clip.size))
+        size += 0 if clip.text is None else packed_size(len(clip.text.encode()))
+        if size >= least_bytes or end == len(clips):
+            run = clips[start:end]
+            stamp = [(each.key, each.text, each.version, each.size, each.form) for each in run]
+            yield Piece(size, repr(stamp), run)
+            start, size = end, 0
+
+
+def _read(target: Target, clips: list[Clip]) -> Iterator[Record | Note | DataError]:
+    fields = {"audio": Field(target.extension, "audio", layout="pad")}
+    if clips[0].text is not None:
+        fields["text"] = Field("txt", "text", layout="list")
+    with contextlib.ExitStack() as stack:
+        opened = functools.cache(lambda file: stack.enter_context(file.open()))
+        for clip in clips:
+            try:
+                sound = _load(clip, opened)
+                if not target.keeps(clip.form):
+                    sound = target.rewrite(sound, clip.form)
+                    if target.depth(clip.form) < clip.form.depth:
+                        yield Note("recordings rounded to FLAC's 24 bits")
+            except ValueError as error:
+                what = clip.file if clip.offset is None else "its audio"
+                yield DataError(f"{clip.place}: cannot use {what}: {error}. Replace or remove it.")
+                continue
+            except StorageError as error:
+                if clip.file.path is None or clip.offset is not None:
+                    raise  # a failing network or a vanished SDB is not this sample's fault
+                yield DataError(f"{clip.place}: {error}")
+                continue
+            members = {target.extension: sound}
+            if clip.text is not None:
+                members["txt"] = clip.text.encode()
+            yield Record(clip.key, members, fields, {"duration": target.header(clip.form).duration})
+
+
+def _load(clip: Clip, opened: Callable[[Location], BinaryIO]) -> bytes:
+    """Return a recording as a whole audio file."""
+    if clip.offset is None:
+        data = clip.file.read()
+    else:
+        stream = opened(clip.file)
+        stream.seek(clip.offset)
+        data = stream.read(clip.size)
+    sound = sdb.to_ogg(data) if clip.bare_opus else data
+    if len(data) != clip.size or audio.read_form(sound) != clip.form:
+        raise ValueError("is damaged, or has changed since its header was read")
+    return sound

@@ -1,0 +1,80 @@
+"""Choose the one container of a dataset's audio, and bring each recording into it."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import soxr
+
+from shardpipe.format import audio
+from shardpipe.format.audio import AudioForm, AudioHeader
+from shardpipe.format.tar import MAX_MEMBER_BYTES
+
+
+class Target(NamedTuple):
+    """What all stored recordings have in common."""
+
+    extension: str
+    sample_rate: int | None
+
+    def header(self, form: AudioForm) -> AudioHeader:
+        """Return the header that a recording will have once it is stored."""
+        frames, rate, channels = form.header
+        new = self.sample_rate or rate
+        return AudioHeader(max(1, (2 * frames * new + rate) // (2 * rate)), new, channels)
+
+    def keeps(self, form: AudioForm) -> bool:
+        """Tell whether a recording's bytes can be stored as they are."""
+        fits = self.extension == form.extension or (self.extension, form.extension) == (
+            "ogg",
+            "opus",
+        )
+        return fits and self.sample_rate in (None, form.header.sample_rate)
+
+    def depth(self, form: AudioForm) -> int:
+        """Return the bits per sample of a recording that is written anew."""
+        return min(form.depth, 24) if self.extension == "flac" else form.depth
+
+    def size(self, form: AudioForm, source_bytes: int) -> int:
+        """Estimate a recording's stored bytes."""
+        if self.keeps(form):
+            return source_bytes
+        plain = self._plain_size(form)
+        return plain * 4 // 7 if self.extension == "flac" else plain  # as for LibriSpeech
+
+    def rewrite(self, data: bytes, form: AudioForm) -> bytes:
+        """Decode, resample and encode a recording, or raise ValueError with the cause."""
+        if self._plain_size(form) > MAX_MEMBER_BYTES:
+            raise ValueError("would be larger than the limit of 2 GiB once decoded")
+        samples, rate = audio.decode(data)
+        frames, new_rate, _ = self.header(form)
+        if new_rate != rate:
+            # soxr rounds the length its own way, and the order of the samples is settled by now.
+            padded = np.pad(np.atleast_2d(samples).T, [(0, rate // new_rate + 2), (0, 0)])
+            samples = soxr.resample(padded, rate, new_rate)[:frames].T
+        container: Literal["flac", "wav"] = "flac" if self.extension == "flac" else "wav"
+        return audio.encode(samples, new_rate, container, self.depth(form))
+
+    def _plain_size(self, form: AudioForm) -> int:
+        frames, _, channels = self.header(form)
+        return 64 + frames * channels * self.depth(form) // 8
+
+
+def choose_target(forms: Sequence[AudioForm], wanted: str, sample_rate: int | None) -> Target:
+    """Return the wanted container; for "keep", the sources' own or else one that loses nothing."""
+    if wanted != "keep":
+        return Target(wanted, sample_rate)
+    for extension in ("wav", "flac", "opus", "ogg", "mp3"):
+        if all(map(Target(extension, sample_rate).keeps, forms)):
+            return Target(extension, sample_rate)
+    all_wav = all(form.extension == "wav" for form in forms)
+    fits_flac = all(
+        form.depth <= 24 and form.header.channels <= 8 and _is_flac_rate(sample_rate or rate)
+        for form in forms
+        for rate in [form.header.sample_rate]
+    )
+    return Target("flac" if fits_flac and not all_wav else "wav", sample_rate)
+
+
+def _is_flac_rate(rate: int) -> bool:
+    return rate < 1 << 16 or (rate % 10 == 0 and rate // 10 < 1 << 16)
