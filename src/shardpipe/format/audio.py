@@ -188,7 +188,7 @@ def _decode_plain_mp3(data: bytes | memoryview) -> tuple[AudioHeader, NDArray[np
 
 def _is_chained(ogg: bytes | memoryview) -> bool:
     """Tell whether a second stream follows the first, at whose end libsndfile would stop."""
-    return len(re.findall(rb"OggS\0\2\0{8}", ogg)) > 1
+    return len(re.findall(rb"OggS\x00\x02\x00{8}", ogg)) > 1
 
 
 def _checked(header: AudioHeader) -> AudioHeader:
