@@ -435,3 +435,13 @@ def test_remote_noise_gives_what_local_noise_does(speech, tmp_path, minio, bucke
     url = minio.upload(tmp_path / "noise", f"{bucket}/noise")
     local = epoch_of(augmented_stream(speech, tmp_path / "noise"), 0)
     assert epoch_of(augmented_stream(speech, url), 2) == local
+
+
+@pytest.mark.parametrize("spec", ["add[domain=spectrogram]", "multiply[domain=spectrogram]"])
+def test_noise_that_makes_a_spectrogram_negative_gives_no_nan_in_the_recipe(tmp_path, spec):
+    sp.write([{"__key__": "a", "audio": noise(4000), "sample_rate": RATE, "text": "a"}], tmp_path)
+    stream = sp.recipes.mozilla_deepspeech(
+        sp.open(tmp_path), train=True, batch_size=1, augment=spec
+    )
+    [(_, (features, _), _)] = stream
+    assert features.isfinite().all()

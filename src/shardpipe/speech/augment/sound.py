@@ -133,6 +133,6 @@ class SpeedPerturb:
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         audio, rate = audio_of(sample, self)
-        factor = self.factors[context().rng.integers(len(self.factors))]
+        factor = self.factors[int(context().rng.integers(len(self.factors)))]
         audio = resample(audio, round(rate * factor), rate)
         return resized(sample, "audio", audio)
