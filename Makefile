@@ -7,6 +7,7 @@ demo: .venv/installed
 	$(BIN)/shardpipe demo
 
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed-test

@@ -121,7 +121,9 @@ def _numbers(column: pa.ChunkedArray) -> NDArray[Any]:
         return index.to_numpy(column, missing=float("nan"))
     if pa.types.is_uint64(column.type):
         return index.to_numpy(column, missing=0)
-    return _narrow(index.to_numpy(column.cast(pa.int64()), missing=-1))
+    if not pa.types.is_int64(column.type):  # casting loads all of Arrow's compute functions
+        column = column.cast(pa.int64())
+    return _narrow(index.to_numpy(column, missing=-1))
 
 
 def _narrow(values: NDArray[np.int64]) -> NDArray[Any]:

@@ -44,10 +44,10 @@ class ArrayColumn:
             for target, payload, length in zip(out, self._payloads, self.lengths, strict=True):
                 target[:length], target[length:] = npy.decode(payload, self._field), pad
             return torch.from_numpy(out)
-        # Short rows: Python dominates, so pad the bytes, join them and widen them in three calls.
+        # Short rows: Python dominates, so have NumPy pad and join the bytes, then widen them.
         stride = npy.HEADER_BYTES + width
-        joined = b"".join([payload.ljust(stride, b"\0") for payload in self._payloads])
-        table = np.frombuffer(joined, np.uint8).reshape(count, stride)[:, npy.HEADER_BYTES :]
+        joined = np.array(self._payloads, f"S{stride}")
+        table = joined.view(np.uint8).reshape(count, stride)[:, npy.HEADER_BYTES :]
         out[...] = table.view(self._stored).reshape(out.shape)
         if pad:
             for target, length in zip(out, self.lengths.tolist(), strict=True):

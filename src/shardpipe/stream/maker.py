@@ -69,6 +69,8 @@ class BatchMaker:
         # Only the built-in collate may fill reused memory: another might keep what it made.
         plain = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
         self._built_in = collate if plain and isinstance(collate, Collate) else None
+        #: Whether batches take more than copying.
+        self.computes = bool(transforms) or (collate is not None and not plain)
         self._by_columns = plain and not transforms and has_columns(view)
         sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 256))
         self._sample_bytes = float(sampled.mean())
@@ -83,7 +85,7 @@ class BatchMaker:
             with contextlib.ExitStack() as stack:
                 if self._seed_samples or users_collate:
                     stack.enter_context(callables.generators_kept())
-                if self._transforms or users_collate:
+                if self.computes:
                     stack.enter_context(callables.one_thread())
                 made = next(batches)
             yield made

@@ -65,7 +65,7 @@ class Failure(NamedTuple):
 def serve(maker: BatchMaker, connection: Connection, file: system.SharedFile) -> None:
     """Answer each task with where its result is in the slot, and where the time went."""
     system.become_worker()
-    _use_one_thread()
+    _use_one_thread(blas=maker.computes)
     gc.freeze()  # or collections would write to, and so copy, every page inherited from the trainer
     slots: dict[int, SlotWriter] = {}
     while True:
@@ -105,9 +105,10 @@ def _run(maker: BatchMaker, task: Task, slot: SlotWriter) -> tuple[int, int]:
         return slot.dump([Failure.of(unfit)])
 
 
-def _use_one_thread() -> None:
+def _use_one_thread(*, blas: bool) -> None:
     """Keep libraries from starting threads: the workers already fill the cores."""
     torch.set_num_threads(1)
     pa.set_cpu_count(1)
-    threadpoolctl.threadpool_limits(1, "blas")
+    if blas:  # finding the libraries takes longer than a first batch of tokens
+        threadpoolctl.threadpool_limits(1, "blas")
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
