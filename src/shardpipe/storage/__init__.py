@@ -29,7 +29,9 @@ def locate(
             "Only `shardpipe convert shards` runs a pipe: command. Give a path or URL."
         )
     if not _URL.match(text):
-        return LocalLocation(Path(text).expanduser().absolute())
+        if "\0" in text:
+            raise UsageError(f"The path {text!r} holds a NUL character. Check where it came from.")
+        return LocalLocation(Path(os.path.expanduser(text)).absolute())
     from shardpipe.storage.remote import RemoteLocation
 
     return RemoteLocation.of(text, storage_options, cache_dir, cache_size)
