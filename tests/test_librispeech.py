@@ -251,6 +251,14 @@ def test_a_cut_or_damaged_archive_is_an_error(corpus, convert, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_negative_size_in_an_archive_is_an_error_and_no_endless_loop(convert, tmp_path):
+    first, backwards = tarfile.TarInfo("a"), tarfile.TarInfo("b")
+    backwards.size = -512
+    plain = b"".join(each.tobuf(tarfile.GNU_FORMAT) for each in (first, backwards)) + bytes(1024)
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(plain))
+    assert "header at byte 512 is damaged" in convert(src="a.tar.gz", status=1)
+
+
 @pytest.mark.parametrize(("root", "status"), [("../..", 1), ("../../escaped", 0)])
 def test_an_archive_cannot_choose_a_path_outside_out(corpus, convert, tmp_path, root, status):
     files = {f"{KEY}.flac": corpus[KEY].flac.read_bytes(), "a.trans.txt": f"{KEY} A".encode()}

@@ -8,7 +8,6 @@ import gzip
 import os
 import posixpath
 import sys
-import tarfile
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,10 +16,8 @@ from typing import IO, NamedTuple
 import xxhash
 
 from shardpipe.errors import DataError, StorageError
-from shardpipe.format.tar import BLOCK
+from shardpipe.format.walk import Walk
 from shardpipe.storage import Location, locate
-
-_CHUNK = 1 << 20
 
 
 class Member(NamedTuple):
@@ -59,7 +56,7 @@ def spool(
         try:
             with progress as advance, archive.open() as raw:
                 members = _unpack(raw, scratch, wanted, advance)
-        except (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error) as error:
+        except (EOFError, gzip.BadGzipFile, ValueError, zlib.error) as error:
             raise DataError(
                 f"{archive} is cut, damaged or no .tar.gz file: {error}. Download or copy it again."
             ) from None
@@ -85,33 +82,26 @@ def _unpack(
 ) -> dict[str, Member]:
     members: dict[str, Member] = {}
     reported = 0
-    with gzip.GzipFile(fileobj=raw, mode="rb") as plain, tarfile.TarFile(fileobj=plain) as tar:
-        for entry in tar:
-            name = posixpath.normpath(entry.name)
-            if wanted(name) and entry.isfile() and (content := tar.extractfile(entry)):
-                members[name] = _copy(content, scratch)
-            elif wanted(name) and entry.islnk() and posixpath.normpath(entry.linkname) in members:
-                members[name] = members[posixpath.normpath(entry.linkname)]
+    with gzip.GzipFile(fileobj=raw, mode="rb") as plain:
+        for entry in Walk(plain.read):
+            name, target = posixpath.normpath(entry.name), posixpath.normpath(entry.target)
+            if wanted(name) and entry.kind == "file":
+                members[name] = _copy(entry.data, scratch)
+            elif wanted(name) and entry.kind == "hard link" and target in members:
+                members[name] = members[target]
             advance(raw.tell() - reported)
             reported = raw.tell()
-        # tarfile takes a cut or damaged header for the end. The real end is zeros and nothing
-        # else, and reading them all also makes gzip check its checksum.
-        only_zeros = not any(chunk.strip(b"\0") for chunk in iter(lambda: plain.read(_CHUNK), b""))
-        if not only_zeros or plain.tell() < tar.offset + 2 * BLOCK:
-            raise tarfile.ReadError(f"its list of files breaks off at byte {tar.offset:,}")
     return members
 
 
-def _copy(content: IO[bytes], scratch: IO[bytes]) -> Member:
-    offset, digest = scratch.tell(), xxhash.xxh3_64()
-    while chunk := content.read(_CHUNK):
-        digest.update(chunk)
-        try:
-            while chunk:
-                chunk = chunk[scratch.write(chunk) :]
-        except OSError as error:
-            raise StorageError(
-                f"Cannot unpack the archive into {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with room for all that it holds."
-            ) from None
-    return Member(scratch.tell() - offset, digest.hexdigest(), offset)
+def _copy(content: bytes, scratch: IO[bytes]) -> Member:
+    offset, rest = scratch.tell(), memoryview(content)
+    try:
+        while rest:
+            rest = rest[scratch.write(rest) :]
+    except OSError as error:
+        raise StorageError(
+            f"Cannot unpack the archive into {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with room for all that it holds."
+        ) from None
+    return Member(len(content), xxhash.xxh3_64_hexdigest(content), offset)
