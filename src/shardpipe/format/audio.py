@@ -252,11 +252,11 @@ def _open_other(data: bytes | memoryview, size: int = 0) -> Iterator[soundfile.S
         raise ValueError("is empty")
     try:
         with soundfile.SoundFile(_Bytes(data, size or len(data))) as file:
+            if file.format == "OGG" and _is_chained(data):
+                raise ValueError("holds several Ogg streams, as joined files do")
             # libsndfile shortens a cut file to what is left, and says so only in its log.
             if re.search("Last page lacks an end-of-stream|Junk after the last", file.extra_info):
                 raise ValueError("is cut: it does not end with a last Ogg page")
-            if file.format == "OGG" and _is_chained(data):
-                raise ValueError("holds several Ogg streams, as joined files do")
             cut = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
             if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_WAV_SIZE:
                 raise ValueError(
