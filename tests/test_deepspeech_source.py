@@ -153,6 +153,12 @@ def test_resampling_agrees_with_torchaudio_and_leaves_the_rest(convert, tmp_path
         torch.testing.assert_close(sample["audio"][200:7800], expected[200:7800], atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("rate", [1, 2_000_000_000])
+def test_an_absurd_rate_is_not_resampled(rate, convert, tmp_path):
+    listed = write_csv(tmp_path / "a.csv", {"a.wav": sound(30, rate=rate)})
+    assert f"gives {rate:,} Hz" in convert(listed, options=["--sample-rate", 8000], status=1)
+
+
 def opus_case(frames, rate, channels):
     """Bare packets, and what they decode to after the encoder's delay."""
     ogg = sound(frames + rate // 5, "ogg", "OPUS", rate, channels)

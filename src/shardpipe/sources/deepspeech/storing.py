@@ -10,6 +10,8 @@ from shardpipe.format import audio
 from shardpipe.format.audio import AudioForm, AudioHeader
 from shardpipe.format.tar import MAX_MEMBER_BYTES
 
+_RESAMPLED_RATES = range(1000, 768_001)  # others are damaged headers, on which soxr takes very long
+
 
 class Target(NamedTuple):
     """What all stored recordings have in common."""
@@ -49,6 +51,10 @@ class Target(NamedTuple):
         samples, rate = audio.decode(data)
         frames, new_rate, _ = self.header(form)
         if new_rate != rate:
+            if rate not in _RESAMPLED_RATES:
+                raise ValueError(
+                    f"its header gives {rate:,} Hz, and only 1 to 768 kHz is resampled"
+                )
             # soxr rounds the length its own way, and the order of the samples is settled by now.
             padded = np.pad(np.atleast_2d(samples).T, [(0, rate // new_rate + 2), (0, 0)])
             samples = soxr.resample(padded, rate, new_rate)[:frames].T
