@@ -7,6 +7,7 @@ import numpy as np
 from shardpipe.storage.location import Ranges
 
 _FREE_GAP = 1535  # tar's padding and the next header, but not a whole member
+_CHEAP_GAP = 64  # a gap this many times smaller than the next range costs less than a request
 _WIDEST_GAP = 64 << 10
 _LEAST_MEAN_BYTES = 64 << 10
 _FEW_REQUESTS = 1024
@@ -32,7 +33,7 @@ def merge(ranges: Ranges, largest: int, spare_bytes: int) -> list[Request]:
     files, starts = ranges.files[order], ranges.offsets[order].astype(np.int64)
     stops = starts + ranges.sizes[order]
     gaps = np.where(files[1:] == files[:-1], starts[1:] - stops[:-1], 1 << 40)
-    apart = gaps > _FREE_GAP
+    apart = gaps > np.maximum(_FREE_GAP, (stops - starts)[1:] // _CHEAP_GAP)
     excess = int(apart.sum()) - max(_FEW_REQUESTS, int((stops - starts).sum()) // _LEAST_MEAN_BYTES)
     if excess > 0:
         narrow = np.flatnonzero(apart & (gaps <= _WIDEST_GAP))
