@@ -11,7 +11,16 @@ from shardpipe.convert.output import shard_name
 from shardpipe.convert.packing import Receipt
 from shardpipe.errors import DataError
 from shardpipe.format import index
-from shardpipe.format.manifest import Field, Items, Manifest, Part, Shard, readable_manifest
+from shardpipe.format.manifest import (
+    Attachment,
+    Field,
+    Items,
+    Manifest,
+    Part,
+    Shard,
+    list_attachments,
+    readable_manifest,
+)
 from shardpipe.format.record import merge_fields
 from shardpipe.sources.source import Source
 from shardpipe.storage import Location
@@ -74,6 +83,8 @@ class Comparison:
             raise self._taken()
         for part in items.parts if items else []:
             self._read(part)
+        for attachment in manifest.attachments:
+            self._read(attachment)
         return manifest
 
     def _stored_rows(self) -> Iterator[tuple[str, pa.Table]]:
@@ -84,7 +95,7 @@ class Comparison:
             yield shard.path, rows.slice(0, shard.samples)
             rows = rows.slice(shard.samples)
 
-    def _read(self, part: Part) -> bytes:
+    def _read(self, part: Part | Attachment) -> bytes:
         data = (self._folder / part.path).read() if part.path in self._files else b""
         if xxhash.xxh3_64_hexdigest(data) != part.xxh3:
             raise self._broken(part.path, "damaged")
@@ -104,7 +115,8 @@ class Comparison:
 
 def _describes(manifest: Manifest, source: Source) -> bool:
     described = msgspec.json.encode([source.kind, source.options, source.info])
-    return bool([manifest.kind, manifest.options, manifest.info] == msgspec.json.decode(described))
+    same = [manifest.kind, manifest.options, manifest.info] == msgspec.json.decode(described)
+    return same and manifest.attachments == list_attachments(source.attachments)
 
 
 def _same_rows(rows: pa.Table, stored: pa.Table) -> bool:

@@ -17,7 +17,7 @@ from shardpipe.convert.output import Listing, Output, shard_name
 from shardpipe.convert.packing import Receipt, ShardTask, mismatch, pack, read_receipt, skip
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.assemble import Assembler
-from shardpipe.format.manifest import Items, Manifest, Shard
+from shardpipe.format.manifest import Items, Manifest, Shard, list_attachments
 from shardpipe.format.record import merge_fields
 from shardpipe.sources.source import Piece, Source, Workers
 from shardpipe.storage import Location
@@ -206,7 +206,7 @@ class _Conversion:
             skip(DataError(message), self._summary.skipped, self._settings.max_errors)
 
     def _describe(self, found: list[tuple[Receipt, pa.Schema]], scratch: Path) -> Manifest:
-        """Write the index from all parts' receipts, and return the manifest."""
+        """Write the attachments and, from all parts' receipts, the index. Return the manifest."""
         source, summary = self._source, self._summary
         summary.skipped, summary.notes = list(self._unlisted), source.notes.copy()
         files, receipts, schemas = [], [], []
@@ -230,6 +230,8 @@ class _Conversion:
         assembler = Assembler(scratch)
         index = assembler.write("index", (read_receipt(file)[1] for file in files), schema)
         items = _write_items(source, assembler)
+        for name, data in source.attachments.items():
+            (scratch / name).write_bytes(data)
         return Manifest(
             requires=["items"] if items else [],
             kind=source.kind,
@@ -242,6 +244,7 @@ class _Conversion:
             items=items,
             index=index,
             shards=[receipt.shard for receipt in receipts],
+            attachments=list_attachments(source.attachments),
         )
 
     def _compare(self) -> Summary:

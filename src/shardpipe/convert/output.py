@@ -15,6 +15,7 @@ import xxhash
 from shardpipe.convert.packing import Destination, Receipt
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import (
+    ATTACHMENT_NAME,
     MANIFEST_NAME,
     WORK_FOLDER,
     Manifest,
@@ -26,7 +27,7 @@ from shardpipe.storage.local import TEMPORARY_SUFFIX
 
 _MARKER = "README"
 _MARKER_TEXT = b"An unfinished shardpipe conversion. Run the same command again to finish it.\n"
-_OWN_FILE = r"(shard-\d{6,}\.tar|(index|items)-\d{5,}\.parquet)"
+_OWN_FILE = rf"(shard-\d{{6,}}\.tar|(index|items)-\d{{5,}}\.parquet|{ATTACHMENT_NAME})"
 _RECEIPT = re.compile(r"(\d+)-\w+\.parquet")
 _LEFTOVER = re.compile(
     rf"{_OWN_FILE}|\.({_OWN_FILE}|{re.escape(MANIFEST_NAME)})\.\w+{re.escape(TEMPORARY_SUFFIX)}"
@@ -113,7 +114,7 @@ class Output:
         return None
 
     def commit(self, manifest: Manifest, scratch: Path) -> bool:
-        """Publish the shards, the tables in `scratch` and, last, the manifest.
+        """Publish the shards, the files in `scratch` and, last, the manifest.
 
         Two parts may do this at once: they write the same bytes. False if one has done it all.
         """
@@ -130,8 +131,8 @@ class Output:
                 except StorageError:
                     if (self._work / name).stat() is not None:
                         raise
-        for table in sorted(scratch.iterdir()):
-            (self.folder / table.name).write(table.read_bytes())
+        for file in sorted(scratch.iterdir()):
+            (self.folder / file.name).write(file.read_bytes())
         self._sweep(set(file_names(manifest)), temporary=False)  # so `*.tar` is the dataset
         self._manifest.write(manifest.encode())
         self.clear_up(manifest)

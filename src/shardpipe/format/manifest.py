@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
+import xxhash
 from msgspec import Meta, Struct
 
 from shardpipe.errors import DataError
@@ -12,6 +14,9 @@ from shardpipe.storage import Location
 
 MANIFEST_NAME = "shardpipe.json"
 WORK_FOLDER = ".unfinished"  # exists while a conversion is under way
+# The prefix keeps a conversion from replacing or sweeping the user's own `tokenizer.json`.
+ATTACHMENT_NAME = r"attached-\w+\.json"
+TOKENIZER_NAME = "attached-tokenizer.json"
 FORMAT_VERSION = 1
 CODECS = frozenset({"array", "audio", "bytes", "image", "json", "text", "webdataset"})
 TRUSTED_CODEC = "webdataset+pickle"  # not among them: only the user can grant trust, not a manifest
@@ -67,6 +72,14 @@ class Part(Struct, frozen=True):
     xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 
 
+class Attachment(Struct, frozen=True):
+    """A file that belongs to the whole dataset, and that no sample needs."""
+
+    path: str
+    bytes: Annotated[int, Meta(ge=0, lt=1 << 31)]
+    xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+
+
 class Items(Struct, frozen=True):
     """Makes the dataset a list of equally long segments of one array field."""
 
@@ -90,10 +103,14 @@ class Manifest(Struct, kw_only=True):
     items: Items | None = None
     index: list[Part]
     shards: list[Shard]
+    attachments: list[Attachment] = []
 
     def encode(self) -> bytes:
         """Return the file's bytes."""
-        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
+        content = msgspec.structs.asdict(self)
+        if not self.attachments:
+            del content["attachments"]
+        return msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n"
 
 
 class _Preamble(Struct):
@@ -139,7 +156,27 @@ def readable_manifest(folder: Location) -> Manifest | None:
 def file_names(manifest: Manifest) -> list[str]:
     """List every file that a manifest refers to."""
     parts = manifest.index + (manifest.items.parts if manifest.items else [])
-    return [part.path for part in parts] + [shard.path for shard in manifest.shards]
+    paths = [part.path for part in parts] + [shard.path for shard in manifest.shards]
+    return paths + [each.path for each in manifest.attachments]
+
+
+def list_attachments(contents: Mapping[str, bytes]) -> list[Attachment]:
+    """Describe files, given by name, as a manifest does."""
+    return [
+        Attachment(name, len(data), xxhash.xxh3_64_hexdigest(data))
+        for name, data in sorted(contents.items())
+    ]
+
+
+def read_attachment(folder: Location, attachment: Attachment) -> bytes:
+    """Return an attachment's checked bytes."""
+    file = folder / attachment.path
+    status = file.stat()
+    if status is not None and status.size == attachment.bytes:
+        data = file.read()
+        if xxhash.xxh3_64_hexdigest(data) == attachment.xxh3:
+            return data
+    raise DataError(f"{file} is missing or damaged. Copy or convert the dataset again.")
 
 
 def is_inside(relative: str) -> bool:

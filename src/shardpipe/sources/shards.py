@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from shardpipe.dataset.store import Store
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format import index
 from shardpipe.format.adopt import KIND, adopt
-from shardpipe.format.manifest import Field
+from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment
 from shardpipe.format.record import Record
 from shardpipe.format.scan import Scan, scan_file
 from shardpipe.format.tar import BLOCK, MAX_EXTENSION, Placed, packed_size
@@ -111,6 +112,7 @@ def open_source(
             info=_agreed([each.info for each in manifests]),
             length=first.length if stays else None,
             items=ItemTable(items.field, items.length, lambda: _items(stores)) if items else None,
+            attachments=_attachments(stores),
             total_bytes=sum(shard.bytes for each in manifests for shard in each.shards),
             notes=notes,
         )
@@ -201,6 +203,16 @@ def _chosen(store: Store, names: Collection[str], *, copied: bool) -> dict[str, 
 
 def _agreed(dicts: list[dict[str, Any]]) -> dict[str, Any]:
     return {k: value for k, value in dicts[0].items() if all(d.get(k) == value for d in dicts)}
+
+
+def _attachments(stores: list[Store]) -> dict[str, bytes]:
+    """Read those that all have. Under any other name, one could replace a shard or a user's file."""
+    return {
+        each.path: read_attachment(stores[0].folder, each)
+        for each in stores[0].manifest.attachments
+        if re.fullmatch(ATTACHMENT_NAME, each.path)
+        and all(each in store.manifest.attachments for store in stores)
+    }
 
 
 def _runs(

@@ -62,6 +62,7 @@ class Source:
     info: dict[str, Any] = field(default_factory=dict)  # becomes `Dataset.info`
     length: Length | None = None  # inferred from the records if not given
     items: ItemTable | None = None
+    attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says
     # Puts into a payload what only this machine can read, for a worker on another.
     carry: Callable[[Any], Any] | None = None
     total_bytes: int | None = None  # for the progress bar; summed here if `pieces` is a list

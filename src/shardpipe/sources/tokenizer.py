@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import xxhash
 
 from shardpipe.errors import DataError
+from shardpipe.format.manifest import TOKENIZER_NAME
 from shardpipe.storage import locate
 
 if TYPE_CHECKING:
@@ -67,6 +68,10 @@ class Tokenizer:
     def engine(self) -> "tokenizers.Tokenizer":
         """The library's object, built once per process."""
         return _build(self.definition)
+
+    def attachments(self) -> dict[str, bytes]:
+        """Return the copy that a dataset carries, so that its ids can be decoded anywhere."""
+        return {TOKENIZER_NAME: self.definition.encode()}
 
     def describe(self) -> dict[str, Any]:
         """Return what the manifest records. `vocabulary` tells whether ids mean the same."""

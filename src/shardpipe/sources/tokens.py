@@ -109,6 +109,7 @@ def tokens_source(
         options={"ids_from": schema.origin},
         info={"pad_id": pad_id, **({"tokenizer": tokenizer.describe()} if tokenizer else {})},
         length=Length("length", "tokens"),
+        attachments=tokenizer.attachments() if tokenizer else {},
         total_bytes=sum(sizes),
     )
 

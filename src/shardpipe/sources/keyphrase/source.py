@@ -90,6 +90,7 @@ def keyphrase_source(
             "tokenizer": tokenizer.describe(),
         },
         length=Length("length", "tokens"),
+        attachments=tokenizer.attachments(),
         total_bytes=sum(survey.size for survey in surveys),
     )
 
