@@ -1,0 +1,36 @@
+"""`shardpipe preview`."""
+
+from typing import Annotated
+
+import typer
+
+from shardpipe.cli.common import byte_amount, plural, say
+
+
+def preview(
+    dataset: Annotated[
+        str,
+        typer.Argument(metavar="DATASET", help="A dataset, tar shards or a pattern; path or URL."),
+    ],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "preview.html",
+    samples: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="How many, spread evenly.")
+    ] = 12,
+    index: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The shards' index, if it is kept apart.")
+    ] = None,
+) -> None:
+    """Show samples on one self-contained HTML page.
+
+    \b
+    Example:
+      shardpipe preview shards/train-clean-100 --out preview.html
+    """
+    from shardpipe.inspection.preview import write_preview
+    from shardpipe.storage import locate
+
+    file = locate(out)
+    page = write_preview(dataset, file, samples, index)
+    say(f"{file}: {page.shown:,} of {plural(page.total, 'sample')}, {byte_amount(page.size)}")
+    for problem in page.problems:
+        say(f"  {problem}")

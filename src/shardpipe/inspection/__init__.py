@@ -1,0 +1,1 @@
+"""Look into a dataset: describe, check, show and time it."""

@@ -1,0 +1,154 @@
+"""Choose how each field of a sample is shown. Any value has at least a short form."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from shardpipe.inspection import preview_media as media
+from shardpipe.inspection import preview_text as words
+from shardpipe.inspection.preview_html import Content, cut_note, short, tag
+
+MAX_FIELDS = 60
+
+_FLAGS = {"iscrowd": "crowd", "difficult": "difficult"}
+_RATES = range(1000, 1_000_000)
+_BRIEF_CHARACTERS = 160
+_BRIEF_NUMBERS = 8
+
+
+class Meanings(NamedTuple):
+    """What the dataset knows about the numbers in its samples."""
+
+    classes: list[Any]
+    tokenizer: Tokenizer | None
+
+    def class_name(self, label: int) -> str:
+        return str(self.classes[label] if 0 <= label < len(self.classes) else label)
+
+
+def show_fields(sample: Mapping[str, Any], meanings: Meanings) -> list[Content]:
+    """Return a figure for each field that has one, and then a table of the others."""
+    fields = {name: value for name, value in sample.items() if name not in ("__key__", "__index__")}
+    figures: list[tuple[str, list[Content]]] = []
+    rest = dict(fields)
+    for name in sorted(fields, key=lambda name: isinstance(fields[name], str))[:MAX_FIELDS]:
+        if name in rest and (found := _figure(name, fields, meanings)):
+            figures.append((name, found[0]))
+            for used in (name, *found[1]):
+                rest.pop(used, None)
+    rows = list(rest.items())[: MAX_FIELDS - len(figures)]
+    cells = [cell for name, value in rows for cell in _row(name, value)]
+    figures.sort(key=lambda figure: figure[0] != "doc_words")
+    return [
+        *(tag("figure", tag("h3", short(name, 80)), *content) for name, content in figures),
+        tag("dl", *cells) if cells else None,
+        cut_note(len(figures) + len(rows), len(figures) + len(rest), "fields"),
+    ]
+
+
+def _figure(
+    name: str, fields: Mapping[str, Any], meanings: Meanings
+) -> tuple[list[Content], list[str]] | None:
+    """Return a field's figure, and the other fields that it shows as well."""
+    value, rate = fields[name], fields.get("sample_rate") if name == "audio" else None
+    if isinstance(value, str):
+        is_prose = name in ("text", "txt", "transcript") or len(value) > _BRIEF_CHARACTERS
+        return (words.text(value), []) if is_prose else None
+    if name == "doc_words" and isinstance(value, list):
+        arrays = {n: _numpy(v) for n, v in fields.items() if isinstance(v, torch.Tensor)}
+        if isinstance(phrases := fields.get("keyphrases"), list):
+            return words.keyphrase_document(value, phrases, arrays), ["keyphrases"]
+        return words.keyphrase_document(value, [], arrays), []
+    if isinstance(value, tuple) and len(value) == 2:  # another writer's second recording
+        value, rate = value
+    if not isinstance(value, torch.Tensor) or value.is_complex():
+        return None
+    array = _numpy(value)
+    if isinstance(rate, int) and rate in _RATES and array.ndim == 1:
+        used = ["sample_rate", "duration"] if name == "audio" else []
+        return media.sound(array / 32768 if array.dtype == np.int16 else array, rate), used
+    if name == "input_ids" and array.ndim == 1 and array.dtype.kind in "iu":
+        return words.tokens(array, meanings.tokenizer, decode="doc_words" not in fields), []
+    if (pixels := _pixels(array)) is not None:
+        boxes, used = _boxes(fields, meanings) if name == "image" else ([], [])
+        return media.picture(pixels, boxes), used
+    is_matrix = array.ndim == 2 and array.size and name != "boxes"
+    if is_matrix and (name == "features" or min(array.shape) > 4):
+        return media.heat_map(array, frames=name == "features"), []
+    return None
+
+
+def _numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _pixels(array: NDArray[Any]) -> NDArray[np.uint8] | None:
+    if array.dtype != np.uint8 or array.ndim != 3 or not array.size:
+        return None
+    if len(array) in (1, 3):
+        array = array.transpose(1, 2, 0)
+    return np.broadcast_to(array, (*array.shape[:2], 3)) if array.shape[2] in (1, 3) else None
+
+
+def _numbers(value: Any, kinds: str) -> NDArray[Any]:
+    """Return a tensor or nested lists as an array, which is empty unless it is of these kinds."""
+    try:
+        array = _numpy(value) if isinstance(value, torch.Tensor) else np.array(value)
+    except ValueError:
+        return np.empty(0)
+    return array if array.dtype.kind in kinds else np.empty(0)
+
+
+def _boxes(fields: Mapping[str, Any], meanings: Meanings) -> tuple[list[media.Box], list[str]]:
+    """Return the boxes, and the fields that they stand for. What does not fit stays in the table."""
+    corners = _numbers(fields.get("boxes"), "iuf")
+    if corners.shape[1:] != (4,) or not np.isfinite(corners).all():
+        return [], []
+    given = {
+        name: _numbers(fields.get(name), "biu") for name in ("labels", *_FLAGS) if name in fields
+    }
+    fitting = {name: each for name, each in given.items() if each.shape == (len(corners),)}
+    boxes = []
+    for number, box in enumerate(corners.tolist()):
+        label = int(fitting["labels"][number]) if "labels" in fitting else 0
+        name = meanings.class_name(label) if "labels" in fitting else "box"
+        flags = (flag for each, flag in _FLAGS.items() if each in fitting and fitting[each][number])
+        boxes.append(media.Box(box, label, name, next(flags, "")))
+    return boxes, ["boxes", *fitting]
+
+
+def _row(name: str, value: Any) -> Iterator[Element]:
+    yield tag("dt", short(name, 80))
+    yield tag(
+        "dd", short(value, _BRIEF_CHARACTERS) if isinstance(value, str) and value else _brief(value)
+    )
+
+
+def _brief(value: Any) -> str:
+    text = short(_Brief().repr(value), _BRIEF_CHARACTERS)
+    is_cut = isinstance(value, list | dict) and ("..." in text or "…" in text)
+    return f"{text} (cut; length {len(value):,})" if is_cut else text
+
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxdict, self.maxstring, self.maxother = 3, 8, 60, 60
+
+    def repr_Tensor(self, tensor: torch.Tensor, level: int) -> str:
+        first = tensor.flatten()[:_BRIEF_NUMBERS].tolist()
+        listed = [
+            f"{each:.5g}" if isinstance(each, float | complex) else str(each) for each in first
+        ]
+        more = ["…"] * (tensor.numel() > len(first))
+        kind = str(tensor.dtype).removeprefix("torch.")
+        return " ".join([f"{kind}{list(tensor.shape)}", *listed, *more])
+
+    def repr_bytes(self, data: bytes, level: int) -> str:
+        return f"{len(data):,} bytes: {data[:24]!r}{'…' * (len(data) > 24)}"

@@ -1,0 +1,172 @@
+"""Pictures with boxes, sound with its spectrogram, and heat maps, each small enough to embed."""
+
+import io
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import soundfile
+import soxr
+from numpy.typing import NDArray
+from PIL import Image
+
+from shardpipe.format.image import opencv
+from shardpipe.inspection.preview_html import Content, cut_note, data_url, note, short, tag
+
+MAX_BOXES = 300
+MAX_SECONDS = 30
+
+_PICTURE_PIXELS = 640
+_CANVAS = 420  # about a card's width, so that lines and letters have one size on any image
+_LETTER, _LINE = 6.7, 14
+_COLOURS = 10  # as in the style sheet
+_MAP_SIZE = (640, 160)
+_MAP_LEVELS = 64
+_MP3_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
+_DECIBELS = 80
+
+
+class Box(NamedTuple):
+    """One labelled box, in the stored image's pixels."""
+
+    corners: Sequence[float]
+    label: int
+    name: str
+    flag: str  # "crowd", "difficult" or ""
+
+
+def picture(pixels: NDArray[np.uint8], boxes: Sequence[Box]) -> list[Content]:
+    """Show `[H, W, 3]` pixels. They are encoded anew, so no EXIF tag can turn them under a box."""
+    height, width = pixels.shape[:2]
+    image, scale = Image.fromarray(pixels), _CANVAS / max(width, height)
+    image.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
+    tiny = max(width, height) <= 128
+    across, down = round(width * scale, 2), round(height * scale, 2)
+    kept = boxes[:MAX_BOXES]
+    colours = _colours(box.label for box in kept)
+    drawn = tag(
+        "svg.picture.tiny" if tiny else "svg.picture",
+        tag(
+            "image",
+            href=_embedded(image, "png" if tiny else "jpeg"),
+            width=across,
+            height=down,
+            preserveAspectRatio="none",
+        ),
+        # All outlines come first, so that none strikes through a label.
+        *(_outline(box, colours[box.label], scale) for box in kept),
+        *(_label(box, colours[box.label], scale, across, down) for box in kept),
+        viewBox=f"0 0 {across} {down}",
+        role="img",
+    )
+    counts = Counter((box.label, _caption(box)) for box in kept)
+    legend = [
+        tag("span", tag(f"i.swatch.c{colours[label]}"), f"{caption} \xd7 {count}")
+        for (label, caption), count in counts.most_common()
+    ]
+    return [
+        drawn,
+        tag("div.chips", *legend) if legend else None,
+        cut_note(MAX_BOXES, len(boxes), "boxes"),
+    ]
+
+
+def _colours(labels: Iterable[int]) -> dict[int, int]:
+    """Give a class the same colour in every picture, unless another in this one has it."""
+    colours: dict[int, int] = {}
+    for label in sorted(set(labels)):
+        choices = [(label + step) % _COLOURS for step in range(_COLOURS)]
+        colours[label] = next((c for c in choices if c not in colours.values()), choices[0])
+    return colours
+
+
+def _caption(box: Box) -> str:
+    return short(box.name, 40) + (f" ({box.flag})" if box.flag else "")
+
+
+def _outline(box: Box, colour: int, scale: float) -> Element:
+    """Unlike a rectangle, a path still shows when the box has no area."""
+    left, top, right, bottom = (round(each * scale, 2) for each in box.corners)
+    return tag(f"path.c{colour}.{box.flag or 'plain'}", d=f"M{left} {top}H{right}V{bottom}H{left}Z")
+
+
+def _label(box: Box, colour: int, scale: float, across: float, down: float) -> Element:
+    """Return a box's name, with a second outline that shows while the pointer is on it."""
+    left, top, caption = box.corners[0] * scale, box.corners[1] * scale, _caption(box)
+    room = round(_LETTER * len(caption) + 6, 2)
+    x = round(max(0, min(left - 1, across - room)), 2)
+    y = round(min(top - _LINE if top >= _LINE else max(top, 0), down - _LINE), 2)
+    return tag(
+        f"g.c{colour}",
+        tag("title", f"{caption}: {', '.join(f'{each:g}' for each in box.corners)}"),
+        _outline(box, colour, scale),
+        tag("rect", x=x, y=y, width=room, height=_LINE),
+        tag("text", caption, x=round(x + 3, 2), y=round(y + _LINE - 3, 2)),
+    )
+
+
+def sound(samples: NDArray[Any], rate: int) -> list[Content]:
+    """Show mono samples in ±1 as a spectrogram above a player."""
+    facts = f"{len(samples) / rate:,.2f} s at {rate:,} Hz"
+    if not len(samples):
+        return [note(facts)]
+    kept = np.nan_to_num(samples[: MAX_SECONDS * rate]).clip(-1, 1).astype(np.float32)
+    target = next((each for each in _MP3_RATES if each >= rate), _MP3_RATES[-1])
+    played, file = kept if target == rate else soxr.resample(kept, rate, target), io.BytesIO()
+    # The encoder writes no playable file of less than a few frames.
+    played = np.pad(played, (0, max(0, target // 10 - len(played))))
+    soundfile.write(file, played, target, format="MP3")
+    image = _coloured(_spectrogram(kept, rate)).convert("RGB")
+    return [
+        tag("img.map", src=_embedded(image, "jpeg"), alt="Spectrogram"),
+        tag("audio", controls="", src=data_url("audio/mpeg", file.getvalue())),
+        note(f"{facts}{_not_finite(samples)}"),
+        note(f"Cut: the first {MAX_SECONDS} s") if len(kept) < len(samples) else None,
+    ]
+
+
+def _spectrogram(samples: NDArray[np.float32], rate: int) -> NDArray[Any]:
+    """Return levels from 0 to 1, with high frequencies in the first rows."""
+    size, hop = rate // 40, max(rate // 400, len(samples) // (2 * _MAP_SIZE[0]))
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(samples, size // 2 + 1), size)[::hop]
+    decibels = 20 * np.log10(np.abs(np.fft.rfft(frames * np.hanning(size))) + 1e-9)
+    levels: NDArray[Any] = 1 + (decibels - max(decibels.max(), -40)) / _DECIBELS
+    return levels.T[::-1]
+
+
+def heat_map(values: NDArray[Any], *, frames: bool) -> list[Content]:
+    """Show a matrix. If its rows are `frames`, time runs to the right."""
+    finite = np.isfinite(values)
+    known = values[finite]
+    low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
+    # Halved, the widest range of floats still has a width.
+    levels = (np.where(finite, values, low).astype(float) / 2 - low / 2) / (high / 2 - low / 2 or 1)
+    image = _coloured(levels.T[::-1] if frames else levels)
+    shape = f"{len(values):,} {'frames' if frames else 'rows'} \xd7 {values.shape[1]:,}"
+    return [
+        tag("img.map.sharp", src=_embedded(image, "png"), alt="Heat map"),
+        note(f"{shape}, from {low:.4g} (dark) to {high:.4g} (light){_not_finite(values)}"),
+    ]
+
+
+def _not_finite(values: NDArray[Any]) -> str:
+    count = values.size - np.count_nonzero(np.isfinite(values))
+    return f"; {count:,} NaN or infinite" if count else ""
+
+
+def _coloured(levels: NDArray[Any]) -> Image.Image:
+    cv2 = opencv()
+    size = min(levels.shape[1], _MAP_SIZE[0]), min(levels.shape[0], _MAP_SIZE[1])
+    small = Image.fromarray(levels.clip(0, 1).astype(np.float32)).resize(size, Image.Resampling.BOX)
+    image = Image.fromarray(np.rint(np.asarray(small) * (_MAP_LEVELS - 1)).astype(np.uint8))
+    ramp = np.linspace(0, 255, _MAP_LEVELS).astype(np.uint8)
+    image.putpalette(cv2.applyColorMap(ramp, cv2.COLORMAP_MAGMA)[..., ::-1].tobytes())
+    return image
+
+
+def _embedded(image: Image.Image, kind: str) -> str:
+    file = io.BytesIO()
+    image.save(file, kind, optimize=True)
+    return data_url(f"image/{kind}", file.getvalue())

@@ -1,0 +1,315 @@
+"""`shardpipe preview`, and the tokenizer that a dataset carries for it."""
+
+import base64
+import io
+import json
+import pickle
+import re
+from html.parser import HTMLParser
+from xml.etree.ElementTree import TreeBuilder
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import xxhash
+from PIL import Image
+
+import shardpipe as sp
+from tests import tars
+from tests.browser import chromium
+from tests.corpora import contents
+from tests.helpers import numbered
+from tests.test_keyphrase import CLASSES, word_piece_tokenizer
+from tests.test_tokens import WORDS, jsonl, tiny_tokenizer
+
+HOSTILE = "\"'></title></svg><script>x=1</script>&lt;"
+ATTACHED = "attached-tokenizer.json"
+
+
+class Parser(HTMLParser):
+    def __init__(self):
+        super().__init__()
+        self.tree = TreeBuilder()
+
+    def handle_starttag(self, name, attributes):
+        self.tree.start(name, dict(attributes))
+        if name in ("meta", "img"):
+            self.tree.end(name)
+
+    def handle_endtag(self, name):
+        self.tree.end(name)
+
+    def handle_data(self, data):
+        self.tree.data(data)
+
+
+@pytest.fixture
+def preview(run_cli, tmp_path):
+    """Write `page.html`, and return its tree."""
+
+    def run(dataset, *options):
+        run_cli("preview", dataset, "--out", tmp_path / "page.html", *options)
+        parser = Parser()
+        parser.feed((tmp_path / "page.html").read_text("utf-8"))
+        return parser.tree.close()
+
+    return run
+
+
+@pytest.fixture
+def convert(run_cli):
+    return lambda *arguments, **options: run_cli("convert", *arguments, "--workers", 1, **options)
+
+
+@pytest.fixture
+def tokens(tmp_path, convert):
+    """A tokenized dataset, and the arguments that made it."""
+    source = jsonl(tmp_path / "in.jsonl", [{"input_ids": [1, 4, 5, 2]}])
+    arguments = ("tokens", source, tmp_path / "data")
+    convert(*arguments, "--tokenizer", tiny_tokenizer(tmp_path / "tokenizer.json"))
+    return tmp_path / "data", arguments
+
+
+def texts(tree, path):
+    return ["".join(each.itertext()) for each in tree.iterfind(f".//{path}")]
+
+
+def table(tree):
+    return dict(zip(texts(tree, "dt"), texts(tree, "dd"), strict=True))
+
+
+def embedded(url):
+    return io.BytesIO(base64.b64decode(url.partition(",")[2]))
+
+
+def brightness(element):
+    return np.asarray(Image.open(embedded(element.get("src"))).convert("L"), float)
+
+
+def tone(seconds, rate):
+    return (np.sin(np.arange(int(seconds * rate)) * 2 * np.pi * 2000 / rate) / 2).astype("f4")
+
+
+def hostile(folder, sounds=((1, 16000),)):
+    samples = (
+        {
+            "__key__": HOSTILE,
+            "audio": tone(seconds, rate),
+            "sample_rate": rate,
+            "text": HOSTILE,
+            "png": tars.picture("PNG"),
+            "boxes": [[1, 1, 4, 4]],
+            "labels": [0],
+            HOSTILE: HOSTILE,
+        }
+        for seconds, rate in sounds
+    )
+    sp.write(samples, folder, info={"classes": [HOSTILE[:30]]})
+    return folder
+
+
+@pytest.mark.parametrize(("count", "keys"), [(1, [0]), (3, [0, 4, 8]), (50, range(9))])
+def test_samples_are_spread_evenly(tmp_path, preview, count, keys):
+    numbered(tmp_path / "data", 9)
+    page = preview(tmp_path / "data", "--samples", count)
+    assert texts(page, "bdi") == [f"s{key}" for key in keys]
+
+
+def test_text_from_the_data_stays_text(tmp_path, preview):
+    page = preview(hostile(tmp_path / "<script>"))
+    assert page.find(".//script") is None
+    assert texts(page, "bdi") == texts(page, "p[@class='text']") == [HOSTILE]
+    assert texts(page, "text") == [HOSTILE[:30]] and table(page)[HOSTILE] == HOSTILE
+    assert page.find(".//meta[@http-equiv]").get("content").startswith("default-src 'none';")
+    links = [each.get(name) for each in page.iter() for name in ("src", "href") if each.get(name)]
+    assert len(links) == 3 and all(link.startswith("data:") for link in links)
+
+
+def test_boxes_lie_on_the_stored_pixels_whatever_the_exif_says(tmp_path, preview):
+    image, exif, file = Image.new("RGB", (1200, 600)), Image.Exif(), io.BytesIO()
+    image.paste("white", (100, 200, 500, 400))
+    exif[0x0112] = 6
+    image.save(file, "JPEG", exif=exif)
+    sample = {
+        "jpg": file.getvalue(),
+        "boxes": np.array([[100, 200, 500, 400], [0, 0, 9, 9], [5, 5, 5, 5]], "f4"),
+        "labels": [1, 0, 7],
+        "iscrowd": [False, True, False],
+        "difficult": [False, False, True],
+    }
+    sp.write([sample], tmp_path / "data", info={"classes": ["cat", "dog"]})
+    page = preview(tmp_path / "data")
+    assert texts(page, "text") == ["dog", "cat (crowd)", "7 (difficult)"]
+    assert [each.get("class") for each in page.iterfind(".//svg/path")] == [
+        "c1 plain",
+        "c0 crowd",
+        "c7 difficult",
+    ]
+    shown = Image.open(embedded(page.find(".//image").get("href")))
+    assert not shown.getexif() and shown.size == (640, 320)
+    corners = np.array(re.findall(r"[\d.]+", page.find(".//path").get("d"))[:4], float)
+    white = shown.convert("L").point(lambda level: 255 * (level > 127)).getbbox()
+    assert corners * 640 / float(page.find(".//image").get("width")) == pytest.approx(white, abs=1)
+
+
+def test_long_audio_is_cut_with_a_note_and_keeps_its_pitch(tmp_path, preview):
+    sp.write([{"audio": tone(40, 16000), "sample_rate": 16000}], tmp_path / "data")
+    page = preview(tmp_path / "data")
+    assert texts(page, "p[@class='note']") == ["40.00 s at 16,000 Hz", "Cut: the first 30 s"]
+    played, rate = soundfile.read(embedded(page.find(".//audio").get("src")))
+    assert len(played) / rate == 30 and np.abs(np.fft.rfft(played)).argmax() / 30 == 2000
+    rows = brightness(page.find(".//img")).mean(axis=1)
+    assert 8000 * (1 - rows.argmax() / len(rows)) == pytest.approx(2000, abs=100)
+
+
+def test_a_segment_is_a_heat_map_of_its_own_frames(tmp_path, preview, convert):
+    features = np.zeros((50, 8), "f4")
+    features[13, 0], features[14, 5] = 2, np.nan
+    (tmp_path / "f.pkl").write_bytes(pickle.dumps({"a": features}))
+    (tmp_path / "i.json").write_text(json.dumps([["a", 10]]))
+    pairs = ("--index", tmp_path / "i.json", "--segment-size", 16)
+    convert("pickle", tmp_path / "f.pkl", tmp_path / "data", *pairs)
+    page = preview(tmp_path / "data")
+    shown = brightness(page.find(".//img"))
+    assert shown.shape == (8, 16) and np.argwhere(shown > 128).tolist() == [[7, 3]]
+    assert "to 2 (light); 1 NaN" in texts(page, "figure")[0] and table(page)["start"] == "10"
+
+
+def test_any_value_has_a_short_form(tmp_path, preview):
+    sample = {
+        "text": "x" * 1_000_000,
+        "blob": bytes(100_000),
+        "nested": {"a": [list(range(1000))] * 100},
+        "half": torch.ones(1000, dtype=torch.bfloat16),
+        "odd": "a\0\ud800",
+        "audio": np.zeros(0, "f4"),
+        "sample_rate": 16000,
+        "image": np.zeros((1, 5, 9), "u1"),
+        "boxes": [[1, 2], [3]],
+        "features": np.full((1, 1), np.inf),
+        "waves": np.ones((9, 9), "c8"),
+    }
+    sp.write([sample], tmp_path / "data")
+    page = preview(tmp_path / "data")
+    assert (tmp_path / "page.html").stat().st_size < 12_000
+    assert "Cut: the first 2,000 of 1,000,000 characters" in texts(page, "p")
+    found = table(page)
+    assert found["blob"].startswith("100,000 bytes") and found["boxes"] == "[[1, 2], [3]]"
+    assert found["half"] == "bfloat16[1000] 1 1 1 1 1 1 1 1 …" and found["odd"] == "a␀\\ud800"
+
+
+def test_foreign_shards_are_shown_through_an_index_kept_apart(tmp_path, preview, run_cli):
+    members = {"cls": b"3", "png": tars.picture("PNG"), "flac": tars.sound(800), "pkl": b"N."}
+    shard = tars.write_tar(tmp_path / "in/a.tar", [(f"k.{e}", data) for e, data in members.items()])
+    run_cli("index", shard, "--out", tmp_path / "index", "--workers", 1)
+    page = preview(shard, "--index", tmp_path / "index")
+    assert sorted(texts(page, "h3")) == ["audio", "image"]
+    assert table(page)["cls"] == "3" and table(page)["pkl"] == "2 bytes: b'N.'"
+
+
+def test_a_damaged_sample_is_shown_as_such_among_the_others(tmp_path, preview):
+    sp.write(({"text": f"line {n}"} for n in range(3)), tmp_path / "data")
+    shard = tmp_path / "data/shard-000000.tar"
+    shard.write_bytes(shard.read_bytes().replace(b"line 1", b"line X"))
+    page = preview(tmp_path / "data")
+    assert texts(page, "p[@class='text']") == ["line 0", "line 2"]
+    [damaged] = texts(page, "article[@class='damaged']")
+    assert "shard-000000.tar is damaged at sample '1'" in damaged
+
+
+def test_the_page_cannot_replace_a_file_of_the_dataset(tokens, run_cli):
+    data, before = tokens[0], contents(tokens[0])
+    assert ".html" in run_cli("preview", data, "--out", data / "shardpipe.json", status=2)
+    assert contents(data) == before
+
+
+@pytest.mark.parametrize("model_class", CLASSES)
+def test_the_labels_of_every_model_class_mark_the_keyphrase(
+    tmp_path, preview, convert, model_class
+):
+    record = {"url": "u", "text": "a deep net learns", "KeyPhrases": [["deep", "net"]]}
+    options = (
+        "--tokenizer",
+        word_piece_tokenizer(tmp_path / "t.json"),
+        "--model-class",
+        model_class,
+    )
+    convert("keyphrase", jsonl(tmp_path / "in.json", [record]), tmp_path / "data", *options)
+    page = preview(tmp_path / "data")
+    assert texts(page, "p[@class='text']") == [record["text"]]
+    assert texts(page, "mark") == texts(page, "div[@class='chips']/span") == ["deep net"]
+    assert "learn7" in texts(page, "span[@class='token']")
+
+
+def test_tokens_are_decoded_without_the_original_file_also_after_convert_shards(
+    tmp_path, tokens, preview, convert
+):
+    (tmp_path / "tokenizer.json").unlink()
+    convert("shards", tokens[0], tmp_path / "copy")
+    for data in (tokens[0], tmp_path / "copy"):
+        assert texts(preview(data), "p[@class='text']") == ["[CLS] the cat [SEP]"]
+
+
+def test_a_remote_dataset_gives_the_same_cards(tokens, preview, minio, bucket):
+    local = texts(preview(tokens[0]), "article")
+    assert texts(preview(minio.upload(tokens[0], f"{bucket}/data")), "article") == local
+    assert "the cat" in local[0]
+
+
+def test_a_tokenizer_that_the_manifest_only_names_is_not_loaded(tmp_path, preview):
+    info = {"tokenizer": {"name": str(tiny_tokenizer(tmp_path / "tokenizer.json"))}}
+    sp.write([{"input_ids": np.array([4, 5])}], tmp_path / "data", info=info)
+    assert texts(preview(tmp_path / "data"), "p[@class='ids']") == ["4 5"]
+
+
+def test_a_changed_attachment_is_noticed_by_all_who_use_it(tmp_path, tokens, preview, convert):
+    data, arguments = tokens
+    again = (*arguments, "--tokenizer", tmp_path / "tokenizer.json")
+    convert(*again)
+    (data / ATTACHED).write_bytes((data / ATTACHED).read_bytes().replace(b"cat", b"dog"))
+    page, message = preview(data), f"{ATTACHED} is missing or damaged"
+    assert texts(page, "p[@class='ids']") == ["1 4 5 2"] and message in texts(page, "header")[0]
+    assert message in convert(*again, status=1)
+    assert message in convert("shards", data, tmp_path / "copy", status=1)
+
+
+def test_an_attachment_is_listed_and_swept_but_the_users_tokenizer_stays(tokens, convert):
+    data, arguments = tokens
+    content = (data / ATTACHED).read_bytes()
+    listed = {"path": ATTACHED, "bytes": len(content), "xxh3": xxhash.xxh3_64_hexdigest(content)}
+    assert json.loads((data / "shardpipe.json").read_text())["attachments"] == [listed]
+    own = tiny_tokenizer(data / "tokenizer.json", [*WORDS, "more"]).read_bytes()
+    convert(*arguments, "--overwrite", "--tokenizer", data / "tokenizer.json")
+    assert b"more" in (data / ATTACHED).read_bytes()
+    convert(*arguments, "--overwrite")
+    assert "attachments" not in json.loads((data / "shardpipe.json").read_text())
+    assert not (data / ATTACHED).exists() and (data / "tokenizer.json").read_bytes() == own
+
+
+def test_an_attachment_outside_the_folder_is_refused(tokens):
+    manifest = tokens[0] / "shardpipe.json"
+    manifest.write_text(manifest.read_text().replace(ATTACHED, "../tokenizer.json"))
+    with pytest.raises(sp.ShardpipeError, match="leads outside"):
+        sp.open(tokens[0])
+
+
+def test_a_browser_loads_the_media_and_style_and_runs_nothing(tmp_path, preview):
+    preview(hostile(tmp_path / "data", [(2.5, 16000), (1, 96000), (31, 8000), (0.01, 11025)]))
+    with chromium(tmp_path / "profile") as tab:
+        tab.open(tmp_path / "page.html")
+        durations = tab.evaluate(
+            """Promise.all([...document.querySelectorAll("audio")].map(a => new Promise(done => {
+                a.onloadedmetadata = a.onerror = () => done(a.duration);
+                a.load();
+            })))"""
+        )
+        assert durations == pytest.approx([2.5, 1, 30, 0.1], abs=0.02)
+        assert tab.evaluate("[...document.images].filter(each => each.naturalWidth).length") == 4
+        assert tab.evaluate("getComputedStyle(document.querySelector('main')).display") == "grid"
+        assert tab.evaluate("[document.scripts.length, typeof x]") == [0, "undefined"]
+        for selector, text in {"bdi": HOSTILE, ".text": HOSTILE, "text": HOSTILE[:30]}.items():
+            assert tab.evaluate(f"document.querySelector('{selector}').textContent") == text
+    assert not [each for each in tab.events if each.get("method") == "Log.entryAdded"]
+    sent = [e["params"] for e in tab.events if e.get("method") == "Network.requestWillBeSent"]
+    assert {each["request"]["url"][:5] for each in sent} == {"file:", "data:"}
