@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardpipe.cli.common import byte_amount, length_amount, plural, progress, say
-from shardpipe.errors import UsageError
+from shardpipe.errors import DataError, UsageError
 
 if TYPE_CHECKING:
     from shardpipe.convert.conversion import Summary
@@ -75,6 +75,18 @@ class Job:
             self.workers = RayWorkers(workers)
         self.settings = Settings(shard_bytes, self.workers, max_errors, overwrite, share, on_ray)
         self._started = time.monotonic()
+
+    def run_all(self, sources: "dict[str, Source]", out: "Location") -> None:
+        """Convert each source into a folder of its name, unless listing any found it to be bad."""
+        from shardpipe.convert.packing import skip
+
+        for source in sources.values():
+            skipped: list[str] = []
+            for piece in source.pieces:
+                if isinstance(piece, DataError):
+                    skip(piece, skipped, self.settings.max_errors)
+        for name, source in sources.items():
+            self.run(source, out / name)
 
     def run(self, source: "Source", out: "Location") -> None:
         """Convert one source, and say how it went."""

@@ -9,7 +9,7 @@ import typer
 
 from shardpipe.cli.common import progress
 from shardpipe.cli.convert.job import Job, Out
-from shardpipe.errors import DataError, UsageError
+from shardpipe.errors import UsageError
 
 
 class Audio(enum.StrEnum):
@@ -49,7 +49,6 @@ def librispeech(
     Example:
       shardpipe convert librispeech LibriSpeech/ shards/ --subsets dev-clean,test-clean
     """
-    from shardpipe.convert.packing import skip
     from shardpipe.sources import openslr
     from shardpipe.sources.librispeech import archive_subsets, find_subsets
     from shardpipe.storage import locate
@@ -69,11 +68,4 @@ def librispeech(
 
     with contextlib.closing(groups):
         for group in groups:
-            # A bad line in the last subset should not wait for the others to be written.
-            for subset in group.values():
-                skipped: list[str] = []
-                for piece in subset.pieces:
-                    if isinstance(piece, DataError):
-                        skip(piece, skipped, job.settings.max_errors)
-            for name, subset in group.items():
-                job.run(subset, target / name)
+            job.run_all(group, target)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardpipe.cli.convert.job import Job, Out
-from shardpipe.errors import DataError, UsageError
+from shardpipe.errors import UsageError
 
 
 def voc(
@@ -30,19 +30,10 @@ def voc(
     Example:
       shardpipe convert voc VOCdevkit/ shards/ --splits trainval,VOC2007-test
     """
-    from shardpipe.convert.packing import skip
     from shardpipe.sources.voc import voc_sources
     from shardpipe.storage import locate
 
     names = [name for each in (splits or "").split(",") if (name := each.strip())]
     if splits is not None and not names:
         raise UsageError("--splits is empty. Name one or more, such as trainval,test.")
-    target, sources = locate(out), voc_sources(locate(src), names, job.workers)
-    # A bad file in the last split should not wait for the others to be written.
-    for source in sources.values():
-        skipped: list[str] = []
-        for piece in source.pieces:
-            if isinstance(piece, DataError):
-                skip(piece, skipped, job.settings.max_errors)
-    for name, source in sources.items():
-        job.run(source, target / name)
+    job.run_all(voc_sources(locate(src), names, job.workers), locate(out))
