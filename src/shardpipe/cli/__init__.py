@@ -7,15 +7,30 @@ from typing import Annotated
 import typer
 
 import shardpipe
+from shardpipe.cli.bench import bench
 from shardpipe.cli.common import new_app
 from shardpipe.cli.convert import app as convert
 from shardpipe.cli.demo import demo
 from shardpipe.cli.index import index
+from shardpipe.cli.info import info
+from shardpipe.cli.preview import preview
+from shardpipe.cli.verify import verify
 from shardpipe.errors import ShardpipeError, UsageError
 
-app = new_app()
+app = new_app(
+    """Pack training data into WebDataset tar shards that stream into PyTorch.
+
+    \b
+    Example:
+      shardpipe convert librispeech LibriSpeech/ shards/
+    """
+)
 app.add_typer(convert, name="convert")
 app.command()(index)
+app.command()(info)
+app.command()(verify)
+app.command()(bench)
+app.command()(preview)
 app.command()(demo)
 
 
@@ -31,12 +46,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Pack training data into WebDataset tar shards that stream into PyTorch.
-
-    \b
-    Example:
-      shardpipe convert librispeech LibriSpeech/ shards/
-    """
+    """Take the options that come before a command."""
 
 
 def main() -> None:

@@ -1,0 +1,85 @@
+"""`shardpipe info`."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from shardpipe.cli.common import byte_amount, length_amount, plural
+from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_json, print_lines, table
+
+if TYPE_CHECKING:
+    from shardpipe.inspection.summary import FieldSummary, Histogram, Summary
+
+_BAR, _MOST_CLASSES, _CLASSES_IN_LINE = 40, 100, 6
+_LAYOUTS = {"stack": "stacked", "pad": "padded", "list": "a list"}
+
+
+def info(datasets: Datasets, index: IndexFolder = None, as_json: AsJson = False) -> None:
+    """Show what a dataset holds, and how to stream it. No shard is read.
+
+    \b
+    Example:
+      shardpipe info 'shards/{train-clean-100,dev-clean}'
+    """
+    from shardpipe.inspection.summary import summarize
+
+    summary = summarize(datasets, index)
+    if as_json:
+        print_json(summary)
+    else:
+        print_lines(_lines(summary))
+
+
+def _lines(summary: "Summary") -> Iterator[str]:
+    for each in summary.datasets:
+        count = f", {plural(each.samples, 'sample')}" * (len(summary.datasets) > 1)
+        yield f"{each.path} ({each.kind}{count})"
+    facts = [plural(summary.samples, "sample")]
+    if segments := summary.segments:
+        facts[0] += f" (segments of {segments.length:,} from {plural(segments.arrays, 'array')})"
+    if summary.length:
+        facts.append(length_amount(summary.length.total, summary.length.unit))
+    yield f"  {', '.join(facts)}, {byte_amount(summary.bytes)} in {plural(summary.shards, 'shard')}"
+    yield from ("", "Fields")
+    yield from table([_field(name, field) for name, field in summary.fields.items()], "<<<<")
+    yield from ("", f"Index columns: {', '.join(summary.columns)}")
+    if isinstance(tokenizer := summary.tokenizer, dict) and "vocab_size" in tokenizer:
+        yield f"Tokenizer: {tokenizer.get('name')}, with {tokenizer['vocab_size']} ids"
+    elif tokenizer is not None:
+        yield f"Tokenizer: {tokenizer}"
+    if classes := summary.classes:
+        yield from ("", f"Classes ({len(classes):,})")
+        names = [str(name) for name in classes[:_MOST_CLASSES]]
+        for start in range(0, len(names), _CLASSES_IN_LINE):
+            yield f"  {', '.join(names[start : start + _CLASSES_IN_LINE])}"
+        if len(classes) > len(names):
+            yield f"  and {len(classes) - len(names):,} more, which --json lists"
+    if summary.histogram:
+        yield from ("", *_histogram(summary.histogram))
+    yield from ("", "To stream it:", "", *summary.python.splitlines())
+
+
+def _field(name: str, field: "FieldSummary") -> list[str]:
+    shape = ", ".join("*" if size is None else str(size) for size in field.shape or ())
+    value = f"{field.dtype or ''} {f'[{shape}]' * bool(shape)}".strip()
+    return [name, field.codec, value, _LAYOUTS[field.layout] + ", on request" * field.optional]
+
+
+def _histogram(histogram: "Histogram") -> Iterator[str]:
+    figures = (
+        f"{what} {_number(getattr(histogram, what))}" for what in ("min", "median", "mean", "max")
+    )
+    yield f"{histogram.column} in {histogram.unit}: {', '.join(figures)}"
+    rows, most = [], max(histogram.counts)
+    for (low, high), count in zip(
+        itertools.pairwise(histogram.edges), histogram.counts, strict=True
+    ):
+        last = high - 1 if isinstance(histogram.max, int) else high
+        span = _number(low) + f" - {_number(last)}" * (last != low)
+        rows.append([span, f"{count:,}", "#" * math.ceil(_BAR * count / most)])
+    yield from table(rows, ">><")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.3f}".rstrip("0").rstrip(".")

@@ -1,0 +1,152 @@
+"""Check one shard against its manifest entry and index rows, holding one member at a time."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import BinaryIO, NamedTuple
+
+import xxhash
+from msgspec import Struct
+
+from shardpipe.format.index import MEMBER_COLUMNS, decode_table, member_column
+from shardpipe.format.manifest import Field, Shard
+from shardpipe.format.walk import Walk
+from shardpipe.storage import Location
+
+
+class DamagedSample(Struct):
+    """A sample, and the first thing found wrong with it."""
+
+    key: str
+    cause: str
+
+
+class DamagedFile(Struct):
+    """A shard or index part, what is wrong with it, and the samples that this affects."""
+
+    file: str
+    cause: str
+    samples: list[DamagedSample]
+
+
+class ShardTask(NamedTuple):
+    """All that a worker needs."""
+
+    file: Location
+    shard: Shard
+    fields: Mapping[str, Field]
+    rows: bytes | None  # Parquet; None if that part of the index is damaged
+    decode: bool
+
+
+def check_shard(task: ShardTask) -> DamagedFile | None:
+    """Read a shard from start to end, and return its damage, if any."""
+    file, shard = task.file, task.shard
+    if (status := file.stat()) is None:
+        return DamagedFile(str(file), f"it is missing, with its {shard.samples:,} samples", [])
+    causes = []
+    if status.size != shard.bytes:
+        causes.append(f"it has {status.size:,} bytes, not {shard.bytes:,}")
+    members = _Members(task)
+    with contextlib.ExitStack() as stack:
+        if task.decode:
+            from shardpipe.stream.callables import one_thread
+
+            stack.enter_context(one_thread())
+        stream = stack.enter_context(file.open())
+        try:
+            causes += _walk(stream, shard, members)
+            members.check_the_rest(stream)
+        except OSError as error:  # a failing disk; network failures are raised as StorageError
+            causes.append(f"it cannot be read: {error.strerror or error}")
+    samples = members.damaged()
+    if not (causes or samples):
+        return None
+    cause = "; ".join(causes) or "its bytes are as they were written, but not all samples are sound"
+    return DamagedFile(str(file), cause, samples)
+
+
+def _walk(stream: BinaryIO, shard: Shard, members: "_Members") -> list[str]:
+    digest = xxhash.xxh3_64()
+
+    def hashed(size: int) -> bytes:
+        data = stream.read(size)
+        digest.update(data)
+        return data
+
+    walk = Walk(hashed)
+    try:
+        for entry in walk:
+            members.meet(entry.offset, entry.data)
+    except ValueError as error:
+        members.blame_header(walk.size)
+        return [str(error)]
+    return [] if digest.hexdigest() == shard.xxh3 else ["its checksum is not the manifest's"]
+
+
+class _Member(NamedTuple):
+    row: int
+    extension: str
+    size: int
+    xxh3: int
+
+
+class _Members:
+    """The members that the index expects in a shard, and the faults of those checked so far."""
+
+    def __init__(self, task: ShardTask) -> None:
+        self._decode = task.decode
+        self._fields: defaultdict[str, dict[str, Field]] = defaultdict(dict)
+        for name, field in task.fields.items():
+            self._fields[field.member][name] = field
+        # By offset, which hard links share.
+        self._unchecked: defaultdict[int, list[_Member]] = defaultdict(list)
+        self._faults: dict[int, str] = {}
+        self._bad_header: dict[int, str] = {}
+        if task.rows is None:
+            return
+        rows = decode_table(task.rows)
+        self._keys = rows["key"]
+        for extension in self._fields:
+            columns = (rows[member_column(extension, what)].to_pylist() for what in MEMBER_COLUMNS)
+            for row, (offset, size, xxh3) in enumerate(zip(*columns, strict=True)):
+                if offset is not None:
+                    self._unchecked[offset].append(_Member(row, extension, size, xxh3))
+
+    def meet(self, offset: int, data: bytes) -> None:
+        """Check a payload that a header led to, if the index has one of that size there."""
+        expected = self._unchecked.get(offset)
+        if expected and expected[0].size == len(data):
+            self._check(self._unchecked.pop(offset), data)
+
+    def blame_header(self, offset: int) -> None:
+        """Note that the walk stopped just before this offset, which may be a payload's."""
+        for member in self._unchecked.get(offset, ()):
+            self._bad_header[member.row] = f"the tar header of its {member.extension!r} is damaged"
+
+    def check_the_rest(self, stream: BinaryIO) -> None:
+        """Go by the index to the payloads that no header led to: they may well be sound."""
+        for offset in sorted(self._unchecked):
+            expected = self._unchecked.pop(offset)
+            stream.seek(offset)
+            self._check(expected, stream.read(expected[0].size))
+
+    def damaged(self) -> list[DamagedSample]:
+        """List the faults in the order of the index."""
+        faults = sorted((self._bad_header | self._faults).items())
+        return [DamagedSample(self._keys[row].as_py(), cause) for row, cause in faults]
+
+    def _check(self, expected: list[_Member], data: bytes) -> None:
+        found = xxhash.xxh3_64_intdigest(data)
+        for row, extension, size, xxh3 in expected:
+            if len(data) < size:
+                self._faults.setdefault(row, f"its {extension!r} is cut short or cut off")
+            elif found != xxh3:
+                self._faults.setdefault(row, f"the checksum of its {extension!r} is wrong")
+            elif self._decode:
+                from shardpipe.dataset.decode import decode_fields
+
+                try:
+                    decode_fields(self._fields[extension], lambda _: data, {})
+                except ValueError as error:
+                    self._faults.setdefault(row, str(error))

@@ -1,0 +1,124 @@
+"""A sensible first stream for any dataset: as Python to show, and as an object to measure."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from shardpipe.dataset.dataset import Dataset, view_of
+from shardpipe.dataset.opening import expand
+from shardpipe.dataset.view import View
+from shardpipe.format.adopt import KIND
+from shardpipe.format.index import member_column
+from shardpipe.storage import locate
+
+if TYPE_CHECKING:
+    from shardpipe.stream.stream import Stream
+
+_MELS, _IMAGE_SIZE = 80, (300, 300)
+#: By the name and codec of the field that they take.
+_TRANSFORMS = {
+    "audio": f"sp.speech.LogMel(n_mels={_MELS})",
+    "image": f"sp.vision.Resize({_IMAGE_SIZE})",
+}
+
+
+class Starter:
+    """The choices that suit a dataset. Making them reads no shard and imports no torch."""
+
+    def __init__(self, data: Dataset) -> None:
+        view = view_of(data)
+        manifests = [part.store.manifest for part in view.parts]
+        modes = [_keyphrase_mode(each.info) for each in manifests if each.kind == "keyphrase"]
+        self._keyphrases = len(modes) == len(manifests) and all(modes)
+        self._train = set(modes) == {"train"}
+        self._uniform = _is_uniform(view)
+        codecs = {name: field.codec for name, field in view.parts[0].fields.items()}
+        self._medium = next((n for n in _TRANSFORMS if self._uniform and codecs.get(n) == n), "")
+        self.batch_size = 8 if self._keyphrases else 32
+        #: The default transform as Python, if there is one.
+        self.transform = _TRANSFORMS.get(self._medium)
+
+    def python(self, urls: Sequence[str], index: str | None) -> str:
+        """Return lines that stream the dataset, which was opened with these arguments."""
+        shown = [each for url in urls for each in _without_credentials(url)]
+        arguments = repr(shown[0] if len(shown) == 1 else shown)
+        if index is not None:
+            arguments += f", index={_plain(index)!r}"
+        given = [*expand(urls), *([] if index is None else [index])]
+        secret = any(_plain(each) != each for each in given)
+        if self._keyphrases:
+            stream = f"sp.recipes.bert_kpe(data, train={self._train}, batch_size={self.batch_size})"
+        else:
+            more = f", transform={self.transform}" * bool(self.transform)
+            more += ", collate_fn=list" * (not self._uniform)
+            stream = f"sp.Stream(data, batch_size={self.batch_size}, shuffle=True{more})"
+        lines = [
+            "import shardpipe as sp",
+            "",
+            f"data = sp.open({arguments})" + "  # add the URL's credentials" * secret,
+            f"stream = {stream}" + "  # the samples differ in their fields" * (not self._uniform),
+            "for batch in sp.Loader(stream):",
+            "    ...  # your training step",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def stream(
+        self, data: Dataset, batch_size: int, transform: Callable[[Any], Any] | None
+    ) -> "Stream":
+        """Return what `python` describes, for a single rank and perhaps another transform."""
+        from shardpipe.stream.stream import Stream
+
+        if self._keyphrases and transform is None:
+            from shardpipe.recipes import bert_kpe
+
+            return bert_kpe(data, train=self._train, batch_size=batch_size, rank=0, world_size=1)
+        return Stream(
+            data,
+            batch_size=batch_size,
+            shuffle=True,
+            transform=self._default_transform() if transform is None else transform,
+            collate_fn=None if self._uniform else list,
+            rank=0,
+            world_size=1,
+        )
+
+    def _default_transform(self) -> Callable[[Any], Any] | None:
+        if self._medium == "audio":
+            from shardpipe.speech import LogMel
+
+            return LogMel(n_mels=_MELS)
+        if self._medium == "image":
+            from shardpipe.vision import Resize
+
+            return Resize(_IMAGE_SIZE)
+        return None
+
+
+def _keyphrase_mode(info: dict[str, Any]) -> object:
+    options = info.get("keyphrase")
+    return options.get("mode") if isinstance(options, dict) else None
+
+
+def _is_uniform(view: View) -> bool:
+    """Tell whether all samples have the same fields, as the default collate needs."""
+    return all(
+        part.fields.keys() == view.parts[0].fields.keys()
+        and (
+            part.store.manifest.kind != KIND
+            or all(part.store.columns[member_column(m, "size")].min() >= 0 for m in part.members)
+        )
+        for part in view.parts
+    )
+
+
+def _plain(url: str) -> str:
+    """Return one path or URL as it was typed, but for a password or a signature."""
+    place = locate(url)
+    is_plain = place.path is not None or str(place).lower() == url.rstrip("/").lower()
+    return url if is_plain else str(place)
+
+
+def _without_credentials(pattern: str) -> list[str]:
+    """Keep a pattern's braces, unless credentials are inside them."""
+    plain = [_plain(each) for each in expand(pattern)]
+    short = _plain(pattern)
+    return [short] if short.count("{") == pattern.count("{") and expand(short) == plain else plain

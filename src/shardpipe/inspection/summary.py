@@ -1,0 +1,169 @@
+"""Describe a dataset from its manifests and index alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from shardpipe.dataset.dataset import view_of
+from shardpipe.dataset.store import Store
+from shardpipe.inspection.finding import open_named
+from shardpipe.inspection.starter import Starter
+
+_BINS = 10
+#: Index columns that are worth a histogram where there is no length, and their units.
+_OTHER_MEASURES = {"num_boxes": "boxes", "width": "pixels"}
+
+
+class OneDataset(Struct):
+    """One of the datasets that were named."""
+
+    path: str
+    kind: str
+    samples: int
+    shards: int
+    bytes: int
+    fingerprint: str
+
+
+class FieldSummary(Struct):
+    """A field as a sample has it."""
+
+    codec: str
+    dtype: str | None
+    shape: tuple[int | None, ...] | None
+    layout: str
+    optional: bool
+
+
+class Segments(Struct):
+    """What the samples of a dataset of segments are cut from."""
+
+    length: int
+    arrays: int
+
+
+class Total(Struct):
+    """The length of all stored samples together."""
+
+    total: float
+    unit: str
+
+
+class Histogram(Struct):
+    """`counts[i]` values are at least `edges[i]` and below the next edge, or at the last."""
+
+    column: str
+    unit: str
+    min: float
+    median: float
+    mean: float
+    max: float
+    edges: list[float]
+    counts: list[int]
+
+
+class Summary(Struct):
+    """What `shardpipe info --json` prints."""
+
+    datasets: list[OneDataset]
+    samples: int
+    shards: int
+    bytes: int
+    length: Total | None
+    segments: Segments | None
+    fields: dict[str, FieldSummary]
+    columns: list[str]
+    classes: list[Any] | None
+    tokenizer: Any
+    histogram: Histogram | None
+    python: str
+
+
+def summarize(urls: Sequence[str], index: str | None) -> Summary:
+    """Open a dataset, or several as one, and describe it."""
+    data = open_named(urls, index)
+    view = view_of(data)
+    stores, first = [part.store for part in view.parts], view.manifest
+    datasets = [_one(store) for store in stores]
+    shards = [shard for store in stores for shard in store.manifest.shards]
+    total = round(math.fsum(shard.total_length or 0 for shard in shards), 6)
+    arrays = sum(store.manifest.samples for store in stores)
+    names = (name for store in stores for name in store.columns.table.schema.names)
+    classes = first.info.get("classes")
+    return Summary(
+        datasets=datasets,
+        samples=len(data),
+        shards=len(shards),
+        bytes=sum(each.bytes for each in datasets),
+        length=Total(total, first.length.unit) if first.length else None,
+        segments=Segments(first.items.length, arrays) if first.items else None,
+        fields=_fields(stores, {name: each.layout for name, each in view.batching.items()}),
+        columns=[name for name in dict.fromkeys(names) if not name.startswith("_")],
+        classes=classes if isinstance(classes, list) else None,
+        tokenizer=first.info.get("tokenizer"),
+        histogram=_histogram(stores),
+        python=Starter(data).python(urls, index),
+    )
+
+
+def _one(store: Store) -> OneDataset:
+    manifest = store.manifest
+    size = sum(shard.bytes for shard in manifest.shards)
+    path, shards = str(store.shard_folder), len(manifest.shards)
+    return OneDataset(path, manifest.kind, store.size, shards, size, manifest.fingerprint)
+
+
+def _fields(stores: list[Store], layouts: dict[str, Any]) -> dict[str, FieldSummary]:
+    fields: dict[str, FieldSummary] = {}
+    for store in stores:
+        items = store.manifest.items
+        for name, field in store.manifest.fields.items():
+            shape, layout = field.shape, layouts.get(name, field.layout)
+            if items and shape and name == items.field:
+                shape = (items.length, *shape[1:])
+            own = FieldSummary(field.codec, field.dtype, shape, layout, field.optional)
+            known = fields.setdefault(name, own)
+            if known.shape is None or shape is None or len(known.shape) != len(shape):
+                known.shape = None
+            else:
+                sizes = zip(known.shape, shape, strict=True)
+                known.shape = tuple(ours if ours == theirs else None for ours, theirs in sizes)
+    return fields
+
+
+def _histogram(stores: list[Store]) -> Histogram | None:
+    length = stores[0].manifest.length
+    for column, unit in [(length.column, length.unit)] if length else _OTHER_MEASURES.items():
+        if not all(_has_numbers(store, column) for store in stores):
+            continue
+        values = np.concatenate([store.columns[column] for store in stores])
+        values = values[np.isfinite(values) & (values >= 0)]  # the others are unknown
+        if len(values):
+            low, high, edges = values.min().item(), values.max().item(), _edges(values)
+            median, mean = float(np.median(values)), float(values.mean())
+            counts = np.histogram(values, edges)[0].tolist()
+            return Histogram(column, unit, low, median, mean, high, edges, counts)
+    return None
+
+
+def _has_numbers(store: Store, column: str) -> bool:
+    schema = store.columns.table.schema
+    kinds = ("int", "uint", "float", "double")
+    return column in schema.names and str(schema.field(column).type).startswith(kinds)
+
+
+def _edges(values: NDArray[Any]) -> list[float]:
+    """Cut the values' range at round numbers."""
+    low, high = values.min().item(), values.max().item()
+    least = max((high - low) / _BINS, 1 if values.dtype.kind in "iu" else 0.001)
+    power = 10 ** math.floor(math.log10(least))
+    width = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+    steps = range(int(low // width) - 1, int(high // width) + 3)
+    edges = [round(step * width, 3) for step in steps]
+    start = max(place for place, edge in enumerate(edges) if edge <= low)
+    stop = min((place for place, edge in enumerate(edges) if edge > high), default=len(edges))
+    return edges[start : stop + 1]
