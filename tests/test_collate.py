@@ -1,5 +1,7 @@
 """The default collate, and `LogMel` within a stream."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -110,3 +112,39 @@ def test_a_dataset_and_collate_serve_a_map_style_loader(clips):
         19,
         80,
     )
+
+
+@pytest.mark.parametrize("transform", [None, dict], ids=["columns", "samples"])
+@pytest.mark.parametrize(
+    ("dtype", "pad"),
+    [("uint8", -100), ("int16", 0.5), ("int16", np.nan), ("bool", 2), ("float16", -1e9)],
+)
+def test_a_pad_value_that_the_field_cannot_hold_is_refused(tmp_path, transform, dtype, pad):
+    data = sp.write([{"x": np.ones(n, dtype)} for n in (1, 2)], tmp_path)
+    stream = sp.Stream(
+        data, batch_size=2, transform=transform, collate_fn=sp.Collate(pad={"x": pad})
+    )
+    with pytest.raises(sp.ShardpipeError, match=f"'x' is torch.{dtype}, which cannot hold"):
+        list(stream)
+
+
+@pytest.mark.parametrize("transform", [None, dict], ids=["columns", "samples"])
+def test_collating_neither_pads_a_stack_nor_replaces_a_field(tmp_path, transform):
+    data = sp.write([{"x_lengths": 7, "x": np.ones(n)} for n in (1, 2)], tmp_path)
+    (batch,) = sp.Stream(data, batch_size=2, transform=transform)
+
+    assert batch["x_lengths"].tolist() == [7, 7]
+    with pytest.raises(sp.ShardpipeError, match=r"shapes \[1\] and \[2\]"):
+        list(sp.Stream(data, batch_size=2, transform=transform, collate_fn=sp.Collate(stack="x")))
+
+
+def test_a_declared_pad_value_holds_beside_a_dataset_of_one_length(tmp_path):
+    for name, lengths in (("even", (2, 2)), ("ragged", (1, 3))):
+        sp.write([{"labels": np.ones(n, np.int64)} for n in lengths], tmp_path / name)
+    path = tmp_path / "ragged/shardpipe.json"
+    manifest = json.loads(path.read_text())
+    manifest["fields"]["labels"]["pad"] = -100
+    path.write_text(json.dumps(manifest))
+    (batch,) = sp.Stream(sp.open(f"{tmp_path}/{{even,ragged}}"), batch_size=4)
+
+    assert batch["labels"].tolist() == [[1, 1, -100], [1, 1, -100], [1, -100, -100], [1, 1, 1]]

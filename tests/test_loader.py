@@ -2,11 +2,15 @@
 
 import copy
 import gc
+import multiprocessing
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
+import threading
+import time
 import traceback
 
 import numpy as np
@@ -279,3 +283,65 @@ def test_batches_arrive_unchanged_on_a_busy_gpu(large, workers):
         batches.append(batch)
 
     assert batches[0]["input_ids"].is_cuda and plain(batches) == plain(list(stream))
+
+
+def test_types_that_pickle_through_copyreg_cross_from_a_worker(data):
+    stream = sp.Stream(data.take([0]), transform=lambda _: {"all": [1j, re.compile("a"), np.add]})
+
+    assert list(sp.Loader(stream, num_workers=1)) == list(stream)
+
+
+def test_a_forked_child_cannot_take_its_parents_batches(data):
+    loader = sp.Loader(sp.Stream(data, batch_size=5), num_workers=1)
+    batches = iter(loader)
+    first = next(batches)
+
+    def child():
+        with pytest.raises(sp.ShardpipeError, match="before the process forked"):
+            next(batches)
+        with pytest.raises(sp.ShardpipeError, match=r"daemonic.*num_workers=0"):
+            list(loader)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    assert real_keys([first, *batches]) == [f"s{number}" for number in range(50)]
+
+
+def test_closing_from_another_thread_ends_a_wait(data):
+    stream = sp.Stream(data, transform=lambda sample: time.sleep(600 * sample["number"]) or sample)
+    loader = sp.Loader(stream, num_workers=1)
+    batches, closer = iter(loader), threading.Timer(0.1, loader.close)
+    next(batches)
+    closer.start()
+    with pytest.raises(sp.ShardpipeError, match="since closed"):
+        next(batches)
+    closer.join()
+
+
+def test_the_deepest_prefetch_keeps_batches_intact_with_few_descriptors(large, monkeypatch):
+    monkeypatch.setattr("shardpipe.stream.pool._TASK_STEPS", 1)
+    before = psutil.Process().num_fds()
+    with sp.Loader(sp.Stream(large, batch_size=1), num_workers=4, prefetch=64) as loader:
+        kept = [batch["input_ids"] for _ in range(3) for batch in loader]
+        assert psutil.Process().num_fds() - before < 200
+
+    assert [ids.unique().tolist() for ids in kept] == [[n % 150] for n in range(450)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks at /proc")
+def test_a_batch_kept_from_an_abandoned_epoch_holds_only_its_own_memory(large):
+    def shared_bytes():
+        paths = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
+        ours = [os.stat(path) for path in paths if "memfd:shardpipe" in os.path.realpath(path)]
+        return sum({each.st_ino: each.st_blocks * 512 for each in ours}.values())
+
+    gc.collect()
+    before = shared_bytes()
+    with sp.Loader(sp.Stream(large, batch_size=15), num_workers=1, prefetch=8) as loader:
+        batches = iter(loader)
+        kept = next(batches)["input_ids"]
+        assert eventually(lambda: shared_bytes() - before > 8 * kept.nbytes)
+
+    assert shared_bytes() - before < 2 * kept.nbytes and kept[:, -1].tolist() == list(range(15))

@@ -284,3 +284,14 @@ PINNED = {
     "mixed buckets, resized": "12 7|2 8|2|4|5|17",
     "large": "2087557 291975 1912679 1626606",
 }
+
+
+@many
+@given(corpora(), st.booleans().flatmap(layouts), orders, st.data())
+def test_what_a_resize_takes_as_consumed_is_what_the_ranks_were_given(lengths, layout, order, data):
+    planner = planner_for(lengths, **order)
+    assume(planner.steps(layout))
+    epoch, taken = planner.epoch(0, layout), data.draw(st.integers(1, planner.steps(layout)))
+    given = [epoch.positions(rank, 0, taken) for rank in range(layout.world_size)]
+
+    assert sorted(np.concatenate([*epoch.batches.consumed(taken)])) == sorted(np.concatenate(given))

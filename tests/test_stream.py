@@ -1,10 +1,17 @@
 """Epochs, ranks, views, mixtures and resuming, on real shards."""
 
+import copy
 import json
+import multiprocessing
+import os
+import sys
+import tracemalloc
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pyarrow.compute as pc
 import pytest
 import torch
@@ -363,3 +370,111 @@ def test_a_state_from_other_data_or_no_state_at_all_is_refused(data):
         with pytest.raises(sp.ShardpipeError, match="malformed"):
             sp.Stream(data).load_state_dict(wrong)
     sp.Stream(data.select_fields(["number"]).take(range(100))).load_state_dict(state)
+
+
+def one_rank(stream, rank, workers, results):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    loader = DataLoader(
+        stream, None, num_workers=workers, multiprocessing_context=workers * "fork" or None
+    )
+    results.put(real_keys(loader))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_ranks_that_are_started_with_one_stream_each_find_their_own_place(data, method):
+    stream, before = sp.Stream(data, batch_size=10), sp.Stream(data, batch_size=10)
+    take(before, 2)
+    stream.load_state_dict(before.state_dict())
+    context, lanes = multiprocessing.get_context(method), []
+    results = context.Queue()
+    ranks = [context.Process(target=one_rank, args=(stream, n, n, results)) for n in range(2)]
+    for rank in ranks:
+        rank.start()
+    for _ in ranks:
+        lanes += results.get(timeout=60)
+    for rank in ranks:
+        rank.join()
+
+    assert sorted(lanes) == sorted(keys(range(20, 100))) == sorted(real_keys(stream))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_indices_describe_the_latest_iteration_until_the_stream_is_moved(data, workers):
+    before = streams(data, 2, batch_size=10, shuffle=True)[0]
+    take(before, 2)
+    stream = sp.Stream(data, batch_size=10, shuffle=True)
+    stream.load_state_dict(before.state_dict())
+    for first in (4, 0):
+        batches = [b["__index__"].tolist() for b in DataLoader(stream, None, num_workers=workers)]
+        assert [stream.indices(step)[0].tolist() for step in range(first, 10)] == batches
+        stream.set_epoch(1)
+
+
+def test_a_failure_in_the_first_batch_after_resuming_keeps_the_position(data):
+    stream = sp.Stream(data, batch_size=10, transform=lambda _: 1 / 0)
+    stream.set_epoch(0, step=7)
+    with pytest.raises(sp.ShardpipeError, match="ZeroDivisionError"):
+        list(stream)
+    assert stream.state_dict()["step"] == 7
+
+
+@pytest.fixture
+def hasty_threads():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    with ThreadPoolExecutor(4) as threads:
+        yield threads
+    sys.setswitchinterval(interval)
+
+
+def test_threads_can_share_a_dataset(tmp_path, monkeypatch, hasty_threads):
+    monkeypatch.setattr("shardpipe.storage.local._OPEN_FILES", 2)
+    data = numbered(tmp_path, 40, shard_size=1)
+    orders = [np.random.default_rng(seed).permutation(40) for seed in range(100)]
+    for order, samples in zip(orders, hasty_threads.map(data.__getitems__, orders), strict=True):
+        assert [sample["number"] for sample in samples] == order.tolist()
+
+
+def test_threads_can_share_a_stream(data, hasty_threads):
+    stream = sp.Stream(
+        data.take(list(range(100)) * 5), max_batch_length=23, shuffle=True, shuffle_window=1
+    )
+    steps = np.random.default_rng(0).integers(len(stream), size=600).tolist()
+
+    def indices(step):
+        return stream.indices(step)[0].tolist()
+
+    assert list(hasty_threads.map(indices, steps)) == list(map(indices, steps))
+
+
+def test_many_datasets_share_one_limit_of_descriptors(tmp_path):
+    numbered(tmp_path, 3, shard_size=1)
+    before = psutil.Process().num_fds()
+    data = sp.open([tmp_path] * 300)
+    stream = sp.Stream(data, batch_size=300, shuffle=True)
+    expected = plain(list(stream))
+    with sp.Loader(stream, num_workers=1, multiprocessing_context="forkserver") as loader:
+        assert plain(list(loader)) == expected
+        assert psutil.Process().num_fds() - before < 290
+
+
+def test_a_deep_copy_shares_the_index(data):
+    stream = sp.Stream(data.take(np.arange(1_000_000) % 100), max_batch_length=99, shuffle=True)
+    loader = sp.Loader(stream, num_workers=0)
+    tracemalloc.start()
+    other = copy.deepcopy(loader)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert peak < 200_000 and plain(take(other, 2)) == plain(take(loader, 2))
+
+
+def test_datasets_whose_fields_differ_are_refused_before_the_first_batch(tmp_path):
+    numbered(tmp_path / "a", 3)
+    sp.write([{"input_ids": np.arange(n)} for n in (1, 2)], tmp_path / "b")
+    both = sp.open(f"{tmp_path}/{{a,b}}")
+    with pytest.raises(sp.ShardpipeError, match=r"a and .*b differ in the fields \['number'\]"):
+        sp.Stream(both, batch_size=2)
+
+    assert len(real_keys(sp.Stream(both, batch_size=2, collate_fn=sp.Collate(drop="number")))) == 5
+    assert len(real_keys(sp.Stream(both.take(range(3)), batch_size=2))) == 3

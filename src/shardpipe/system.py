@@ -86,6 +86,7 @@ class SharedFile:
             with tempfile.TemporaryFile() as file:
                 self.fd = os.dup(file.fileno())
         self.close = weakref.finalize(self, os.close, self.fd)
+        self._turns: dict[int, threading.Lock] = {}  # by process: fork may copy a held lock
         if size:
             os.ftruncate(self.fd, size)
 
@@ -98,12 +99,13 @@ class SharedFile:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Exclude other processes. A process that dies lets go."""
-        fcntl.lockf(self.fd, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.lockf(self.fd, fcntl.LOCK_UN)
+        """Exclude other threads and processes. A process that dies lets go."""
+        with self._turns.setdefault(os.getpid(), threading.Lock()):
+            fcntl.lockf(self.fd, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self.fd, fcntl.LOCK_UN)
 
 
 def _inherit(descriptor: Any) -> SharedFile:

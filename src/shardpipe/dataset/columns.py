@@ -32,7 +32,7 @@ class Columns:
     def __init__(self, table: Table) -> None:
         self.table = table
         self._arrays: dict[str, NDArray[Any]] = {}
-        self._shared: tuple[system.SharedFile, _Placement] | None = None
+        self._shared: tuple[_Memory, _Placement] | None = None
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         """Return a column of numbers. A null is -1 among whole numbers, else NaN."""
@@ -86,34 +86,51 @@ class Columns:
         self._shared = None
         pa.default_memory_pool().release_unused()
 
-    def __getstate__(self) -> tuple[Table, tuple[system.SharedFile, _Placement] | None]:
-        """A spawned worker maps the same memory; any other copy loads its own when it needs to."""
-        if not (system.is_spawning() and self._arrays):
-            return self.table, None
-        if self._shared is None:
-            placement, size = {}, 0
-            for name, array in self._arrays.items():
-                placement[name] = size, array.dtype.str, len(array)
-                size += array.nbytes + 64 - array.nbytes % 64
-            self._shared = system.SharedFile(size), placement
-            for name, array in _map(*self._shared).items():
-                array[:] = self._arrays[name]
-                self._arrays[name] = array
-        return self.table, self._shared
+    def __getstate__(self) -> tuple[Table, "tuple[_Memory, _Placement] | None"]:
+        """A spawned worker maps what is shared; any other copy loads its own when it needs to."""
+        return self.table, self._shared if system.is_spawning() else None
 
-    def __setstate__(
-        self, state: tuple[Table, tuple[system.SharedFile, _Placement] | None]
-    ) -> None:
+    def __setstate__(self, state: tuple[Table, "tuple[_Memory, _Placement] | None"]) -> None:
         self.table, self._shared = state
-        self._arrays = _map(*self._shared) if self._shared else {}
+        self._arrays = self._shared[0].arrays(self._shared[1]) if self._shared else {}
 
 
-def _map(file: system.SharedFile, placement: _Placement) -> dict[str, NDArray[Any]]:
-    memory = file.map(0, 0)
-    return {
-        name: np.frombuffer(memory, dtype, count, offset)
-        for name, (offset, dtype, count) in placement.items()
-    }
+def share(tables: Iterable[Columns]) -> None:
+    """Move loaded columns to where spawned workers can map them.
+
+    One file serves them all, since a new process can be handed only so many descriptors.
+    """
+    placements: dict[Columns, _Placement] = {}
+    size = 0
+    for columns in dict.fromkeys(tables):
+        for name, array in columns._arrays.items() if columns._shared is None else ():
+            placements.setdefault(columns, {})[name] = size, array.dtype.str, len(array)
+            size += array.nbytes + 64 - array.nbytes % 64
+    if not size:
+        return
+    memory = _Memory(system.SharedFile(size))
+    for columns, placement in placements.items():
+        for name, array in memory.arrays(placement).items():
+            array[:] = columns._arrays[name]
+            columns._arrays[name] = array
+        columns._shared = memory, placement
+
+
+class _Memory:
+    """A shared file that each process maps once."""
+
+    def __init__(self, file: system.SharedFile) -> None:
+        self._file = file
+        self._mapping = file.map(0, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memory, (self._file,)
+
+    def arrays(self, placement: _Placement) -> dict[str, NDArray[Any]]:
+        return {
+            name: np.frombuffer(self._mapping, dtype, count, offset)
+            for name, (offset, dtype, count) in placement.items()
+        }
 
 
 def _numbers(column: pa.ChunkedArray) -> NDArray[Any]:

@@ -40,7 +40,7 @@ class Dataset:
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         from shardpipe.dataset.reading import Reading  # imports torch
 
-        if not positions:
+        if not len(positions):
             return []
         reading = Reading(self._view, np.array([self._position(each) for each in positions]))
         samples = [reading.sample(place) for place in range(len(positions))]

@@ -31,6 +31,11 @@ class ArrayColumn:
         sizes = np.fromiter(map(len, payloads), np.int64, len(payloads))
         self.lengths = (sizes - npy.HEADER_BYTES) // (self._stored.itemsize * math.prod(row))
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the batch."""
+        return torch.from_numpy(np.empty(0, self._field.dtype or self._stored)).dtype
+
     def tensors(self) -> list[torch.Tensor]:
         """Return each sample's array on its own."""
         return [as_tensor(npy.decode(each, self._field), self._field) for each in self._payloads]

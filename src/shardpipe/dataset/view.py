@@ -9,7 +9,9 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import LIST, PAD, STACK, Batching
+from shardpipe import system
+from shardpipe.dataset import columns
+from shardpipe.dataset.sample import LIST, STACK, Batching
 from shardpipe.dataset.store import Store
 from shardpipe.errors import UsageError
 from shardpipe.format import npy
@@ -46,6 +48,15 @@ class View:
         self.manifest = parts[0].store.manifest
         for part in parts[1:]:
             _check_compatible(parts[0].store, part.store)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # it never changes, and its index may be large
+
+    def __getstate__(self) -> dict[str, Any]:
+        if system.is_spawning():
+            stores = [part.store for part in self.parts]
+            columns.share(each for s in stores for each in (s.columns, s.items) if each)
+        return self.__dict__
 
     @classmethod
     def joined(cls, views: Sequence["View"]) -> Self:
@@ -120,8 +131,16 @@ class View:
                 shape, known = first.setdefault(name, field).shape, result.setdefault(name, own)
                 if own != known or (own.layout == "stack" and shape != field.shape):
                     ragged = (shape or ())[1:] != (field.shape or ())[1:]
-                    result[name] = LIST if ragged or "list" in (own.layout, known.layout) else PAD
+                    listed = ragged or "list" in (own.layout, known.layout)
+                    result[name] = LIST if listed else Batching("pad", known.pad or own.pad)
         return result
+
+    def used_parts(self) -> list[Part]:
+        """Return the parts that have some of the positions."""
+        if self.positions is None:
+            return [part for part in self.parts if part.store.size]
+        counts = np.diff(np.sort(self.positions).searchsorted(self.edges))
+        return [part for part, count in zip(self.parts, counts, strict=True) if count]
 
     def table(self) -> pa.Table:
         """Return the key and metadata columns."""
@@ -145,8 +164,8 @@ class View:
                     f"{part.store.folder} has no column of numbers named {name!r}. Use one of "
                     f"{usable}."
                 )
-        columns = [part.store.numbers(name, slice(None)) for part in self.parts]
-        values = columns[0] if len(columns) == 1 else np.concatenate(columns)
+        each_part = [part.store.numbers(name, slice(None)) for part in self.parts]
+        values = each_part[0] if len(each_part) == 1 else np.concatenate(each_part)
         return values if self.positions is None else values[self.positions]
 
     def sample_bytes(self, positions: Ints) -> Ints:
@@ -195,7 +214,10 @@ def _check_compatible(first: Store, other: Store) -> None:
 
 def _meanings(*manifests: Manifest) -> Iterator[tuple[str, list[Any]]]:
     for key in _MEANINGS:
-        yield key if key.endswith("s") else f"{key}s", [_meaning(each.info.get(key)) for each in manifests]
+        yield (
+            key if key.endswith("s") else f"{key}s",
+            [_meaning(each.info.get(key)) for each in manifests],
+        )
     yield "length units", [each.length and each.length.unit for each in manifests]
     yield "segments", [_segment(each) for each in manifests]
 

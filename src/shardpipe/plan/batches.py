@@ -2,14 +2,14 @@
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from shardpipe.plan.buckets import Buckets, count_batches
-from shardpipe.plan.draws import Ints
+from shardpipe.plan.draws import Ints, compact
 from shardpipe.plan.order import Order
 
 Split = Literal["strided", "contiguous"]
@@ -46,6 +46,12 @@ class Batches(ABC):
     @abstractmethod
     def span(self, rank: int, start: int, stop: int) -> Span:
         """Return these steps of a rank, without fillers."""
+
+    def consumed(self, taken: int) -> Iterator[Ints]:
+        """Yield the samples of every rank's first steps, in any order."""
+        for rank in range(self._layout.world_size):
+            for start in range(0, taken, 1 << 14):
+                yield self.span(rank, start, min(start + (1 << 14), taken)).samples
 
     def window_steps(self, rank: int) -> Ints:
         """Return the steps at which a rank has passed into each window; some may be outside."""
@@ -149,10 +155,12 @@ class GreedyBatches(_Dealt):
         return np.array(sizes, np.int64)
 
     def _edges(self, rank: int, start: int, stop: int) -> Ints:
-        if rank not in self._lane_edges:
+        edges = self._lane_edges.get(rank)
+        if edges is None:
             sizes = split_batches(self._lanes[rank][: self.steps], self.steps)
-            self._lane_edges = {rank: np.cumsum(np.append(0, sizes))}
-        return self._lane_edges[rank][start : stop + 1]
+            edges = np.cumsum(np.append(0, sizes))
+            self._lane_edges = {rank: edges}
+        return edges[start : stop + 1]
 
 
 class BucketBatches(Batches):
@@ -191,6 +199,37 @@ class BucketBatches(Batches):
         steps: Ints = self._due - rank * self.steps
         return steps
 
+    def consumed(self, taken: int) -> Iterator[Ints]:
+        batch_of, due = self._numbered()
+        first = self._split_tail()[0]
+        used = np.zeros(len(due) + 1, bool)
+        used[due[:first]] = np.arange(first) % self.steps < taken
+        for start in range(0, len(batch_of), _CHUNK):
+            yield np.flatnonzero(used[batch_of[start : start + _CHUNK]]) + start
+        for rank in range(self._layout.world_size):
+            if (start := max(first - rank * self.steps, 0)) < taken:
+                yield self.span(rank, start, taken).samples
+
+    def _numbered(self) -> tuple[Ints, Ints]:
+        """Number the batches without building them. Returns each sample's, and their due order.
+
+        A sample that is not in the order gets the number after the last.
+        """
+        counts = -(-self._seen[-1] // self._sizes)
+        firsts, total = counts.cumsum() - counts, int(counts.sum())
+        batch_of, due = compact(np.array([total]), total).repeat(len(self._of)), []
+        for window, before in enumerate(self._seen[:-1]):
+            samples, here = self.order.window(window), self._seen[window + 1] - before
+            buckets, turns = self._of[samples], np.empty(len(samples), np.int64)
+            grouped = np.arange(len(samples)) + (before - here.cumsum() + here).repeat(here)
+            turns[np.argsort(buckets, kind="stable")] = grouped
+            sizes = self._sizes[buckets]
+            numbers, places = np.divmod(turns, sizes)
+            batch_of[samples] = numbers = numbers + firsts[buckets]
+            due.append(numbers[places == sizes - 1])
+        unfilled = (firsts + counts - 1)[self._seen[-1] % self._sizes > 0]
+        return batch_of, np.concatenate([*due, unfilled])
+
     def _split_tail(self) -> tuple[int, Ints, Ints]:
         """Split the last batches until their number divides by the world size."""
         if self._tail is None:
@@ -208,9 +247,10 @@ class BucketBatches(Batches):
         parts = []
         while start < stop:
             window = int(self._due.searchsorted(start, "right")) - 1
-            if window not in self._kept:
-                self._kept = {**dict(list(self._kept.items())[-1:]), window: self._batch(window)}
-            samples, edges = self._kept[window]
+            kept = self._kept
+            if window not in kept:
+                self._kept = kept = {**dict(list(kept.items())[-1:]), window: self._batch(window)}
+            samples, edges = kept[window]
             due = int(self._due[window])
             edges = edges[start - due : stop - due + 1]
             parts.append(Span(samples[edges[0] : edges[-1]], np.diff(edges)))

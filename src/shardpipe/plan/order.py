@@ -48,12 +48,11 @@ class Order(ABC):
 
     def window(self, window: int) -> Ints:
         """Return a window's samples in order."""
-        samples = self._kept.pop(window, None)
+        kept = dict(self._kept)  # replaced and never changed, as threads may share a plan
+        samples = kept.pop(window, None)
         if samples is None:
             samples = self._build(window)
-        self._kept[window] = samples
-        if len(self._kept) > _WINDOWS_KEPT:
-            del self._kept[next(iter(self._kept))]
+        self._kept = dict([*kept.items(), (window, samples)][-_WINDOWS_KEPT:])
         return samples
 
     def members(self, window: int) -> Ints:

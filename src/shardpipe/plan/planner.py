@@ -1,10 +1,11 @@
 """Put order, mixing, batching and resuming together, and remember the results."""
 
+import copy
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -52,10 +53,11 @@ class Epoch:
         """Return one batch, fillers included."""
         step -= self.first
         start = step - step % _STEPS_AT_ONCE
-        if self._chunk is None or self._chunk[:2] != (rank, start):
+        chunk = self._chunk  # read once: another thread may replace it
+        if chunk is None or chunk[:2] != (rank, start):
             span = self.batches.span(rank, start, min(start + _STEPS_AT_ONCE, self.batches.steps))
-            self._chunk = rank, start, span.samples, [0, *span.sizes.cumsum().tolist()]
-        samples, edges = self._chunk[2:]
+            self._chunk = chunk = rank, start, span.samples, [0, *span.sizes.cumsum().tolist()]
+        samples, edges = chunk[2:]
         slots = samples[edges[step - start] : edges[step - start + 1]]
         real = len(slots)
         if fillers := self.batches.filled_size(step, real) - real:
@@ -112,6 +114,9 @@ class Planner:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_epochs": {}}
+
+    def __deepcopy__(self, _: object) -> Self:
+        return copy.copy(self)  # its arrays never change
 
     def steps(self, layout: Layout) -> int:
         """Return the steps of a whole epoch, which are the same in all."""
@@ -209,7 +214,7 @@ class Planner:
             batches = self._batches(order, old, drawn, steps)
             if taken > batches.steps:
                 raise malformed(f"it counts {taken:,} steps where there are {batches.steps:,}")
-            order, steps = without(order, _consumed(batches, old, taken), self.size), None
+            order, steps = without(order, batches.consumed(taken), self.size), None
         return Epoch(self._batches(order, layout, drawn, steps), self.steps(layout), drawn)
 
     def _batches(
@@ -225,9 +230,3 @@ class Planner:
         if drawn is not None:
             buckets = buckets._replace(of=buckets.of[drawn])
         return BucketBatches(order, layout, buckets, steps)
-
-
-def _consumed(batches: Batches, layout: Layout, taken: int) -> Iterator[Ints]:
-    for rank in range(layout.world_size):
-        for start in range(0, taken, 1 << 14):
-            yield batches.span(rank, start, min(start + (1 << 14), taken)).samples

@@ -7,10 +7,11 @@ import secrets
 import stat
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, ClassVar, Self
 
 from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
 
@@ -130,17 +131,34 @@ def _walk(
             yield from _walk(entry.path, f"{prefix}{entry.name}/", True, above | {identity})
 
 
+class Descriptor(int):
+    """Closes with its last reference, so never under another thread that is reading from it."""
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self)
+
+
 class Descriptors(dict[str, int]):
-    """Read-only descriptors by path, opened on first use and closed with their owner."""
+    """Read-only descriptors by path, opened on first use."""
 
     def __missing__(self, path: str) -> int:
-        self[path] = os.open(path, os.O_RDONLY)
-        return self[path]
+        self[path] = descriptor = Descriptor(os.open(path, os.O_RDONLY))
+        return descriptor
 
-    def trim(self, keep: int = 0) -> None:
-        """Close the oldest, until `keep` are left."""
-        while len(self) > keep:
-            os.close(self.pop(next(iter(self))))
+
+class _KeptDescriptors(Descriptors):
+    """All of these share one limit, however many datasets are open. The oldest goes first."""
+
+    _opened: ClassVar[deque[tuple[weakref.ref[Descriptors], str]]] = deque()
+
+    def __missing__(self, path: str) -> int:
+        descriptor = super().__missing__(path)
+        self._opened.append((weakref.ref(self), path))
+        if len(self._opened) > _OPEN_FILES:
+            reference, oldest = self._opened.popleft()
+            if owner := reference():
+                owner.pop(oldest, None)
+        return descriptor
 
 
 class LocalReader(RangeReader):
@@ -148,8 +166,7 @@ class LocalReader(RangeReader):
 
     def __init__(self, paths: list[str]) -> None:
         self._paths = paths
-        self._open = Descriptors()
-        weakref.finalize(self, self._open.trim)
+        self._open = _KeptDescriptors()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalReader, (self._paths,)
@@ -158,7 +175,6 @@ class LocalReader(RangeReader):
         return self._paths[file]
 
     def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
-        self._open.trim(_OPEN_FILES)
         paths = map(self._paths.__getitem__, ranges.files.tolist())
         try:
             return list(map(self._open.__getitem__, paths)), ranges.offsets.tolist()

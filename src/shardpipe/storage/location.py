@@ -43,7 +43,7 @@ class RangeReader(ABC):
 
     @abstractmethod
     def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
-        """Return a descriptor and an offset for each range, valid until the next call."""
+        """Return a descriptor and an offset for each range, open while the list holds it."""
 
     @abstractmethod
     def describe(self, file: int) -> str:
@@ -97,7 +97,9 @@ class RangeReader(ABC):
     def _parts(self, ranges: Ranges) -> Iterator[tuple[Ranges, tuple[list[int], list[int]]]]:
         for start in range(0, len(ranges.files), _RANGES_AT_ONCE):
             part = Ranges(*(column[start : start + _RANGES_AT_ONCE] for column in ranges))
-            yield part, self._resolve(part)
+            descriptors, offsets = self._resolve(part)
+            yield part, (descriptors, offsets)
+            descriptors.clear()
 
     def _failure(self, file: int, error: OSError) -> StorageError:
         return os_failure("read", self.describe(file), error)

@@ -6,7 +6,6 @@ import os
 import secrets
 import tempfile
 import time
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -15,7 +14,7 @@ from shardpipe import system
 from shardpipe.errors import StorageError
 from shardpipe.storage.address import Address, CacheSettings
 from shardpipe.storage.link import Link, current_link
-from shardpipe.storage.local import Descriptors
+from shardpipe.storage.local import Descriptor, Descriptors
 from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
 from shardpipe.storage.sizes import parse_size
 
@@ -160,9 +159,6 @@ class RemoteReader(RangeReader):
         self._cache = cache
         self._files = files
         self._opening = opening  # a name for this opening of the dataset, and its time
-        self._open = Descriptors()
-        self._uncached: list[system.SharedFile] = []
-        weakref.finalize(self, self._open.trim)
         sharers = system.ranks_on_node() if cache.folder else 1
         share = cache.size // (_STRETCHES_IN_CACHE * sharers) if cache.size else _MOST_PREFETCH
         self.prefetch_bytes = max(1, min(share, _MOST_PREFETCH))
@@ -182,13 +178,12 @@ class RemoteReader(RangeReader):
         return True
 
     def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
-        self._open.trim()  # an evicted file keeps its disk space for as long as it is open
-        self._uncached.clear()
+        opened = Descriptors()  # not kept: an evicted file holds its disk space while it is open
         paths, offsets = self._call("fetch", ranges)
         descriptors = []
         for place, path in enumerate(paths):
             try:
-                descriptors.append(self._open[path])
+                descriptors.append(opened[path])
             except FileNotFoundError:  # evicted already, or too large: the cache is very small
                 descriptors.append(self._fetch_past_cache(*(int(each[place]) for each in ranges)))
                 offsets[place] = 0
@@ -198,11 +193,11 @@ class RemoteReader(RangeReader):
 
     def _fetch_past_cache(self, file: int, offset: int, size: int) -> int:
         address = self._files[file][0]
-        self._uncached.append(system.SharedFile())
+        uncached = system.SharedFile()
         if size:
             data = self._link.call(address, "read", address, (offset, offset + size))
-            os.pwrite(self._uncached[-1].fd, data, 0)
-        return self._uncached[-1].fd
+            os.pwrite(uncached.fd, data, 0)
+        return Descriptor(os.dup(uncached.fd))
 
     def _call(self, operation: str, ranges: Ranges) -> Any:
         files = {number: self._files[number] for number in dict.fromkeys(ranges.files.tolist())}

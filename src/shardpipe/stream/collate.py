@@ -1,5 +1,7 @@
 """`Collate`: samples to a batch, with a layout per field that no batch's content can change."""
 
+import functools
+import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -29,8 +31,10 @@ class Collate:
         stack: Iterable[str] = (),
         drop: Iterable[str] = (),
     ) -> None:
-        if not isinstance(pad, Mapping | None):
-            raise UsageError('pad maps fields to values, as in Collate(pad={"labels": -100}).')
+        if not isinstance(pad, Mapping | None) or not all(
+            isinstance(value, numbers.Real) for value in (pad or {}).values()
+        ):
+            raise UsageError('pad maps fields to numbers, as in Collate(pad={"labels": -100}).')
         self._chosen = {name: Batching("pad", value) for name, value in (pad or {}).items()}
         for names, batching in ((lists, LIST), (stack, STACK)):
             self._chosen |= dict.fromkeys([names] if isinstance(names, str) else names, batching)
@@ -77,8 +81,9 @@ class Collate:
                 batch[name] = _as_list(values)
                 continue
             batch[name], lengths = _gather(name, values, batching, allocate)
-            if lengths is not None and f"{name}_lengths" not in self._drop:
-                batch[f"{name}_lengths"] = torch.from_numpy(np.asarray(lengths, np.int64))
+            label = f"{name}_lengths"
+            if lengths is not None and label not in self._drop and label not in columns:
+                batch[label] = torch.from_numpy(np.asarray(lengths, np.int64))
         return self._finish(batch, allocate)
 
 
@@ -102,6 +107,10 @@ def _gather(name: str, values: Any, batching: Batching, allocate: Allocate) -> t
     """Return a field's batch, and its lengths if it is a sequence."""
     padded = batching.layout == "pad"
     if isinstance(values, ArrayColumn):
+        if padded and batching.pad:
+            _check_pad(name, batching.pad, values.dtype)
+        elif not padded and values.lengths.min() < values.lengths.max():
+            raise _mismatch(name, values.tensors(), padded)
         return values.padded(batching.pad, allocate), values.lengths if padded else None
     if isinstance(values, torch.Tensor):
         return values, [values.shape[1]] * len(values) if padded and values.ndim > 1 else None
@@ -126,9 +135,26 @@ def _gather(name: str, values: Any, batching: Batching, allocate: Allocate) -> t
     with torch.no_grad():
         if not padded:
             return torch.stack([tensor.to(dtype) for tensor in tensors], out=out), None
+        _check_pad(name, batching.pad, dtype)
         for target, tensor, length in zip(out, tensors, lengths, strict=True):
             target[:length], target[length:] = tensor, batching.pad
     return out, lengths
+
+
+@functools.lru_cache
+def _check_pad(name: str, pad: float, dtype: torch.dtype) -> None:
+    """Refuse a value that would wrap around, overflow or lose its fraction."""
+    if dtype.is_floating_point or dtype.is_complex:
+        fits = not math.isfinite(pad) or abs(pad) <= torch.finfo(dtype).max
+    elif dtype is torch.bool:
+        fits = pad in (0, 1)
+    else:
+        fits = torch.iinfo(dtype).min <= pad <= torch.iinfo(dtype).max and pad == int(pad)
+    if not fits:
+        raise UsageError(
+            f"The field {name!r} is {dtype}, which cannot hold the pad value {pad}. Choose another "
+            f"with Collate(pad={{{name!r}: ...}}), or change the field's type in a transform."
+        )
 
 
 def _as_tensor(name: str, value: Any) -> torch.Tensor:

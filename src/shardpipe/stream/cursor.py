@@ -1,7 +1,8 @@
 """A stream's position, in memory that it shares with its DataLoader workers.
 
 This is how `set_epoch` reaches persistent workers, and how workers that start at different
-moments agree on where their iteration begins.
+moments agree on where their iteration begins. Ranks that were forked or spawned with one stream
+share the memory too, so each trainer process has an entry of its own.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import msgspec
 
 from shardpipe import system
 from shardpipe.plan.state import Position
+from shardpipe.stream import ranks
 
 _ITERATIONS_KEPT = 8
 
@@ -35,7 +37,8 @@ class Cursor:
 
     def __init__(self, position: Position, pending: bool = True) -> None:
         self._file = system.SharedFile()
-        self._store(_Shared(position, pending))
+        self._trainer = ranks.trainer_id()
+        self._store({self._trainer: _Shared(position, pending)})
 
     def __reduce__(self) -> tuple[Any, ...]:
         if system.is_spawning():
@@ -48,6 +51,12 @@ class Cursor:
         """Where an iteration would start now."""
         with self._edit() as shared:
             return _upcoming(shared)
+
+    @property
+    def start(self) -> Position:
+        """Where the latest iteration started or, if it was set since, where the next one will."""
+        with self._edit() as shared:
+            return shared.position
 
     @property
     def in_workers(self) -> bool:
@@ -73,7 +82,7 @@ class Cursor:
                     iteration.workers.append(worker)
                     return iteration.start, False
             start, repeated = _upcoming(shared), not shared.pending
-            shared.pending, shared.in_workers = False, token is not None
+            shared.position, shared.pending, shared.in_workers = start, False, token is not None
             if token is not None:
                 latest = _Iteration(token, start, [worker])
                 shared.iterations = [*shared.iterations, latest][-_ITERATIONS_KEPT:]
@@ -83,12 +92,13 @@ class Cursor:
     def _edit(self) -> Iterator[_Shared]:
         with self._file.locked():
             data = os.pread(self._file.fd, os.fstat(self._file.fd).st_size, 0)
-            shared = msgspec.json.decode(data, type=_Shared)
-            yield shared
-            self._store(shared, len(data))
+            entries = msgspec.json.decode(data, type=dict[int, _Shared])
+            inherited, self._trainer = entries[self._trainer], ranks.trainer_id()
+            yield entries.setdefault(self._trainer, _Shared(inherited.position, inherited.pending))
+            self._store(entries, len(data))
 
-    def _store(self, shared: _Shared, width: int = 0) -> None:
-        os.pwrite(self._file.fd, msgspec.json.encode(shared).ljust(width), 0)
+    def _store(self, entries: dict[int, _Shared], width: int = 0) -> None:
+        os.pwrite(self._file.fd, msgspec.json.encode(entries).ljust(width), 0)
 
 
 def _upcoming(shared: _Shared) -> Position:

@@ -5,6 +5,7 @@ used again only when the last of them is gone.
 """
 
 import contextlib
+import copyreg
 import io
 import math
 import mmap
@@ -62,7 +63,11 @@ class SlotWriter:
         """Pickle a value into the slot, after its arrays. Returns where the pickle starts and ends."""
         buffer = io.BytesIO()
         pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
-        pickler.dispatch_table = {torch.Tensor: self._reduce_tensor, np.ndarray: self._reduce_array}
+        pickler.dispatch_table = {
+            **copyreg.dispatch_table,
+            torch.Tensor: self._reduce_tensor,
+            np.ndarray: self._reduce_array,
+        }
         pickler.dump(value)
         start, data = self._used, buffer.getbuffer()
         self.allocate((len(data),), np.uint8).data[:] = data
@@ -126,9 +131,13 @@ class SlotReader:
 
     def discard(self) -> None:
         """Give the slot's memory back, though batches kept from other slots keep the file open."""
-        if self.memory is not None:
-            with contextlib.suppress(AttributeError, OSError):  # only Linux can
-                self.memory.madvise(mmap.MADV_REMOVE)
+        with (
+            contextlib.suppress(AttributeError, OSError),  # only Linux can
+            self._file.map(
+                self.number * SLOT_BYTES, SLOT_BYTES
+            ) as whole,  # also what was never read
+        ):
+            whole.madvise(mmap.MADV_REMOVE)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -125,7 +125,7 @@ class Loader:
         position, lane, stop = self.dataset._start(start)
         lane = lane._replace(unfinished=self._device is not None and self._device.type != "cpu")
         self._iteration += 1
-        iteration, finished = self._iteration, False
+        iteration, process, finished = self._iteration, os.getpid(), False
         self._position, self._pending = position, False
         errors = ErrorBudget(self.dataset._maker.max_errors)
         try:
@@ -137,12 +137,11 @@ class Loader:
             steps, pool = range(position.step, stop), self._running.pool
             here = self.dataset._maker.make_here(lane, steps)
             for step in steps:
-                if iteration != self._iteration:
-                    raise UsageError(
-                        "This iterator's Loader was since closed, moved or iterated anew. Start a "
-                        "new iteration, or use a second Loader for a second one at once."
-                    )
-                made = pool.take() if pool else self._make_here(here)
+                self._check_current(iteration, process)
+                try:
+                    made = pool.take() if pool else self._make_here(here)
+                finally:  # another thread may have closed or moved it meanwhile
+                    self._check_current(iteration, process)
                 errors.spend(made.damage)
                 # Popped as it is yielded: a name for it here would hold its memory a step longer.
                 box = [self._on_device(made.batch, lane, step, stop)]
@@ -191,6 +190,17 @@ class Loader:
         """End the workers. Iterating again starts new ones."""
         self._iteration += 1
         self._running.stop()
+
+    def _check_current(self, iteration: int, process: int) -> None:
+        if process != os.getpid():  # it would take the parent's batches from the workers
+            raise UsageError(
+                "This iterator was started before the process forked. Start a new iteration here."
+            )
+        if iteration != self._iteration:
+            raise UsageError(
+                "This iterator's Loader was since closed, moved or iterated anew. Start a new "
+                "iteration, or use a second Loader for a second one at once."
+            ) from None
 
     def _move(self, position: Position) -> None:
         self._position, self._pending = position, True
@@ -251,11 +261,12 @@ class _Running:
         self.release: Any = None
 
     def stop(self) -> None:
-        if self.release is not None:
-            self.release()
-        if self.pool is not None:
-            self.pool.close()
+        release, pool = self.release, self.pool
         self.pool = self.mover = self.release = None
+        if release is not None:
+            release()
+        if pool is not None:
+            pool.close()
 
 
 def _close_mover(mover: Mover, owner: int) -> None:

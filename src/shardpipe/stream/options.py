@@ -17,6 +17,7 @@ from shardpipe.plan.order import BLOCK_BYTES, DEFAULT_WINDOW_BYTES, cut_blocks
 from shardpipe.plan.planner import Planner
 from shardpipe.plan.state import Identity
 from shardpipe.storage.sizes import parse_size
+from shardpipe.stream.collate import Collate
 
 Function = Callable[[Any], Any]
 
@@ -73,6 +74,19 @@ def make_planner(
         fingerprint = xxhash.xxh3_64_hexdigest(repr(described).encode())
     identity = Identity(fingerprint, len(data), seed, shuffle, window, BLOCK_BYTES)
     return view, Planner(view.size, seed, blocks, view.numbers, blend), identity
+
+
+def same_fields(view: View, collate: Function) -> None:
+    """Refuse now what the default collate would refuse when two datasets first share a batch."""
+    if type(collate) is not Collate or len({frozenset(p.fields) for p in view.parts}) == 1:
+        return
+    first, *others = view.used_parts()
+    for other in others:
+        if odd := sorted((first.fields.keys() ^ other.fields.keys()) - collate._drop):
+            raise UsageError(
+                f"{first.store.folder} and {other.store.folder} differ in the fields {odd}, so they "
+                f"cannot share a batch. Use select_fields(), Collate(drop={odd}), or a transform."
+            )
 
 
 def budget_column(view: View, budget: Any, length: str | None) -> str:

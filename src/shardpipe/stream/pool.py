@@ -1,6 +1,7 @@
 """The trainer's side of the workers: keep them busy ahead of it, and collect results in order."""
 
 import functools
+import multiprocessing
 import os
 import pickle
 import select
@@ -22,6 +23,8 @@ _TASK_BYTES = 8 << 20
 _TASK_STEPS = 256
 # Once the trainer holds this many slots, further batches are copied out of theirs.
 _MOST_HELD = 32
+# Each slot's mapping costs the trainer a descriptor.
+_MOST_PENDING = 128
 
 
 class _Worker:
@@ -54,10 +57,15 @@ class Pool:
         start_method: str | None,
         seconds: Counter[str],
     ) -> None:
+        if multiprocessing.current_process().daemon:
+            raise UsageError(
+                "This is a daemonic process, such as a worker of a DataLoader or of a "
+                "multiprocessing.Pool, and may not start workers of its own. Use num_workers=0."
+            )
         #: Called with each slot that has just been read.
         self.on_slot: Callable[[SlotReader], object] | None = None
         self._seconds = seconds
-        self._depth = workers * prefetch
+        self._depth = min(workers * prefetch, max(_MOST_PENDING, 2 * workers))
         self._workers: list[_Worker] = []
         self._pending: deque[tuple[Task, _Worker, SlotReader]] = deque()
         self._stale = 0  # how many of the pending tasks nobody wants any more
@@ -139,6 +147,8 @@ class Pool:
         task, worker, slot = self._pending[0]
         try:
             while not worker.events.poll(250):
+                if not self.close.alive:  # by another thread
+                    raise WorkerError("The Loader's workers were stopped.")
                 for each in self._workers:
                     if not each.process.is_alive():
                         raise _died(each)

@@ -1,8 +1,10 @@
 """Find this process's data-parallel rank, and its share of the machine."""
 
+import multiprocessing
 import os
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from shardpipe import system
 from shardpipe.errors import UsageError
@@ -23,6 +25,12 @@ def detect() -> tuple[int, int]:
             "Call torch.distributed.init_process_group() first, or pass rank= and world_size=."
         )
     return _variable("RANK") if "RANK" in os.environ else 0, world_size
+
+
+def trainer_id() -> int:
+    """Return the id of the rank's own process: this one or, in a DataLoader worker, its parent."""
+    parent = multiprocessing.parent_process() if get_worker_info() else None
+    return (parent and parent.pid) or os.getpid()
 
 
 def check(rank: int, world_size: int) -> None:

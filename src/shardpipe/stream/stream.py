@@ -1,5 +1,7 @@
 """`Stream`: one rank's batches of a dataset, as a PyTorch `IterableDataset`."""
 
+import contextlib
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
@@ -89,6 +91,8 @@ class Stream(IterableDataset[Any]):
             max_batch_length = float(max_batch_length)
         self._layout = Layout(1, batch_size, max_batch_length, length, bool(drop_last), split)
         planner.prepare(self._layout)
+        if self._batched and batch_size != 1 and not transforms:
+            options.same_fields(view, collate)
         view.load()
         max_errors = whole_number("max_errors", max_errors, 0)
         self._maker = BatchMaker(
@@ -98,14 +102,18 @@ class Stream(IterableDataset[Any]):
         self._moves = self._iterations = 0
         self._progress: Position | None = None  # of the iteration in this process
         self._worker_start: Position | None = None  # restored into this DataLoader worker alone
+        self._spawned_from: dict[int, tuple[int, int]] = {}  # that process's rank and world size
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self.__dict__.copy()
-        if system.is_spawning():  # the worker will have no process group to ask
-            state["_rank"], layout = self._place()
-            state["_world"] = layout.world_size
-            misuse.check_callers(batched=False, world_size=layout.world_size)
-        return state
+        # A DataLoader worker will have no process group to ask. But the child may also be a rank
+        # of `torch.multiprocessing.spawn`, which must find its own place.
+        found = {}
+        if system.is_spawning():
+            with contextlib.suppress(UsageError):  # raised again where the answer is needed
+                found[os.getpid()] = ranks.detect()
+            world_size = self._world or found.get(os.getpid(), (0, 1))[1]
+            misuse.check_callers(batched=False, world_size=world_size)
+        return {**self.__dict__, "_spawned_from": found}
 
     def __len__(self) -> int:
         """The steps in a whole epoch: the same on every rank and in every epoch."""
@@ -125,8 +133,8 @@ class Stream(IterableDataset[Any]):
             self._move(position)
 
     def indices(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Return the `__index__` and `__filler__` of a step of this epoch, reading no sample."""
-        position, lane, stop = self._start(self._progress or self._cursor.upcoming)
+        """Return the `__index__` and `__filler__` of a step of `self.epoch`, reading no sample."""
+        position, lane, stop = self._start(self._cursor.start)
         epoch = self._maker.planner.epoch(lane.epoch, lane.layout, lane.history)
         if not epoch.first <= step < stop:
             raise IndexError(
@@ -172,9 +180,10 @@ class Stream(IterableDataset[Any]):
         return self._iterate(start, worker.id, worker.num_workers)
 
     def _iterate_here(self) -> Iterator[Any]:
-        start = self._begin(None, 0)
+        self._progress = start = self._begin(None, 0)
+        moves = self._moves
         yield from self._iterate(start, 0, 1)
-        if self._progress is not None:
+        if moves == self._moves:
             self._progress = Position(start.epoch + 1)
 
     def _iterate(self, start: Position, worker: int, workers: int) -> Iterator[Any]:
@@ -213,7 +222,7 @@ class Stream(IterableDataset[Any]):
         if rank is None and world == 1:
             rank = 0
         if rank is None or world is None:
-            found_rank, found_world = ranks.detect()
+            found_rank, found_world = self._spawned_from.get(ranks.trainer_id()) or ranks.detect()
             if rank is None and world != found_world and world is not None:
                 raise UsageError(
                     f"world_size={world} is not the job's {found_world}. Pass rank= too."
