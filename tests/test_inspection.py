@@ -268,6 +268,12 @@ def test_verify_goes_on_past_a_damaged_index_part(tmp_path, monkeypatch):
     assert damage(tmp_path) == {parts[0].name: [], shards[0].name: [], shards[-1].name: [key]}
 
 
+def test_verify_checks_the_stored_tokenizer(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1-plan-1/tokens", tmp_path / "copy")
+    overwrite(folder / "attached-tokenizer.json", 10)
+    assert damage(folder) == {"attached-tokenizer.json": []}
+
+
 def test_verify_checks_the_table_of_segments(kinds, tmp_path):
     folder = shutil.copytree(kinds["segments"][0], tmp_path / "copy")
     (folder / "items-00000.parquet").unlink()

@@ -43,8 +43,8 @@ class LocalWorkers:
                 yield running.popleft().result()
         except BrokenProcessPool:
             raise WorkerError(
-                "A conversion worker was killed, most likely for lack of memory. Run again with "
-                "fewer --workers or a smaller --shard-size."
+                "A worker was killed, most likely for lack of memory. Run again with fewer "
+                "--workers or, when converting, a smaller --shard-size."
             ) from None
         except BaseException:
             for process in list(pool._processes.values()):  # else their shards are waited for

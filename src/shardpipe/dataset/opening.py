@@ -28,6 +28,7 @@ from shardpipe.storage import Location, locate
 
 Url = str | os.PathLike[str]
 MAX_EXPANSION = 1_000_000
+_FOLDERS_LOOKED_INTO = 32
 
 
 def open(
@@ -182,10 +183,11 @@ def _shown(text: str) -> object:
 def _why_not(folder: Location) -> str:
     if shards.is_unfinished(folder):
         return "its conversion has not finished. Run it again to finish it."
-    if folder.path is not None:
-        if not folder.path.exists():
-            return "there is no such folder. Check the path."
-        if inside := sorted(each.parent.name for each in folder.path.glob(f"*/{MANIFEST_NAME}")):
+    if folder.path is not None and not folder.path.exists():
+        return "there is no such folder. Check the path."
+    with contextlib.suppress(StorageError):  # it may be readable but not listable
+        below = folder.folders()[:_FOLDERS_LOOKED_INTO]
+        if inside := [name for name in below if (folder / name / MANIFEST_NAME).stat()]:
             names = inside[0] if len(inside) == 1 else f"{{{','.join(inside)}}}"
             return f"its subfolders hold datasets. Open {folder}/{names} instead."
     return f"it has no {MANIFEST_NAME}. Make a dataset with `shardpipe convert`."

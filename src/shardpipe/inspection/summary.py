@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from shardpipe.dataset import opening
 from shardpipe.dataset.dataset import view_of
 from shardpipe.dataset.store import Store
-from shardpipe.inspection.finding import open_named
 from shardpipe.inspection.starter import Starter
 
 _BINS = 10
@@ -85,7 +85,7 @@ class Summary(Struct):
 
 def summarize(urls: Sequence[str], index: str | None) -> Summary:
     """Open a dataset, or several as one, and describe it."""
-    data = open_named(urls, index)
+    data = opening.open(urls, index=index)
     view = view_of(data)
     stores, first = [part.store for part in view.parts], view.manifest
     datasets = [_one(store) for store in stores]

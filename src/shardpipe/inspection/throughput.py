@@ -1,6 +1,7 @@
 """Measure a dataset's throughput by worker count, and find the stage that limits it."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
@@ -8,10 +9,10 @@ import numpy as np
 from msgspec import Struct
 
 from shardpipe import system
-from shardpipe.inspection.finding import open_named
+from shardpipe.dataset import opening
 from shardpipe.inspection.starter import Starter
 from shardpipe.stream.loader import Loader
-from shardpipe.stream.offline import OfflineTransform
+from shardpipe.stream.offline import load_transform
 from shardpipe.stream.stream import Stream
 
 _MOST_WORKERS = 32
@@ -77,9 +78,9 @@ def measure(
     announce: Callable[[int], object],
 ) -> Measurement:
     """Stream with each worker count in turn, for `seconds` in all."""
-    data = open_named(urls, index)
+    data = opening.open(urls, index=index)
     starter, cores, size = Starter(data), system.usable_cores(), len(data)
-    function = OfflineTransform(transform, trust_pickle=False)._function if transform else None
+    function = load_transform(transform, os.getcwd()) if transform else None
     batch_size = batch_size or starter.batch_size
     if size < _LEAST_EPOCH:
         data = data.take(np.tile(np.arange(size), math.ceil(_LEAST_EPOCH / size)))

@@ -16,8 +16,7 @@ from shardpipe.dataset.dataset import view_of
 from shardpipe.dataset.store import Store
 from shardpipe.errors import DataError
 from shardpipe.format.index import MEMBER_COLUMNS, StoredTable, encode_table, member_column
-from shardpipe.format.manifest import MANIFEST_NAME, Manifest, Part, read_manifest
-from shardpipe.inspection.finding import open_named
+from shardpipe.format.manifest import MANIFEST_NAME, Manifest, Part, read_attachment, read_manifest
 from shardpipe.inspection.shard_check import DamagedFile, ShardTask, check_shard
 from shardpipe.storage import Location, locate
 
@@ -109,7 +108,7 @@ def _homes(place: Location) -> Iterator[tuple[Location, str | None]]:
 
 def _opened(urls: Sequence[str], index: str | None) -> list[_Target]:
     """Have `open` say what is wrong, or index small local shards on the spot."""
-    stores = [part.store for part in view_of(open_named(urls, index)).parts]
+    stores = [part.store for part in view_of(opening.open(urls, index=index)).parts]
     log.warning(
         "Shards without an index have no checksums to compare, so changed contents go unnoticed. "
         "Run `shardpipe index` on a sound copy."
@@ -124,6 +123,12 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
     columns = ["key", *(member_column(each, what) for each in members for what in MEMBER_COLUMNS)]
     for part in manifest.items.parts if manifest.items else ():
         _read_part(store.folder, part, ["row", "start"], damaged)
+    for attachment in manifest.attachments:
+        try:
+            read_attachment(store.folder, attachment)
+        except DataError:
+            file = str(store.folder / attachment.path)
+            damaged.append(DamagedFile(file, "it is missing, or its checksum is wrong", []))
 
     table = store.columns.table
     parts: Iterator[tuple[int, pa.Table | None]]

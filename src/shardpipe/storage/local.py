@@ -50,6 +50,10 @@ class LocalLocation(Location):
         with self._doing("list"):
             return dict(sorted(_walk(str(self.path), "", recursive, frozenset())))
 
+    def folders(self) -> list[str]:
+        with self._doing("list"):
+            return sorted(each.name for each in self.path.glob("*/"))
+
     def read(self) -> bytes:
         with self._doing("read"), open(self.path, "rb", buffering=0) as file:
             return file.read()

@@ -133,6 +133,10 @@ class Location(ABC):
         """List a folder's files by relative name, sorted; empty if there is no such folder."""
 
     @abstractmethod
+    def folders(self) -> list[str]:
+        """List the names of the folders directly within this one, sorted."""
+
+    @abstractmethod
     def read(self) -> bytes:
         """Read the whole file."""
 

@@ -76,6 +76,9 @@ class RemoteLocation(Location):
     def files(self, *, recursive: bool = False) -> dict[str, Stat]:
         return dict(sorted(self._call("files", recursive).items()))
 
+    def folders(self) -> list[str]:
+        return sorted(self._call("folders"))
+
     def read(self) -> bytes:
         data: bytes = self._call("read")
         return data

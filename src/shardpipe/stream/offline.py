@@ -31,7 +31,7 @@ class OfflineTransform:
         self._name = name
         self._folder = os.getcwd()
         self._trust_pickle = trust_pickle
-        self._function: Callable[[Any], Any] | None = self._load()
+        self._function: Callable[[Any], Any] | None = load_transform(self._name, self._folder)
         self.options: dict[str, Any] = {"transform": name}
         if dataclasses.is_dataclass(self._function):
             self.options["transform_repr"] = re.sub(r" at 0x[0-9a-f]+", "", repr(self._function))
@@ -46,7 +46,7 @@ class OfflineTransform:
     def __call__(self, record: Record, position: int) -> Record:
         """Transform a record, or raise ValueError if it does not decode."""
         if self._function is None:
-            self._function = self._load()
+            self._function = load_transform(self._name, self._folder)
         sample = Sample(__key__=record.key, __index__=position, __filler__=False)
         fields = trusting(record.fields) if self._trust_pickle else record.fields
         decode_fields(fields, record.members.get, sample)
@@ -70,32 +70,34 @@ class OfflineTransform:
         made.columns = {**record.columns, **_measured(result, record.columns), **made.columns}
         return made
 
-    def _load(self) -> Callable[[Any], Any]:
-        module, _, path = self._name.partition(":")
-        if not (module and path):
-            raise UsageError(f"--transform takes MODULE:NAME, such as mine:crop, not {self._name}.")
-        if self._folder not in sys.path:
-            sys.path.insert(0, self._folder)
-        try:
-            found: Any = importlib.import_module(module)
-            for part in path.split("."):
-                found = getattr(found, part)
-            if inspect.isclass(found):
-                with callables.generators_kept():  # it may draw, say, a projection
-                    context = Context(derive(1, 0), 0, 0.0, {})
-                    found = callables.call(
-                        lambda make: make(), found, context, seed=True, describe=lambda: path
-                    )
-        except Exception as error:
-            raise UsageError(
-                f"Cannot load --transform {self._name}: {type(error).__name__}: {error}. Name a "
-                "function, an object or a class without arguments, in a module that is installed "
-                "or in the working directory."
-            ) from None
-        if not callable(found):
-            raise UsageError(f"--transform {self._name} is a {type(found).__name__}, no function.")
-        function: Callable[[Any], Any] = found
-        return function
+
+def load_transform(name: str, folder: str) -> Callable[[Any], Any]:
+    """Import the transform `MODULE:NAME`, looking in `folder` first."""
+    module, _, path = name.partition(":")
+    if not (module and path):
+        raise UsageError(f"--transform takes MODULE:NAME, such as mine:crop, not {name}.")
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        found: Any = importlib.import_module(module)
+        for part in path.split("."):
+            found = getattr(found, part)
+        if inspect.isclass(found):
+            with callables.generators_kept():  # it may draw, say, a projection
+                context = Context(derive(1, 0), 0, 0.0, {})
+                found = callables.call(
+                    lambda make: make(), found, context, seed=True, describe=lambda: path
+                )
+    except Exception as error:
+        raise UsageError(
+            f"Cannot load --transform {name}: {type(error).__name__}: {error}. Name a "
+            "function, an object or a class without arguments, in a module that is installed "
+            "or in the working directory."
+        ) from None
+    if not callable(found):
+        raise UsageError(f"--transform {name} is a {type(found).__name__}, no function.")
+    function: Callable[[Any], Any] = found
+    return function
 
 
 def _declared(field: Field, value: Any, batching: Batching | None, old: Field | None) -> Field:

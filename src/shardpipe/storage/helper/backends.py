@@ -43,6 +43,7 @@ class Backend(Protocol):
 
     def stat(self, path: str) -> Version | None: ...
     def files(self, path: str, recursive: bool) -> dict[str, Stat]: ...
+    def folders(self, path: str) -> list[str]: ...
     def read(self, path: str, span: Span | None) -> tuple[Any, Version]: ...
     def upload(self, path: str, file: str) -> None: ...
     def move(self, path: str, target: str) -> None: ...
@@ -117,6 +118,9 @@ class _Obstore:
         prefix = f"{path}/" if path else ""
         below = (each for each in found if each["path"].startswith(prefix))
         return {each["path"][len(prefix) :]: _version(each).stat for each in below}
+
+    def folders(self, path: str) -> list[str]:
+        return list(self._store.list_with_delimiter(self._key(path) or None)["common_prefixes"])
 
     def read(self, path: str, span: Span | None) -> tuple[Any, Version]:
         answer = self._store.get(self._key(path), options={"range": span} if span else {})
@@ -210,6 +214,10 @@ class _Fsspec:
         found = self._system.find(folder, maxdepth=None if recursive else 1, detail=True)
         below = {name: each for name, each in found.items() if name.startswith(f"{folder}/")}
         return {name[len(folder) + 1 :]: _stat(each) for name, each in below.items()}
+
+    def folders(self, path: str) -> list[str]:
+        found = self._system.ls(self._name(path), detail=True)
+        return [each["name"] for each in found if each["type"] == "directory"]
 
     def read(self, path: str, span: Span | None) -> tuple[Any, Version]:
         data = self._system.cat_file(self._name(path), *(span or ()))

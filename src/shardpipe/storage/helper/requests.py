@@ -62,6 +62,13 @@ class Requests:
             self._unless_missing(address, "list", lambda s: s.files(address.path, recursive)) or {}
         )
 
+    def folders(self, address: Address) -> list[str]:
+        """As `Location.folders`. The web has none that could be listed."""
+        if address.scheme in WEB_SCHEMES:
+            return []
+        paths = self._unless_missing(address, "list", lambda store: store.folders(address.path))
+        return [path.rstrip("/").rpartition("/")[2] for path in paths or ()]
+
     def read(self, address: Address, span: Span | None = None, was: Stat | None = None) -> bytes:
         """Read an object or a range of it, which must still be as it `was`."""
         data, version = self.read_version(address, span)
