@@ -28,6 +28,9 @@ settings.load_profile("seeded")
 pytest_plugins = ["tests.remote"]
 
 ROOT = Path(__file__).parent.parent
+#: Arguments to Python that start a job of two ranks.
+TORCHRUN = [str(ROOT / "tests/bin/torchrun"), "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import time
 import pytest
 import torch
 
+from tests.conftest import TORCHRUN
 from tests.corpora import librispeech_tree
 
 TRAIN = ["-m", "shardpipe.demo.train"]
@@ -62,9 +63,7 @@ def test_a_killed_run_resumes_to_the_same_weights(dataset, tmp_path):
 
 
 def test_two_ranks_share_an_epoch_under_torchrun(dataset, tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--local-addr", "127.0.0.1"]
-    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    output = python(*torchrun, *TRAIN, dataset, "--epochs", 3, "--checkpoint", tmp_path / "run.pt")
+    output = python(*TORCHRUN, *TRAIN, dataset, "--epochs", 3, "--checkpoint", tmp_path / "run.pt")
     first, _, last = losses(output)
     assert last < first
     # 42 samples in batches of 8 are 3 steps for each of two ranks.

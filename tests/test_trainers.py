@@ -11,20 +11,11 @@ import psutil
 import pytest
 import torch
 
-from tests.conftest import ROOT
+from tests.conftest import ROOT, TORCHRUN
 from tests.corpora import librispeech_tree
 from tests.helpers import eventually, is_running, numbered
 from tests.trainers.runs import EPOCHS, SAMPLES, STEPS
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-TORCHRUN += [
-    "--local-addr",
-    "127.0.0.1",
-    "--rdzv-backend",
-    "c10d",
-    "--rdzv-endpoint",
-    "127.0.0.1:0",
-]
 SETTINGS = {
     "ACCELERATE_USE_CPU": "true",
     "CUDA_VISIBLE_DEVICES": "",
@@ -52,7 +43,10 @@ TRAINERS = {
 def launched(folder, *arguments):
     """Start a module on two ranks. On leaving, SIGKILL whatever of the job still runs."""
     with (folder / "log").open("w") as log:
-        command, env = [*TORCHRUN, "-m", *map(str, arguments)], os.environ | SETTINGS
+        command, env = (
+            [sys.executable, *TORCHRUN, "-m", *map(str, arguments)],
+            os.environ | SETTINGS,
+        )
         job = psutil.Popen(command, cwd=folder, env=env, stdout=log, stderr=subprocess.STDOUT)
     try:
         yield job
@@ -152,6 +146,8 @@ def test_the_demo_killed_mid_epoch_on_two_ranks_resumes_to_the_same_weights(tmp_
 
     with launched(tmp_path, *train, "--checkpoint", killed) as job:
         assert eventually(killed.exists, 120) and eventually(paused_mid_epoch)
+        sockets = [each for p in (job, *job.children()) for each in p.net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
     assert torch.load(killed)["loader"]["step"] > 0
     assert "Resumed" in torchrun(tmp_path, *train, "--checkpoint", killed)
     expected, actual = (torch.load(each)["model"] for each in (whole, killed))
