@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint peers bench
 
 demo: .venv/installed
 	$(BIN)/shardpipe demo
@@ -15,6 +15,19 @@ lint: .venv/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+peers: benchmarks/.peers/installed
+
+bench: peers
+	mkdir -p benchmarks/results
+	$(BIN)/python -m benchmarks.loaders --json benchmarks/results/loaders.json
+	$(BIN)/python -m benchmarks.chart benchmarks/results/loaders.json benchmarks/results/loaders.svg
+	$(BIN)/python -m benchmarks.training --json benchmarks/results/training.json
+
+benchmarks/.peers/installed: benchmarks/peers.txt | .venv/installed-test
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,5 @@
 """shardpipe measured beside other loaders, on Linux.
 
-Run `python -m benchmarks.loaders`, `python -m benchmarks.conversion` or
-`python -m benchmarks.memory` from the checkout; each takes `--help`.
+`make bench` runs the main ones. Run `python -m benchmarks.loaders` (or `training`, `conversion`,
+`memory`, `remote`) from the checkout; each takes `--help`. `make peers` installs the other loaders.
 """

@@ -7,21 +7,21 @@ import json
 import platform
 import tempfile
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import peers, workloads
 
 BASELINE = "webdataset"
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
-    """Return a parser with the options that every benchmark takes."""
+def parser(
+    description: str | None, default: Sequence[str] = workloads.MAIN
+) -> argparse.ArgumentParser:
+    """Return a parser with the options that every benchmark takes, and these workloads."""
     made = argparse.ArgumentParser(description=description)
-    made.add_argument(
-        "--workloads", nargs="+", choices=workloads.names(), default=workloads.names()
-    )
+    made.add_argument("--workloads", nargs="+", choices=workloads.names(), default=default)
     made.add_argument(
         "--source",
         type=_source,
@@ -66,14 +66,16 @@ def print_table(title: str, rows: list[dict[str, str]]) -> None:
 def save(options: argparse.Namespace, results: dict[str, Any]) -> None:
     """Write the results, with what they were measured on, if `--json` asks for them."""
     if options.json:
-        libraries = ("shardpipe", "webdataset", "torch", "torchaudio", "numpy")
+        libraries = ("shardpipe", "webdataset", "datasets", "torch", "torchaudio", "numpy")
         report = {
             "cores": workloads.CORES,
             "platform": platform.platform(),
             "versions": {"python": platform.python_version()} | {n: version(n) for n in libraries},
+            "peers": {d.name: d.version for d in distributions(path=[str(peers.FOLDER)])},
+            "options": vars(options),
             "results": results,
         }
-        options.json.write_text(json.dumps(report, indent=1) + "\n")
+        options.json.write_text(json.dumps(report, indent=1, default=str) + "\n")
 
 
 def _source(text: str) -> tuple[str, Path]:

@@ -23,31 +23,30 @@ class Limit:
         workers: int,
         *,
         items_per_task: int,
-        samples_per_item: int = 1,
+        samples: Callable[[Any], int] = lambda item: 1,
     ) -> None:
-        """Start the workers. `collate` is only for checking their work, and is never timed."""
+        """`samples` counts those in an item. `collate` serves the check, and is never timed."""
         self._tasks = [items[i : i + items_per_task] for i in range(0, len(items), items_per_task)]
-        self._kernels, self._collate, self._samples_per_item = kernels, collate, samples_per_item
+        self._sizes = [sum(map(samples, task)) for task in self._tasks]
+        self._kernels, self._collate = kernels, collate
         context = multiprocessing.get_context("fork")
         self._started = context.Value("q", 0)
         self._finished = context.Semaphore(0)
         self._workers = [context.Process(target=self._work, daemon=True) for _ in range(workers)]
-        for worker in self._workers:
-            worker.start()
 
     def __call__(self, epoch: int) -> Iterator[int]:
         """Wait for one epoch's worth of tasks."""
-        for task in self._tasks:
+        for worker in self._workers:
+            if worker.pid is None:
+                worker.start()
+        for size in self._sizes:
             while not self._finished.acquire(timeout=1):
                 if not all(worker.is_alive() for worker in self._workers):
                     raise RuntimeError("a worker of the limit died")
-            yield len(task) * self._samples_per_item
+            yield size
 
     def batches(self) -> Iterator[Any]:
-        """Stop the workers, and yield one epoch of what they computed."""
-        for worker in self._workers:
-            worker.terminate()
-            worker.join()
+        """Yield one epoch of what the workers compute, made in this process."""
         for task in self._tasks:
             yield self._collate([self._kernels(item) for item in task])
 

@@ -1,4 +1,8 @@
-"""Run loaders side by side on the same work, each in a fresh process at its best worker count."""
+"""Run loaders side by side on the same work, each in its own process at its best worker count.
+
+Each shows its work in an untimed first epoch. Then they take turns, one a round, and are frozen
+in between. A turn is whole epochs, or some seconds on workloads where decoding sets the pace.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,15 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from statistics import median
-from typing import Any
+from time import perf_counter
 
-from benchmarks import command, trials, workloads
-from benchmarks.command import BASELINE
+from benchmarks import command, peers, report, workloads
 from benchmarks.scratch import Scratch
+from benchmarks.trials import Result
+from benchmarks.turns import FailedError, Player
 from benchmarks.workloads import CORES, Tally, Workload
 
 
@@ -22,114 +28,145 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", metavar="NAME", help="default: all installed")
     parser.add_argument("--rounds", type=command.positive, default=5)
     parser.add_argument("--scale", type=float, default=1, help="the size of the corpus")
-    parser.add_argument("--seconds", type=float, default=4, help="least time to measure in a run")
+    parser.add_argument(
+        "--seconds", type=float, default=2, help="the least time of a turn; half for whole epochs"
+    )
     parser.add_argument("--workers", type=int, help="use this count for all, in place of the best")
     parser.add_argument("--sweep", action="store_true", help="find the best worker counts again")
+    parser.add_argument(
+        "--cold", action="store_true", help="time one epoch, from opening data that is not cached"
+    )
+    parser.add_argument("--prepare", action="store_true", help="only make the corpora and stores")
     options = parser.parse_args()
     known = {name for each in options.workloads for name in workloads.load(each).contenders}
     if unknown := set(options.contenders or ()) - known:
         parser.error(f"no contender {sorted(unknown)}: choose from {sorted(known)}")
 
-    results = {}
+    peers.enable()
+    results: dict[str, Result] = {}
+    failures = []
     for name in options.workloads:
-        work = workloads.load(name)
-        if contenders := _chosen(work, options.contenders):
-            results[name] = _measure(options, name, contenders)
-            _check_same_work(work, results[name])
-            _print(name, work, results[name])
-            command.save(options, results)
+        if contenders := _chosen(workloads.load(name), options.contenders):
+            race = Race(options, name, contenders)
+            if options.prepare:
+                continue
+            results[name] = race.results
+            race.run(lambda: command.save(options, results))
+            failures += race.failures
+            if race.results:
+                report.print_workload(name, race.results, cold=options.cold)
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 def _chosen(work: Workload, wanted: list[str] | None) -> list[str]:
     chosen = []
     for name, contender in work.contenders.items():
         if wanted is None or name in wanted:
-            if missing := [module for module in contender.needs if not find_spec(module)]:
-                print(f"leaving out {name}: it needs {', '.join(missing)}", file=sys.stderr)
-            else:
+            if all(find_spec(module.partition(".")[0]) for module in contender.needs):
                 chosen.append(name)
+            else:
+                print(f"leaving out {name}: run `make peers` to install it", file=sys.stderr)
     return chosen
 
 
-def _measure(options: argparse.Namespace, workload: str, names: list[str]) -> dict[str, Any]:
-    contenders = workloads.load(workload).contenders
-    scratch = Scratch(options, workload, options.scale)
-    folders = {name: scratch.data(contenders[name].store) for name in names}
+class Race:
+    """The contenders on one workload. One that fails is dropped, and the others go on."""
 
-    def trial(name: str, workers: int, seconds: float, *, check: bool = False) -> trials.Result:
-        result = trials.run(
-            trials.throughput,
-            workload=workload,
-            contender=name,
-            folder=folders[name],
-            workers=workers,
-            seconds=seconds,
-            check=check,
-        )
-        rate = result["samples_per_second"]
-        print(f"{workload}, {name}, {workers} workers: {rate:,.0f} samples/s", file=sys.stderr)
-        return result
+    def __init__(self, options: argparse.Namespace, workload: str, names: list[str]) -> None:
+        """Make the stores that are missing."""
+        self._options, self._workload, self._work = options, workload, workloads.load(workload)
+        self._scratch = Scratch(options, workload, options.scale)
+        self._folders = {n: self._scratch.data(self._work.contenders[n].store) for n in names}
+        self._players: dict[str, Player] = {}
+        self._start = perf_counter()
+        self.results: Result = {}
+        self.failures: list[str] = []
 
-    def best_workers(name: str) -> int:
-        counts = contenders[name].worker_counts
-        if options.workers is not None or len(counts) == 1:
-            return counts[0] if len(counts) == 1 else int(options.workers)
-        file = scratch.folder / f"{name}-on-{CORES}-cores.json"
-        if options.sweep or not file.exists():
-            rates = {n: trial(name, n, options.seconds / 2)["samples_per_second"] for n in counts}
+    def run(self, save: Callable[[], None]) -> None:
+        """Fill `results`, calling `save` after each turn."""
+        with ExitStack() as stack:
+            for name, folder in self._folders.items():
+                given = {"workload": self._workload, "contender": name, "folder": folder}
+                player = Player("benchmarks.runner:Runner", **given)
+                self._players[name] = stack.enter_context(player)
+                with self._dropping_on_failure(name):
+                    self._enter(name)
+                save()
+            for name in command.interleaved(list(self.results), self._options.rounds):
+                if name in self.results:
+                    with self._dropping_on_failure(name):
+                        self._time(name)
+                    save()
+
+    @contextmanager
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except FailedError as error:
+            self.failures.append(f"{self._workload}: {name} is left out: {error}")
+            print(self.failures[-1], file=sys.stderr)
+            self.results.pop(name, None)
+            self._players[name].close()
+
+    def _enter(self, name: str) -> None:
+        player, workers = self._players[name], self._best_workers(name)
+        if self._options.cold:
+            check = player.turn("apart", action="check", workers=workers)
+        else:
+            check = player.turn("check", workers=workers)
+            # Use up what was prefetched while the checking held the consumer back.
+            player.turn("run", seconds=self._options.seconds / 8, stride=2 * max(1, workers))
+        conversion = self._scratch.conversion(self._work.contenders[name].store)
+        self.results[name] = {
+            "workers": workers,
+            "check": check,
+            "conversion": conversion,
+            "runs": [],
+        }
+        first = next(iter(self.results))
+        found, expected = (Tally(*self.results[n]["check"]["tally"]) for n in (name, first))
+        pairs = zip(found, expected, strict=True)
+        if found.samples != expected.samples or not all(
+            math.isclose(a, b, rel_tol=self._work.tolerance) for a, b in pairs
+        ):
+            raise FailedError(f"it did other work than {first}: {found} against {expected}")
+
+    def _best_workers(self, name: str) -> int:
+        counts = self._work.contenders[name].worker_counts
+        if len(counts) == 1:
+            return counts[0]
+        if self._options.workers is not None:
+            return int(self._options.workers)
+        file = self._scratch.folder / f"{name}-on-{CORES}-cores.json"
+        if self._options.sweep or not file.exists():
+            rates, seconds = {}, self._options.seconds / 2
+            for n in counts:
+                run = self._players[name].turn("apart", action="sample", workers=n, seconds=seconds)
+                rates[n] = self._rate(f"{name}, trying {n} workers", run)
             file.write_text(json.dumps(rates))
         swept = json.loads(file.read_text())
         return int(max(swept, key=swept.get))
 
-    results: dict[str, Any] = {name: {"workers": best_workers(name), "runs": []} for name in names}
-    for name in command.interleaved(names, options.rounds):
-        runs = results[name]["runs"]
-        runs.append(trial(name, results[name]["workers"], options.seconds, check=not runs))
-    return results
+    def _time(self, name: str) -> None:
+        player, result, seconds = self._players[name], self.results[name], self._options.seconds
+        if self._options.cold:
+            folders = [self._folders[name], self._scratch.data()]  # lhotse reads both.
+            run = player.turn("apart", action="cold", workers=result["workers"], folders=folders)
+        elif self._work.steady:  # Workers deliver in bursts, so stop at the same place in one.
+            run = player.turn("run", seconds=seconds, stride=max(1, result["workers"]))
+        else:
+            run = player.turn("run", seconds=seconds / 2, stride=result["check"]["batches"])
+        expected = Tally(*result["check"]["tally"]).samples
+        if wrong := set(run["epoch_samples"]) - {expected}:
+            raise FailedError(f"it gave epochs of {sorted(wrong)} samples after one of {expected}")
+        run["samples_per_second"] = self._rate(f"{name}, {result['workers']} workers", run)
+        result["runs"].append(run)
 
-
-def _check_same_work(work: Workload, results: dict[str, Any]) -> None:
-    first = next(iter(results))
-    expected = Tally(*results[first]["runs"][0]["tally"])
-    for name, result in results.items():
-        found = Tally(*result["runs"][0]["tally"])
-        counts = {found.samples}.union(*(run["epoch_samples"] for run in result["runs"]))
-        if counts != {expected.samples}:
-            sys.exit(
-                f"{name} gave epochs of {sorted(counts)} samples, {first} of {expected.samples}"
-            )
-        pairs = zip(found, expected, strict=True)
-        if not all(math.isclose(a, b, rel_tol=work.tolerance) for a, b in pairs):
-            sys.exit(f"{name} did other work than {first}: {found} against {expected}")
-
-
-def _print(workload: str, work: Workload, results: dict[str, Any]) -> None:
-    def figures(name: str, key: str = "samples_per_second") -> list[float]:
-        return [run[key] for run in results[name]["runs"]]
-
-    rows = []
-    for name, result in results.items():
-        tally = Tally(*result["runs"][0]["tally"])
-        row = {
-            "Contender": name,
-            "Workers": str(result["workers"]),
-            f"{work.unit}/s": f"{median(figures(name)) * tally.units / tally.samples:,.0f}",
-        }
-        if BASELINE in results:
-            ratios = [a / b for a, b in zip(figures(name), figures(BASELINE), strict=True)]
-            row[f"Ratio to {BASELINE}"] = f"{median(ratios):.2f}"
-            row["Range"] = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        row["CPU ms/sample"] = f"{median(figures(name, 'cpu_seconds_per_sample')) * 1000:.3g}"
-        row["First batch, s"] = f"{median(figures(name, 'first_batch_seconds')):.2f}"
-        row["Peak MB"] = f"{result['runs'][0]['peak'] / 1e6:,.0f}"
-        if name == "limit":  # It hands over no batch, and holds the corpus in memory.
-            row["First batch, s"] = row["Peak MB"] = ""
-        rows.append(row)
-    command.print_table(
-        f"{workload}: {tally.samples:,} samples, {CORES} cores, medians of {len(figures(name))}"
-        " round(s), ratios taken within each. Memory leaves out mapped files.",
-        rows,
-    )
+    def _rate(self, label: str, run: Result) -> float:
+        rate, elapsed = run["samples"] / run["seconds"], perf_counter() - self._start
+        print(f"{elapsed:4.0f} s  {self._workload}, {label}: {rate:,.0f}/s", file=sys.stderr)
+        return float(rate)
 
 
 if __name__ == "__main__":

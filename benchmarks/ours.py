@@ -36,6 +36,8 @@ def contenders(
         return lambda epoch: stream.set_epoch(epoch) or loader
 
     return {
-        "shardpipe": Contender(open_loader, "shardpipe", worker_counts),
-        "shardpipe-dataloader": Contender(open_stream, "shardpipe", worker_counts),
+        "shardpipe": Contender(open_loader, "shardpipe", worker_counts, ("shardpipe.stream",)),
+        "shardpipe-dataloader": Contender(
+            open_stream, "shardpipe", worker_counts, ("shardpipe.stream",)
+        ),
     }

@@ -1,7 +1,7 @@
 """Read speech with a cold cache from MinIO, through a proxy that delays each request.
 
 All read over TLS, as from a real store and as litdata requires. Needs `minio`, `openssl` and
-`curl` on PATH. litdata is left out unless it is installed.
+`curl` on PATH. litdata is left out unless `make peers` has installed it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks import cold_epoch, command
+from benchmarks import cold_epoch, command, peers
 from benchmarks.scratch import Scratch
 from benchmarks.workloads import CORES, speech
 from tests.proxy import Proxy, make_certificate
@@ -42,10 +42,7 @@ class Bench:
             "webdataset": scratch.data("webdataset"),
         }
         if find_spec("litdata"):
-            folders["litdata"] = scratch.folder / "litdata"
-            if not (folders["litdata"] / "index.json").exists():
-                shutil.rmtree(folders["litdata"], ignore_errors=True)
-                cold_epoch.write_litdata(scratch.data(), folders["litdata"])
+            folders["litdata"] = scratch.data("litdata")
         else:
             print("leaving out litdata: it is not installed", file=sys.stderr)
         bucket = minio.new_bucket()
@@ -113,6 +110,7 @@ def main() -> None:
     options = parser.parse_args()
     if not shutil.which("minio"):
         parser.error(f"`minio` is not on PATH: {INSTALL}")
+    peers.enable()
     scratch = Scratch(options, "speech", options.scale)
     scratch.data()
     with (
@@ -122,7 +120,7 @@ def main() -> None:
     ):
         for name in cloud_variables():
             del os.environ[name]
-        os.environ.update(aws_variables(proxy.endpoint), LITDATA_DISABLE_VERSION_CHECK="1")
+        os.environ.update(aws_variables(proxy.endpoint))
         trusted = ("SSL_CERT_FILE", "AWS_CA_BUNDLE", "CURL_CA_BUNDLE")
         os.environ.update(dict.fromkeys(trusted, str(certificate)))
         speed, traffic = _measure(options, Bench(scratch, minio, proxy))

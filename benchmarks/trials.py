@@ -1,7 +1,8 @@
-"""The measurements themselves, each of which runs in a fresh process."""
+"""Measurements that each run in a fresh process, and the meters of a process tree."""
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import re
@@ -17,8 +18,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks import workloads
-from benchmarks.limit import Limit
+from benchmarks import peers, workloads
 
 Result = dict[str, Any]
 
@@ -37,43 +37,19 @@ def run(trial: Callable[..., Result], **arguments: Any) -> Result:
         return dict(json.load(result))
 
 
-def throughput(
-    workload: str, contender: str, folder: str, workers: int, seconds: float, check: bool
-) -> Result:
-    """Time whole epochs after the first, for at least `seconds`.
-
-    The clock runs without a break from the end of one epoch to the end of another, and the consumer
-    does nothing before or between, so what is prefetched at both ends cancels out. The work is
-    checked and the memory read in one more epoch, because both would slow a timed one.
-    """
-    import torch  # Every trainer has it, so it is not counted to the first batch.
-
+def build(workload: str, store: str, corpus: str, out: str) -> Result:
+    """Make a store, and time that. Only the processes that it starts pay for imports."""
     work = workloads.load(workload)
-    opening = perf_counter()
-    epochs = work.contenders[contender].open(Path(folder), workers)
-    count = int if isinstance(epochs, Limit) else work.count
-    first_batch = None
-    for _ in epochs(0):
-        first_batch = first_batch or perf_counter() - opening
-
-    start, start_cpu = perf_counter(), _tree_cpu_seconds()
-    counts: list[int] = []
-    while not counts or perf_counter() - start < seconds:
-        counts.append(sum(map(count, epochs(len(counts) + 1))))
-    result: Result = {
-        "samples_per_second": sum(counts) / (perf_counter() - start),
-        "cpu_seconds_per_sample": (_tree_cpu_seconds() - start_cpu) / sum(counts),
-        "first_batch_seconds": first_batch,
-        "epoch_samples": counts,
+    for module in work.contenders[store].needs if store in work.contenders else ():
+        importlib.import_module(module)
+    write = work.stores[store]
+    start, start_cpu = perf_counter(), cpu_seconds()
+    write(Path(corpus), Path(out))
+    return {
+        "seconds": perf_counter() - start,
+        "cpu_seconds": cpu_seconds() - start_cpu,
+        "bytes": _size(out),
     }
-    if check:
-        torch.set_num_threads(1)
-        peak, tallies = _PeakMemory(), []
-        for batch in epochs.batches() if isinstance(epochs, Limit) else epochs(len(counts) + 1):
-            tallies.append(work.tally(batch))
-            peak.read()
-        result |= {"tally": [sum(part) for part in zip(*tallies, strict=True)], "peak": peak.bytes}
-    return result
 
 
 def memory(
@@ -84,7 +60,7 @@ def memory(
     batches = work.contenders[contender].open(Path(folder), workers)
     result: Result = {"peak": [], "descriptors": [], "samples": []}
     for epoch in range(epochs):
-        peak, samples = _PeakMemory(), 0
+        peak, samples = PeakMemory(), 0
         for batch in islice(batches(epoch), steps):
             samples += work.count(batch)
             peak.read()
@@ -104,7 +80,7 @@ def conversion(workload: str, store: str, smallest: str, corpus: str, scratch: s
             start = perf_counter()
             write(Path(source), Path(out))
             seconds = perf_counter() - start
-            return seconds, sum(f.stat().st_size for f in Path(out).rglob("*") if f.is_file())
+            return seconds, _size(out)
 
     timed(smallest)  # Imports, for a converter that runs in this process.
     start_up, _ = timed(smallest)
@@ -112,16 +88,20 @@ def conversion(workload: str, store: str, smallest: str, corpus: str, scratch: s
     return {"seconds": seconds - start_up, "subtracted_seconds": start_up, "bytes": size}
 
 
-class _PeakMemory:
+def _size(folder: str) -> int:
+    return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+
+
+class PeakMemory:
     """The highest proportional set size of the process tree, mapped files aside."""
 
-    def __init__(self) -> None:
-        self.bytes = 0
+    def __init__(self, root: int | None = None) -> None:
+        self.bytes, self._root = 0, root
         self._due = 0.0
 
     def read(self) -> None:
         if perf_counter() >= self._due:
-            self.bytes = max(self.bytes, int(_tree_sum(_memory_bytes)))
+            self.bytes = max(self.bytes, int(_tree_sum(_memory_bytes, self._root)))
             self._due = perf_counter() + 0.1
 
 
@@ -130,13 +110,13 @@ def _memory_bytes(process: psutil.Process) -> int:
     return sum(int(kb) * 1024 for kb in re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup))
 
 
-def _tree_cpu_seconds() -> float:
-    # User and system time, of each process and of its children that have ended.
-    return _tree_sum(lambda process: sum(process.cpu_times()[:4]))
+def cpu_seconds(root: int | None = None) -> float:
+    """Return the user and system time of a process tree, with its children that have ended."""
+    return _tree_sum(lambda process: sum(process.cpu_times()[:4]), root)
 
 
-def _tree_sum(read: Callable[[psutil.Process], float]) -> float:
-    root = psutil.Process()
+def _tree_sum(read: Callable[[psutil.Process], float], pid: int | None = None) -> float:
+    root = psutil.Process(pid)
     tree: Iterable[psutil.Process] = [root, *root.children(recursive=True)]
     total: float = 0
     for process in tree:
@@ -146,5 +126,6 @@ def _tree_sum(read: Callable[[psutil.Process], float]) -> float:
 
 
 if __name__ == "__main__":
+    peers.enable()
     _, name, given, path = sys.argv
     Path(path).write_text(json.dumps(globals()[name](**json.loads(given))))

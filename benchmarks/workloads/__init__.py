@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 CORES = len(os.sched_getaffinity(0))
-WORKER_COUNTS = tuple(sorted({max(2, CORES // 2), CORES, CORES * 3 // 2, CORES * 2}))
+WORKER_COUNTS = tuple(sorted({max(2, CORES // 2), CORES, CORES * 2}))
+MAIN = ("speech", "detection", "segments", "tokens")
 SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 Epochs = Callable[[int], Iterable[Any]]
@@ -40,7 +41,7 @@ class Contender:
     """Which of the workload's stores it reads; `None` for the corpus itself."""
     worker_counts: tuple[int, ...] = WORKER_COUNTS
     needs: tuple[str, ...] = ()
-    """Modules without which it is left out."""
+    """The modules that it imports, without which it is left out."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class Workload:
     tally: Callable[[Any], Tally]
     tolerance: float = 1e-6
     """How far two checksums of the same work may differ, as a share."""
+    steady: bool = False
+    """Whether decoding so outweighs reading that any part of an epoch runs at the same pace.
+
+    Where it does not, a shuffle buffer that fills or drains would mislead, so whole epochs are timed.
+    """
 
 
 def names() -> list[str]:

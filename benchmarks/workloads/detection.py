@@ -7,15 +7,16 @@ import json
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks import ours
+from benchmarks import ours, peers
 from benchmarks.limit import Limit
+from benchmarks.peers.map_style import Lazy
 from benchmarks.workloads import CORES, SHARED_DATA, Contender, Epochs, Tally, Workload
 
 BATCH_SIZE = 32
@@ -82,15 +83,10 @@ def write_shardpipe(corpus: Path, out: Path) -> None:
     ours.convert("coco", corpus / "coco.json", out, "--images", corpus / "images")
 
 
-def write_webdataset(corpus: Path, out: Path) -> None:
-    """Write the same JPEG bytes and boxes with `ShardWriter`."""
-    import webdataset
-
-    with webdataset.ShardWriter(
-        str(out / "%06d.tar"), maxcount=IMAGES // SHARDS, verbose=0
-    ) as writer:
-        for path, target in items(corpus):
-            writer.write({"__key__": path.stem, "jpg": path.read_bytes(), "json": target})
+def records(corpus: Path) -> Iterator[Sample]:
+    """Yield the same JPEG bytes and boxes, for peers to store."""
+    for path, target in items(corpus):
+        yield {"jpg": path.read_bytes(), "json": json.dumps(target).encode()}
 
 
 def stock_sample(jpeg: Any, target: Sample) -> Sample:
@@ -118,61 +114,14 @@ def stock_collate(samples: list[Sample]) -> Sample:
     return {"image": images, **{name: [s[name] for s in samples] for name in ("boxes", "labels")}}
 
 
-def _stream(folder: Path) -> Any:
+def stream(folder: Path) -> Any:
+    """Return shardpipe's stream."""
     import shardpipe as sp
 
     data = sp.open(folder).select_fields(["image", "boxes", "labels"])
     return sp.Stream(
         data, batch_size=BATCH_SIZE, shuffle=True, transform=sp.vision.Resize((SIZE, SIZE))
     )
-
-
-def open_webdataset(folder: Path, workers: int) -> Epochs:
-    """Shuffled shards, a buffer of 1,000 undecoded samples, and batches made in the workers."""
-    import webdataset
-
-    dataset = (
-        webdataset.WebDataset(
-            sorted(map(str, folder.glob("*.tar"))), shardshuffle=100, empty_check=False
-        )
-        .shuffle(1000)
-        .map(lambda raw: stock_sample(io.BytesIO(raw["jpg"]), json.loads(raw["json"])))
-        .batched(BATCH_SIZE, collation_fn=stock_collate)
-    )
-    loader = webdataset.WebLoader(
-        dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0
-    )
-    return lambda epoch: loader
-
-
-def map_style(
-    load: Callable[[Path, Sample], Any], collate: Callable[[list[Any]], Any]
-) -> Contender:
-    """A `DataLoader` over the JPEG files themselves."""
-
-    def open_loader(folder: Path, workers: int) -> Epochs:
-        from torch.utils.data import DataLoader, Dataset
-
-        found = items(folder)
-
-        class Files(Dataset[Any]):
-            def __len__(self) -> int:
-                return len(found)
-
-            def __getitem__(self, index: int) -> Any:
-                return load(*found[index])
-
-        loader = DataLoader(
-            Files(),
-            BATCH_SIZE,
-            shuffle=True,
-            collate_fn=collate,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-        )
-        return lambda epoch: loader
-
-    return Contender(open_loader)
 
 
 def open_limit(folder: Path, workers: int) -> Epochs:
@@ -204,18 +153,28 @@ def tally(batch: Sample) -> Tally:
     return Tally(len(images), len(images), checksum)
 
 
+TASK = peers.Task(
+    batch_size=BATCH_SIZE,
+    fields={"jpg": bytes, "json": bytes},
+    records=records,
+    decoder=lambda: lambda r: stock_sample(io.BytesIO(r["jpg"]), json.loads(r["json"])),
+    samples=lambda corpus: Lazy(items(corpus), stock_sample),
+    collate=stock_collate,
+    per_shard=IMAGES // SHARDS,
+)
+PEERS = (*peers.GENERAL, "energon", "spdl")
 WORKLOAD = Workload(
     unit="images",
     source=SHARED_DATA / "coco",
     build=build,
-    stores={"webdataset": write_webdataset, "shardpipe": write_shardpipe},
+    stores={**peers.stores(TASK, PEERS), "shardpipe": write_shardpipe},
     contenders={
-        "webdataset": Contender(open_webdataset, "webdataset"),
-        "map-style": map_style(stock_sample, stock_collate),
-        **ours.contenders(_stream),
+        **peers.contenders(TASK, PEERS),
+        **ours.contenders(stream),
         "limit": Contender(open_limit, worker_counts=(CORES,)),
     },
     count=lambda batch: len(batch["image"]),
     tally=tally,
+    steady=True,
     tolerance=2e-3,
 )

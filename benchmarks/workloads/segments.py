@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import ours
+from benchmarks import ours, peers
 from benchmarks.limit import Limit
 from benchmarks.workloads import CORES, WORKER_COUNTS, Contender, Epochs, Tally, Workload
 
@@ -57,15 +57,9 @@ def write_shardpipe(corpus: Path, out: Path) -> None:
     )
 
 
-def write_webdataset(corpus: Path, out: Path) -> None:
-    """Store each segment, since a tar reader cannot come back to an array."""
-    import webdataset
-
-    with webdataset.ShardWriter(
-        str(out / "%06d.tar"), maxcount=PAIRS // SHARDS, verbose=0
-    ) as writer:
-        for number, segment in enumerate(segments(corpus)):
-            writer.write({"__key__": str(number), "npy": segment})
+def records(corpus: Path) -> Iterator[dict[str, Any]]:
+    """Yield each segment for peers to store, since they cannot read a part of a record."""
+    return ({"features": segment} for segment in segments(corpus))
 
 
 def stock_collate(samples: list[Any]) -> dict[str, Any]:
@@ -79,40 +73,6 @@ def _stream(folder: Path) -> Any:
     import shardpipe as sp
 
     return sp.Stream(sp.open(folder), batch_size=BATCH_SIZE, shuffle=True)
-
-
-def open_webdataset(folder: Path, workers: int) -> Epochs:
-    """Shuffled shards, a buffer of 1,000 undecoded samples, and batches made in the workers."""
-    import webdataset
-
-    dataset = (
-        webdataset.WebDataset(
-            sorted(map(str, folder.glob("*.tar"))), shardshuffle=100, empty_check=False
-        )
-        .shuffle(1000)
-        .decode()
-        .map(lambda sample: sample["npy"])
-        .batched(BATCH_SIZE, collation_fn=stock_collate)
-    )
-    loader = webdataset.WebLoader(
-        dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0
-    )
-    return lambda epoch: loader
-
-
-def open_map_style(folder: Path, workers: int) -> Epochs:
-    """A `DataLoader` that holds the pickle in memory."""
-    from torch.utils.data import DataLoader
-
-    loader = DataLoader(
-        segments(folder),
-        BATCH_SIZE,
-        shuffle=True,
-        collate_fn=stock_collate,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-    )
-    return lambda epoch: loader
 
 
 def open_limit(folder: Path, workers: int) -> Epochs:
@@ -131,7 +91,7 @@ def open_limit(folder: Path, workers: int) -> Epochs:
         collate,
         workers,
         items_per_task=1,
-        samples_per_item=BATCH_SIZE,
+        samples=len,
     )
 
 
@@ -143,14 +103,24 @@ def tally(batch: dict[str, Any]) -> Tally:
     return Tally(len(frames), len(frames), (frames * torch.arange(1, FRAMES + 1)).sum().item())
 
 
+TASK = peers.Task(
+    batch_size=BATCH_SIZE,
+    fields={"features": np.ndarray},
+    records=records,
+    decoder=lambda: lambda record: record["features"],
+    samples=segments,
+    collate=stock_collate,
+    per_shard=PAIRS // SHARDS,
+    worker_counts=COUNTS,
+)
+PEERS = peers.GENERAL
 WORKLOAD = Workload(
     unit="segments",
     source=Path(),
     build=build,
-    stores={"webdataset": write_webdataset, "shardpipe": write_shardpipe},
+    stores={**peers.stores(TASK, PEERS), "shardpipe": write_shardpipe},
     contenders={
-        "webdataset": Contender(open_webdataset, "webdataset", COUNTS),
-        "map-style": Contender(open_map_style, None, COUNTS),
+        **peers.contenders(TASK, PEERS),
         **ours.contenders(_stream, COUNTS),
         "limit": Contender(open_limit, worker_counts=(CORES,)),
     },

@@ -11,8 +11,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks import ours
+from benchmarks import ours, peers
 from benchmarks.limit import Limit
+from benchmarks.peers.map_style import Lazy
 from benchmarks.workloads import CORES, SHARED_DATA, Contender, Epochs, Tally, Workload
 
 BATCH_SIZE = 32
@@ -54,35 +55,52 @@ def write_shardpipe(corpus: Path, out: Path) -> None:
     ours.convert("librispeech", corpus, out)
 
 
-def write_webdataset(corpus: Path, out: Path) -> None:
-    """Write the same FLAC bytes and texts with `ShardWriter`."""
-    import webdataset
-
-    with webdataset.ShardWriter(str(out / "%06d.tar"), maxcount=PER_SHARD, verbose=0) as writer:
-        for path, text in utterances(corpus):
-            writer.write({"__key__": path.stem, "flac": path.read_bytes(), "txt": text})
-
-
-def _stream(folder: Path) -> Any:
+def stream(folder: Path, transform: Any = None) -> Any:
+    """Return shardpipe's stream, of log-mel unless another transform is given."""
     import shardpipe as sp
 
     data = sp.open(str(folder / SUBSET))
-    return sp.Stream(data, batch_size=BATCH_SIZE, shuffle=True, transform=sp.speech.LogMel())
+    return sp.Stream(
+        data, batch_size=BATCH_SIZE, shuffle=True, transform=transform or sp.speech.LogMel()
+    )
+
+
+def records(corpus: Path) -> Iterator[Sample]:
+    """Yield the same FLAC bytes and texts, for peers to store."""
+    for path, text in utterances(corpus):
+        yield {"__key__": path.stem, "flac": path.read_bytes(), "txt": text.encode()}
 
 
 def stock_features() -> Callable[[str, Any, str], Sample]:
-    """Return what peers do to a key, a FLAC path or file and a text: soundfile and torchaudio."""
-    import soundfile
+    """Return what peers do to a key, float32 audio and a text: torchaudio."""
     import torch
     import torchaudio
 
     mel = torchaudio.transforms.MelSpectrogram(16000, n_fft=400, hop_length=160, n_mels=80)
 
-    def features(key: str, flac: Any, text: str) -> Sample:
-        audio = torch.from_numpy(soundfile.read(flac, dtype="float32")[0])
-        return {"__key__": key, "features": mel(audio).clamp_(min=1e-10).log_().T, "text": text}
+    def features(key: str, audio: Any, text: str) -> Sample:
+        log_mel = mel(torch.from_numpy(audio)).clamp_(min=1e-10).log_().T
+        return {"__key__": key, "features": log_mel, "text": text}
 
     return features
+
+
+def _stock_audio(flac: Any) -> Any:
+    import soundfile
+
+    return soundfile.read(flac, dtype="float32")[0]
+
+
+def _decoder() -> Callable[[Sample], Sample]:
+    features = stock_features()
+    return lambda r: features(r["__key__"], _stock_audio(io.BytesIO(r["flac"])), r["txt"].decode())
+
+
+def _files(corpus: Path) -> Lazy:
+    features = stock_features()
+    return Lazy(
+        list(utterances(corpus)), lambda path, text: features(path.stem, _stock_audio(path), text)
+    )
 
 
 def stock_collate(samples: list[Sample]) -> Sample:
@@ -96,50 +114,6 @@ def stock_collate(samples: list[Sample]) -> Sample:
         "features": torch.nn.utils.rnn.pad_sequence(features, batch_first=True),
         "features_lengths": torch.tensor([len(one) for one in features]),
     }
-
-
-def open_webdataset(folder: Path, workers: int) -> Epochs:
-    """Shuffled shards, a buffer of 1,000 undecoded samples, and batches made in the workers."""
-    import webdataset
-
-    features = stock_features()
-    shards = sorted(map(str, folder.glob("*.tar")))
-    dataset = (
-        webdataset.WebDataset(shards, shardshuffle=100, empty_check=False)
-        .shuffle(1000)
-        .map(lambda raw: features(raw["__key__"], io.BytesIO(raw["flac"]), raw["txt"].decode()))
-        .batched(BATCH_SIZE, collation_fn=stock_collate)
-    )
-    loader = webdataset.WebLoader(
-        dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0
-    )
-    return lambda epoch: loader
-
-
-def open_map_style(folder: Path, workers: int) -> Epochs:
-    """A `DataLoader` over the FLAC files themselves."""
-    from torch.utils.data import DataLoader, Dataset
-
-    features = stock_features()
-    items = list(utterances(folder))
-
-    class Files(Dataset[Sample]):
-        def __len__(self) -> int:
-            return len(items)
-
-        def __getitem__(self, index: int) -> Sample:
-            path, text = items[index]
-            return features(path.stem, path, text)
-
-    loader = DataLoader(
-        Files(),
-        BATCH_SIZE,
-        shuffle=True,
-        collate_fn=stock_collate,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-    )
-    return lambda epoch: loader
 
 
 def open_limit(folder: Path, workers: int) -> Epochs:
@@ -169,17 +143,27 @@ def tally(batch: Sample) -> Tally:
     return Tally(len(lengths), sum(lengths) / FRAMES_PER_SECOND, checksum)
 
 
+TASK = peers.Task(
+    batch_size=BATCH_SIZE,
+    fields={"__key__": str, "flac": bytes, "txt": bytes},
+    records=records,
+    decoder=_decoder,
+    samples=_files,
+    collate=stock_collate,
+    per_shard=PER_SHARD,
+)
+PEERS = (*peers.GENERAL, "lhotse", "energon", "spdl")
 WORKLOAD = Workload(
     unit="s of audio",
     source=SHARED_DATA / "librispeech",
     build=build,
-    stores={"webdataset": write_webdataset, "shardpipe": write_shardpipe},
+    stores={**peers.stores(TASK, PEERS), "shardpipe": write_shardpipe},
     contenders={
-        "webdataset": Contender(open_webdataset, "webdataset"),
-        "map-style": Contender(open_map_style),
-        **ours.contenders(_stream),
+        **peers.contenders(TASK, PEERS),
+        **ours.contenders(stream),
         "limit": Contender(open_limit, worker_counts=(CORES,)),
     },
     count=lambda batch: len(batch["text"]),
     tally=tally,
+    steady=True,
 )

@@ -9,7 +9,8 @@ import numpy as np
 from numpy import random
 
 from benchmarks import ours
-from benchmarks.workloads import Tally, Workload, detection
+from benchmarks.peers import map_style
+from benchmarks.workloads import Contender, Epochs, Tally, Workload, detection
 from benchmarks.workloads.detection import BATCH_SIZE, SIZE
 
 MEAN = np.array([0.406, 0.456, 0.485], np.float32)  # BGR
@@ -98,6 +99,11 @@ def _collate(samples: list[tuple[Any, Any]]) -> tuple[Any, list[Any]]:
     return torch.utils.data.default_collate(images), list(targets)
 
 
+def _open_map_style(folder: Path, workers: int) -> Epochs:
+    files = map_style.Lazy(detection.items(folder), step_by_step)
+    return map_style.shuffled(files, BATCH_SIZE, _collate, workers)
+
+
 def _stream(folder: Path) -> Any:
     import shardpipe as sp
 
@@ -117,10 +123,11 @@ WORKLOAD = Workload(
     build=detection.build,
     stores={"shardpipe": detection.write_shardpipe},
     contenders={
-        "map-style": detection.map_style(step_by_step, _collate),
+        "map-style": Contender(_open_map_style),
         **ours.contenders(_stream),
     },
     count=lambda batch: len(batch[0]),
     tally=tally,
+    steady=True,
     tolerance=0.08,
 )

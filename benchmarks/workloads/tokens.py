@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import ours
+from benchmarks import ours, peers
 from benchmarks.limit import Limit
 from benchmarks.workloads import CORES, WORKER_COUNTS, Contender, Epochs, Tally, Workload
 
@@ -38,16 +38,6 @@ def records(corpus: Path) -> Iterator[Sample]:
             yield {name: np.array(values, np.int32) for name, values in json.loads(line).items()}
 
 
-def write_webdataset(corpus: Path, out: Path) -> None:
-    """One member a sample, which is webdataset's fastest."""
-    import webdataset
-
-    pattern = str(out / "%06d.tar")
-    with webdataset.ShardWriter(pattern, maxcount=RECORDS // SHARDS, verbose=0) as writer:
-        for number, record in enumerate(records(corpus)):
-            writer.write({"__key__": str(number), "npy": np.stack(list(record.values()))})
-
-
 def stock_collate(samples: list[Sample]) -> Sample:
     """Pad as peers do."""
     import torch
@@ -65,39 +55,10 @@ def _stream(folder: Path) -> Any:
     return sp.Stream(sp.open(folder), batch_size=BATCH_SIZE, shuffle=True)
 
 
-def open_webdataset(folder: Path, workers: int) -> Epochs:
-    """Shuffled shards, a buffer of 1,000 undecoded samples, and batches made in the workers."""
-    import webdataset
-
-    dataset = (
-        webdataset.WebDataset(
-            sorted(map(str, folder.glob("*.tar"))), shardshuffle=100, empty_check=False
-        )
-        .shuffle(1000)
-        .decode()
-        .map(lambda sample: dict(zip(FIELDS, sample["npy"], strict=True)))
-        .batched(BATCH_SIZE, collation_fn=stock_collate)
-    )
-    loader = webdataset.WebLoader(
-        dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0
-    )
-    return lambda epoch: loader
-
-
-def open_map_style(folder: Path, workers: int) -> Epochs:
-    """A `DataLoader` over a list of int64 tensors in memory."""
+def _in_memory(corpus: Path) -> list[Sample]:
     import torch
 
-    samples = [{n: torch.from_numpy(a).long() for n, a in each.items()} for each in records(folder)]
-    loader = torch.utils.data.DataLoader(
-        samples,
-        BATCH_SIZE,
-        shuffle=True,
-        collate_fn=stock_collate,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-    )
-    return lambda epoch: loader
+    return [{n: torch.from_numpy(a).long() for n, a in each.items()} for each in records(corpus)]
 
 
 def open_limit(folder: Path, workers: int) -> Epochs:
@@ -129,7 +90,9 @@ def open_limit(folder: Path, workers: int) -> Epochs:
             [{"input_ids": a[:n], "labels": b[:n]} for row in rows for a, b, n in row]
         )
 
-    return Limit(batches, kernels, collate, workers, items_per_task=32, samples_per_item=BATCH_SIZE)
+    return Limit(
+        batches, kernels, collate, workers, items_per_task=32, samples=lambda b: len(b["labels"])
+    )
 
 
 def tally(batch: Sample) -> Tally:
@@ -142,17 +105,27 @@ def tally(batch: Sample) -> Tally:
     return Tally(len(ids), len(ids), checksum + batch["input_ids_lengths"].sum().item())
 
 
+TASK = peers.Task(
+    batch_size=BATCH_SIZE,
+    fields=dict.fromkeys(FIELDS, np.ndarray),
+    records=records,
+    decoder=lambda: lambda record: record,
+    samples=_in_memory,
+    collate=stock_collate,
+    per_shard=RECORDS // SHARDS,
+    worker_counts=COUNTS,
+)
+PEERS = peers.GENERAL
 WORKLOAD = Workload(
     unit="records",
     source=Path(),
     build=build,
     stores={
-        "webdataset": write_webdataset,
+        **peers.stores(TASK, PEERS),
         "shardpipe": lambda corpus, out: ours.convert("tokens", corpus, out),
     },
     contenders={
-        "webdataset": Contender(open_webdataset, "webdataset", COUNTS),
-        "map-style": Contender(open_map_style, None, COUNTS),
+        **peers.contenders(TASK, PEERS),
         **ours.contenders(_stream, COUNTS),
         "limit": Contender(open_limit, worker_counts=(CORES,)),
     },

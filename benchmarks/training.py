@@ -1,0 +1,198 @@
+"""Measure a real training step on resident batches, and the same step fed by each loader.
+
+On the CPU the model is a small convolutional net in one thread, which leaves a core to the worker.
+With `--device cuda` it is ResNet-18, and shardpipe computes log-mel and normalises on the device.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from time import perf_counter, thread_time
+from typing import Any
+
+from benchmarks import command, workloads
+from benchmarks.peers import kept, webdataset
+from benchmarks.scratch import Scratch
+from benchmarks.trials import Result
+from benchmarks.turns import FailedError, Player
+from benchmarks.workloads import CORES, detection, speech
+
+INPUTS = {"speech": "features", "detection": "image"}
+RESIDENT = "resident"
+FEEDS = (RESIDENT, "shardpipe", "shardpipe-dataloader", "webdataset")
+CLASSES = 10
+
+
+class Trainer:
+    """A model and what feeds it."""
+
+    def __init__(self, workload: str, feed: str, folder: Path, workers: int, device: str) -> None:
+        """Make both."""
+        import torch
+
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        self._input, self._device = INPUTS[workload], torch.device(device)
+        self._batches = _feed(workload, feed, folder, workers, device)
+        self._model = _model(workload, large=device != "cpu").to(device)
+
+    def train(self, seconds: float, steps: int) -> Result:
+        """Take at least this many steps and seconds, going on from the last turn."""
+        import torch
+
+        start, totals = perf_counter(), {"steps": 0, "next_seconds": 0.0, "next_cpu_seconds": 0.0}
+        while totals["steps"] < steps or perf_counter() - start < seconds:
+            asked, asked_cpu = perf_counter(), thread_time()
+            inputs = next(self._batches)[self._input]
+            totals["next_cpu_seconds"] += thread_time() - asked_cpu
+            totals["next_seconds"] += perf_counter() - asked
+            self._step(inputs)
+            totals["steps"] += 1
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return totals
+
+    def _step(self, inputs: Any) -> None:
+        import torch
+
+        if inputs.ndim == 3:
+            inputs = inputs[:, None]
+        elif inputs.dtype == torch.uint8:  # Loaders differ in layout, and convolutions mind it.
+            inputs = inputs.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+        targets = torch.arange(len(inputs), device=self._device) % CLASSES
+        self._model.zero_grad()
+        torch.nn.functional.cross_entropy(self._model(inputs), targets).backward()
+        with torch.no_grad():  # Plain SGD, without the seconds that `torch.optim` takes to import.
+            weights = list(self._model.parameters())
+            torch._foreach_add_(weights, [each.grad for each in weights], alpha=-1e-3)
+
+
+def _model(workload: str, *, large: bool) -> Any:
+    from torch import nn
+
+    channels = 1 if workload == "speech" else 3
+    if large:
+        import torchvision
+
+        model = torchvision.models.resnet18(num_classes=CLASSES)
+        model.conv1 = nn.Conv2d(channels, 64, 7, 2, 3, bias=False)
+        return model
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise((channels, 8, 32, 64, 64)):
+        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, CLASSES))
+
+
+def _feed(workload: str, feed: str, folder: Path, workers: int, device: str) -> Iterator[Any]:
+    if device == "cpu":
+        contender = workloads.load(workload).contenders["shardpipe" if feed == RESIDENT else feed]
+        epochs = contender.open(folder, 0 if feed == RESIDENT else workers)
+    else:
+        epochs = _on_device(workload, feed, folder, 0 if feed == RESIDENT else workers, device)
+    if feed == RESIDENT:
+        return itertools.cycle(list(itertools.islice(epochs(0), 4)))
+    return (batch for epoch in itertools.count() for batch in epochs(epoch))
+
+
+def _on_device(
+    workload: str, feed: str, folder: Path, workers: int, device: str
+) -> Callable[[int], Iterable[Any]]:
+    import torch
+
+    import shardpipe as sp
+
+    if workload == "speech":
+        module, finish = speech, sp.speech.LogMel()
+    else:
+        module, finish = detection, sp.vision.Normalize()
+
+    def moved(batch: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value.to(device, non_blocking=True) if torch.is_tensor(value) else value
+            for name, value in batch.items()
+        }
+
+    if feed == "webdataset":  # Its workers compute log-mel; its images travel as uint8 too.
+        epochs = webdataset.open_loader(module.TASK, folder, workers, pin_memory=True)
+        if workload == "speech":
+            return lambda epoch: map(moved, epochs(epoch))
+        return lambda epoch: map(finish, map(moved, epochs(epoch)))
+    if workload == "speech":
+        stream = speech.stream(folder, sp.speech.Int16())
+    else:
+        stream = detection.stream(folder)
+    if feed == "shardpipe-dataloader":
+        stock = torch.utils.data.DataLoader(stream, None, pin_memory=True, **kept(workers))
+        return lambda epoch: stream.set_epoch(epoch) or map(finish, map(moved, stock))
+    loader = sp.Loader(stream, num_workers=workers, device=device, device_transform=finish)
+    return lambda epoch: loader
+
+
+def main() -> None:
+    """Measure each workload and print its table."""
+    parser = command.parser(__doc__, tuple(INPUTS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workers", type=int, help="default: 1 on the CPU, else one a core")
+    parser.add_argument("--rounds", type=command.positive, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="the size of the corpus")
+    parser.add_argument("--seconds", type=float, default=1.5, help="the least time of a turn")
+    options = parser.parse_args()
+    if set(options.workloads) - set(INPUTS):
+        parser.error(f"there is a model for {' and '.join(INPUTS)} only")
+    if options.workers is None:
+        options.workers = 1 if options.device == "cpu" else CORES
+
+    results: dict[str, dict[str, list[Result]]] = {}
+    for workload in options.workloads:
+        scratch, players = Scratch(options, workload, options.scale), {}
+        runs = results[workload] = {feed: [] for feed in FEEDS}
+        with ExitStack() as stack:
+            for feed in FEEDS:
+                player = Player(
+                    "benchmarks.training:Trainer",
+                    workload=workload,
+                    feed=feed,
+                    folder=scratch.data("webdataset" if feed == "webdataset" else "shardpipe"),
+                    workers=options.workers,
+                    device=options.device,
+                )
+                players[feed] = stack.enter_context(player)
+            for player in players.values():  # Enough to use up what was prefetched meanwhile.
+                player.turn("train", seconds=0, steps=3 * max(1, options.workers))
+            for feed in command.interleaved(FEEDS, options.rounds):
+                steps = max(1, options.workers)
+                runs[feed].append(players[feed].turn("train", seconds=options.seconds, steps=steps))
+                command.save(options, results)
+        command.print_table(
+            f"{workload} on {options.device}, {options.workers} worker(s): medians of"
+            f" {options.rounds} round(s), shares taken within each. Times are for one batch.",
+            [_row(feed, runs) for feed in FEEDS],
+        )
+
+
+def _row(feed: str, runs: dict[str, list[Result]]) -> dict[str, str]:
+    def per_step(name: str, key: str) -> list[float]:
+        return [run[key] / run["steps"] * 1000 for run in runs[name]]
+
+    pairs = zip(per_step(RESIDENT, "seconds"), per_step(feed, "seconds"), strict=True)
+    shares = [resident / fed for resident, fed in pairs]
+    return {
+        "Fed by": feed,
+        "Step, ms": f"{median(per_step(feed, 'seconds')):.1f}",
+        "Share of the resident rate": f"{median(shares):.0%}",
+        "Range": f"{min(shares):.0%} to {max(shares):.0%}",
+        "In next(), ms": f"{median(per_step(feed, 'next_seconds')):.2f}",
+        "Trainer's CPU in next(), ms": f"{median(per_step(feed, 'next_cpu_seconds')):.2f}",
+    }
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except FailedError as error:
+        sys.exit(f"a trainer failed: {error}")
