@@ -264,3 +264,112 @@ def test_a_real_model_learns_from_the_batches(tmp_path, run_cli):
         optimizer.step()
         losses.append(loss.item())
     assert np.all(np.diff(losses) < 0)
+
+
+def test_a_folder_gives_its_rows_once_and_counts_what_it_leaves(tmp_path, run_cli):
+    import datasets
+
+    saved = tmp_path / "saved"
+    rows = datasets.Dataset.from_dict({"input_ids": [[1], [2]]})
+    datasets.DatasetDict(train=rows).save_to_disk(saved)
+    datasets.load_from_disk(saved / "train").map(dict)
+    (saved / "train" / "more.jsonl.zst").write_bytes(b"")
+
+    assert "several splits" in run_cli("convert", "tokens", saved, tmp_path / "out", status=1)
+    summary = run_cli("convert", "tokens", saved / "train", tmp_path / "out")
+    assert "were not read, such as cache-" in summary and summary.endswith(": 2\n")
+    assert [sample["input_ids"].tolist() for sample in sp.open(tmp_path / "out")] == [[1], [2]]
+    assert "dataset already" in run_cli("convert", "tokens", tmp_path / "out", saved, status=1)
+    arguments = ["convert", "tokens", saved / "train", tmp_path / "other", "--tokenizer", saved]
+    assert "without a tokenizer.json" in run_cli(*arguments, status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "cut", "message"),
+    [
+        ("x", pa.array([1]), 8, "no end marker"),
+        ("x", pa.array([b"\xff"]).view(pa.string()), 0, "damaged"),
+        ("x", pa.array([pa.MonthDayNano([1, 1, 1])]), 0, "the column 'x'"),
+        ("x", pa.array([[2**62]], pa.list_(pa.timestamp("s"))), 0, "the column 'x'"),
+        ("input_ids", pa.array([[2]]), 0, "two columns named 'input_ids'"),
+    ],
+)
+def test_a_table_that_cannot_be_read_whole_is_refused(
+    tmp_path, run_cli, name, column, cut, message
+):
+    table, file = pa.table([pa.array([[1]]), column], ["input_ids", name]), tmp_path / "in.arrow"
+    with pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table)
+    file.write_bytes(file.read_bytes()[: -cut or None])
+
+    assert message in run_cli("convert", "tokens", file, tmp_path / "out", status=1)
+
+
+def test_a_tensor_column_keeps_its_values(tmp_path, run_cli):
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[1, 2], [3, 4]]))
+    pq.write_table(pa.table({"input_ids": column}), tmp_path / "in.parquet")
+    run_cli("convert", "tokens", tmp_path / "in.parquet", tmp_path / "out")
+
+    assert [each["input_ids"].tolist() for each in sp.open(tmp_path / "out")] == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("odd", [None, [None, 1], ["n/a", 1], 3])
+def test_one_odd_record_does_not_turn_a_list_of_numbers_into_json_unnoticed(tmp_path, run_cli, odd):
+    def convert(name, *options, status=0):
+        records = [{"input_ids": [1, 2], name: value} for value in (odd, [3, 4])]
+        source = jsonl(tmp_path / "in.jsonl", records)
+        return run_cli("convert", "tokens", source, tmp_path / name, *options, status=status)
+
+    assert "line 1: 'labels' is no list of numbers" in convert("labels", status=1)
+    convert("labels", "--max-errors", 1)
+    assert plain(sp.open(tmp_path / "labels")[0]["labels"]) == plain(torch.tensor([3, 4]))
+    assert "kept as JSON" in convert("extra")
+    assert [sample["extra"] for sample in sp.open(tmp_path / "extra")] == [odd, [3, 4]]
+
+
+@pytest.mark.parametrize("values", [[1_700_000_000.25], [-1e300], [float("inf"), 2]])
+def test_large_floats_arrive_unchanged(tmp_path, run_cli, values):
+    source = jsonl(tmp_path / "in.jsonl", [{"input_ids": [1], "x": values, "__index__": 7}])
+    run_cli("convert", "tokens", source, tmp_path / "out")
+
+    assert sp.open(tmp_path / "out")[0]["x"].tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b'[\n{\n"input_ids": [1]\n}\n]', "runs over several lines"),
+        (b'{"tokens": [1, 2]}', "call it 'input_ids'"),
+        (b'{"input_ids": [1], "\\ud800": [1]}', "not valid Unicode"),
+        (gzip.compress(b'{"input_ids": [1]}', mtime=0), "must end in .gz"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_of_another_shape_gets_its_own_remedy(tmp_path, run_cli, text, message):
+    (tmp_path / "in.json").write_bytes(text)
+
+    assert message in run_cli("convert", "tokens", tmp_path / "in.json", tmp_path / "out", status=1)
+
+
+@pytest.mark.parametrize(("label", "dtype"), [(0.5, torch.float32), (True, torch.int64)])
+def test_labels_have_a_type_that_losses_take(tmp_path, label, dtype):
+    data = sp.write([{"input_ids": np.arange(2), "label": label}], tmp_path)
+    (batch,) = sp.Stream(data, batch_size=1, collate_fn=sp.text.ModelInputs())
+
+    assert batch["labels"].dtype == dtype and batch["labels"].item() == label
+
+
+def test_a_mask_that_belongs_to_other_ids_is_refused(tmp_path, run_cli):
+    records = [{"input_ids": [4] * n, "attention_mask": [1] * 2} for n in (1, 2)]
+    run_cli("convert", "tokens", jsonl(tmp_path / "in.jsonl", records), tmp_path / "out")
+
+    with pytest.raises(sp.ShardpipeError, match="differ in length"):
+        list(sp.Stream(sp.open(tmp_path / "out"), batch_size=2, collate_fn=sp.text.ModelInputs()))
+
+
+@pytest.mark.parametrize("labels", [(1, None), (None, 1), (0.5, "n/a")])
+def test_a_label_that_is_no_number_is_found_before_training(tmp_path, run_cli, labels):
+    source = jsonl(tmp_path / "in.jsonl", [{"input_ids": [1], "label": each} for each in labels])
+
+    message = run_cli("convert", "tokens", source, tmp_path / "out", status=1)
+    assert f"line 2: 'label' is {labels[1]!r}" in message

@@ -16,7 +16,7 @@ AUDIO_EXTENSIONS = frozenset({"flac", "wav", "ogg", "opus", "mp3"})
 IMAGE_EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp"})
 MAX_NESTING = 64
 
-_BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
+BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
 _SCALARS = {bool: "bool", int: "int64", float: "float64"}
 _TEXT = Field("txt", "text", layout="list")
 
@@ -31,7 +31,7 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
     values: dict[str, Any] = {}
     measured: dict[str, Any] = {}
     for name, value in sample.items():
-        if name in _BOOKKEEPING:
+        if name in BOOKKEEPING:
             continue
         if not isinstance(name, str) or not name:
             raise ValueError(f"the field name {name!r} is not a string with a letter in it")
@@ -94,6 +94,11 @@ def _lengths(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str
     return lengths
 
 
+def array_member(name: str) -> str:
+    """Return the extension of the member that holds an array field."""
+    return _extension(name, "npy")
+
+
 def _extension(name: str, suffix: str) -> str:
     # WebDataset lower-cases extensions, so a name with capitals gets a hash to stay distinct.
     stem = safe_name(name if name == name.lower() else f"{name}.", MAX_EXTENSION - 5).lower()
@@ -123,7 +128,7 @@ def _array_field(name: str, value: Any) -> tuple[Field, bytes]:
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
         raise ValueError(f"it is an array of {array.dtype}, not of numbers")
-    member = _extension(name, "npy")
+    member = array_member(name)
     field = Field(
         member, "array", dtype=dtype or array.dtype.name, stored=stored, shape=array.shape
     )

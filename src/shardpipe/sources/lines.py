@@ -64,11 +64,16 @@ def _parse(place: str, line: bytes) -> dict[str, Any] | DataError:
     try:
         value = json.loads(line.decode())
     except UnicodeDecodeError:
-        return DataError(f"{place}: the text is not UTF-8. Save the file as UTF-8.")
+        return DataError(
+            f"{place}: the text is not UTF-8. Give JSON Lines saved as UTF-8; the name of a gzip "
+            "file must end in .gz."
+        )
     except RecursionError:
         cause = "it is nested too deeply"
     except json.JSONDecodeError as error:
         cause = f"it is not JSON ({error.msg} at column {error.colno})"
+        if line in (b"[", b"{"):
+            cause = "it opens a value that runs over several lines"
     except ValueError as error:
         cause = f"it is not JSON ({error})"
     else:

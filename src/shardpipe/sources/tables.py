@@ -1,5 +1,6 @@
 """Parquet and Arrow files, in chunks that workers turn into records."""
 
+import io
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -12,6 +13,7 @@ from shardpipe.errors import DataError
 from shardpipe.storage import Location
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class Rows(NamedTuple):
@@ -28,8 +30,19 @@ class Rows(NamedTuple):
     def records(self) -> Iterator[tuple[str, dict[str, Any] | DataError]]:
         """Yield the place and the fields of each row. Lists of numbers come as arrays."""
         batch = pa.ipc.open_stream(self.data).read_next_batch()
-        for number, values in enumerate(zip(*map(_values, batch.columns), strict=True), self.first):
-            yield f"{self.file}, row {number}", dict(zip(batch.schema.names, values, strict=True))
+        columns: dict[str, list[Any]] = {}
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if name in columns:
+                raise DataError(f"{self.file} has two columns named {name!r}. Rename one.")
+            try:
+                columns[name] = _values(column)
+            except (pa.ArrowException, OverflowError, ValueError) as error:
+                raise DataError(
+                    f"{self.file}: the column {name!r} of {column.type} cannot be read from row "
+                    f"{self.first} on ({error}). Leave it out, or make it text or numbers."
+                ) from None
+        for number, values in enumerate(zip(*columns.values(), strict=True), self.first):
+            yield f"{self.file}, row {number}", dict(zip(columns, values, strict=True))
 
 
 def read_rows(file: Location, size: int) -> Iterator[Rows]:
@@ -38,6 +51,7 @@ def read_rows(file: Location, size: int) -> Iterator[Rows]:
     try:
         with file.open() as raw:
             for batch in _batches(raw):
+                batch.validate(full=True)  # Arrow follows damaged offsets without a look
                 step = max(1, size * batch.num_rows // max(1, batch.nbytes))
                 for start in range(0, batch.num_rows, step):
                     sink = pa.BufferOutputStream()
@@ -65,6 +79,10 @@ def _batches(raw: IO[bytes]) -> Iterator[pa.RecordBatch]:
         yield from map(reader.get_batch, range(reader.num_record_batches))
     else:  # as Hugging Face `datasets` saves them
         yield from pa.ipc.open_stream(raw)
+        # A writer that was killed leaves whole batches, which Arrow reads without complaint.
+        raw.seek(-len(_END_OF_STREAM), io.SEEK_END)
+        if raw.read() != _END_OF_STREAM:
+            raise pa.ArrowInvalid("it has no end marker, so its writer did not finish")
 
 
 def _values(column: pa.Array) -> list[Any]:
@@ -72,7 +90,7 @@ def _values(column: pa.Array) -> list[Any]:
     if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
         column = column.cast(pa.string())
     inner = getattr(kind, "value_type", None)
-    is_list = inner is not None and not pa.types.is_dictionary(kind)
+    is_list = inner is not None and hasattr(column, "value_lengths")
     if is_list and (pa.types.is_integer(inner) or pa.types.is_floating(inner)):
         flat = column.flatten()
         if len(flat) and not (column.null_count or flat.null_count):  # else 50 times slower

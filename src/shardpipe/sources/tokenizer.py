@@ -44,7 +44,12 @@ class Tokenizer:
         file = locate(name)
         if file.stat() is None and (file / "tokenizer.json").stat() is not None:
             file = file / "tokenizer.json"
-        is_file = file.stat() is not None or name.endswith(".json") or os.path.exists(name)
+        elif os.path.isdir(name):
+            raise DataError(
+                f"--tokenizer {file} is a folder without a tokenizer.json. Give that file, which "
+                "`save_pretrained` of a fast tokenizer writes."
+            )
+        is_file = file.stat() is not None or name.endswith(".json")
         data = file.read() if is_file else b""
         try:
             if is_file:

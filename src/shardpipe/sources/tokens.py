@@ -6,8 +6,10 @@ Hugging Face `datasets` needs one type per field in all shards.
 
 import functools
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,8 @@ from numpy.typing import NDArray
 
 from shardpipe.errors import DataError
 from shardpipe.format import npy
-from shardpipe.format.encode import array_member, encode_sample
-from shardpipe.format.manifest import Field, Length
+from shardpipe.format.encode import BOOKKEEPING, array_member, encode_sample
+from shardpipe.format.manifest import MANIFEST_NAME, Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import BLOCK
 from shardpipe.sources import tables
@@ -27,6 +29,11 @@ from shardpipe.storage import Location
 
 IDS = "input_ids"
 _LINES = (".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz", ".json.gz")
+#: What `map` and `shuffle` of Hugging Face `datasets` leave beside the rows that they came from.
+_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
+_DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "README.md")
+#: A model needs these as tensors, so one odd record must not turn the field into JSON.
+_MODEL_LISTS = ("labels", "attention_mask", "token_type_ids", "position_ids")
 _MEMBER_OVERHEAD = BLOCK + BLOCK // 2
 _SURVEY_BYTES = 1 << 20
 _INTEGERS: tuple[Any, ...] = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.int64)
@@ -43,6 +50,7 @@ class _Schema:
     origin: str  # the field that gives the ids
     tokenizer: Tokenizer | None
     vocab_size: int | None
+    labels: dict[str, Any]  # the first record's single labels
     arrays: dict[str, Field] = field(default_factory=dict)
 
 
@@ -80,12 +88,13 @@ def tokens_source(
     workers: Workers,
 ) -> Source:
     """Survey the files, and return their records in order."""
-    files = [file for source in sources for file in _files(source)]
+    notes: Counter[str] = Counter()
+    files = [file for source in sources for file in _files(source, notes)]
     name, size = ", ".join(map(str, sources)), chunk_bytes(shard_bytes)
     schema = _schema(name, files, tokenizer, text_field)
     counts: list[_Count] = []
     ranges: dict[str, _Range] = {}
-    light = _Schema(schema.names, schema.first_place, schema.origin, None, schema.vocab_size)
+    light = replace(schema, tokenizer=None)
     for some, found in workers.map(
         functools.partial(_survey, light), _grouped(_chunks(files, size))
     ):
@@ -98,8 +107,12 @@ def tokens_source(
     highest = tokenizer.vocab_size - 1 if tokenizer else ranges.get(IDS, _Range()).high
     schema.arrays[IDS] = _array_field(IDS, _Range({"i"}, 0, highest), pad_id)
     for each, values in ranges.items():
-        if each != IDS and "O" not in values.kinds:
+        if each == IDS or each in BOOKKEEPING or values.kinds == {"O"}:
+            continue
+        if "O" not in values.kinds or each in _MODEL_LISTS:
             schema.arrays[each] = _array_field(each, values, 0)
+        else:
+            notes[f"fields kept as JSON, being lists of numbers only at times ({each!r})"] = 1
     sizes = [_packed_size(count, schema) for count in counts]
     return Source(
         name=name,
@@ -111,19 +124,31 @@ def tokens_source(
         length=Length("length", "tokens"),
         attachments=tokenizer.attachments() if tokenizer else {},
         total_bytes=sum(sizes),
+        notes=notes,
     )
 
 
-def _files(source: Location) -> list[Location]:
+def _files(source: Location, notes: Counter[str]) -> list[Location]:
     if source.stat() is not None:
         return [source]
     names = [name for name in source.files() if not is_litter(name)]
+    if MANIFEST_NAME in names:
+        raise DataError(
+            f"{source} is a shardpipe dataset already. Name the source files first and OUT last; "
+            "to rewrite a dataset, use `shardpipe convert shards`."
+        )
+    if "dataset_dict.json" in names:
+        raise DataError(f"{source} holds several splits. Give one subfolder, such as train.")
+    names = [name for name in names if name not in _DESCRIPTIONS]
     # Beside other data files, a .json is a description of them.
     for suffixes in ((*_LINES, *tables.SUFFIXES), (".json",)):
-        if found := [source / name for name in names if name.lower().endswith(suffixes)]:
-            return found
+        if found := {n for n in names if n.lower().endswith(suffixes) and not _CACHE.fullmatch(n)}:
+            if left := [name for name in names if name not in found and name[0] != "."]:
+                notes[f"files in {source} that were not read, such as {left[0]}"] = len(left)
+            return [source / name for name in names if name in found]
     raise DataError(
-        f"{source} is no file, and no folder of JSON Lines, Parquet or Arrow files. Check the path."
+        f"{source} is no file, and no folder of JSON Lines, Parquet or Arrow files. Check the path; "
+        "subfolders are not searched."
     )
 
 
@@ -163,12 +188,23 @@ def _schema(
                 f"{place} has no field {' or '.join(map(repr, choices))}, only {list(record)}. Name "
                 "the one with the text in --text-field."
             )
+        if origin != IDS and (ids := _numbers(record[origin])) is not None and ids.size:
+            raise DataError(f"{place} has numbers in {origin!r}. If they are ids, call it {IDS!r}.")
+        if any(re.search("[\ud800-\udfff]", each) for each in record):
+            raise DataError(f"{place}: a field's name is not valid Unicode. Rename the field.")
         if origin != IDS and tokenizer is None:
             raise DataError(f"{place} has {origin!r} but no {IDS!r}. Pass --tokenizer.")
-        return _Schema(
-            tuple(record), place, origin, tokenizer, tokenizer.vocab_size if tokenizer else None
-        )
+        size = tokenizer.vocab_size if tokenizer else None
+        return _Schema(tuple(record), place, origin, tokenizer, size, _single_labels(record))
     raise problem
+
+
+def _single_labels(record: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: record[name]
+        for name in ("label", "labels")
+        if isinstance(record.get(name, []), int | float | str | None)
+    }
 
 
 def _checked(schema: _Schema, place: str, record: dict[str, Any] | DataError) -> dict[str, Any]:
@@ -182,6 +218,13 @@ def _checked(schema: _Schema, place: str, record: dict[str, Any] | DataError) ->
             f"{place} {has} the field {name!r}, which {schema.first_place} {other}. Give all "
             "records the same fields."
         )
+    for name, label in _single_labels(record).items():
+        first = schema.labels.get(name, label)
+        if isinstance(label, int | float) != isinstance(first, int | float):
+            raise DataError(
+                f"{place}: {name!r} is {label!r:.40}, but {first!r:.40} in {schema.first_place}. "
+                "Make it a number in all records or in none."
+            )
     value = record[schema.origin]
     if schema.origin != IDS:
         if not (
@@ -218,8 +261,8 @@ def _numbers(value: Any) -> NDArray[Any] | None:
     lossy = (
         array.dtype.kind == "f"
         and array.size
-        and np.abs(array).max() > 2**53
-        and int in map(type, value)
+        and not np.abs(array).max() < 2**53
+        and any(type(each) is int and abs(each) > 2**53 for each in value)
     )
     return array if array.dtype.kind in "biuf" and not lossy else None
 
@@ -246,22 +289,24 @@ def _survey(schema: _Schema, chunks: list[Chunk]) -> tuple[list[_Count], dict[st
 
 def _range(arrays: list[NDArray[Any] | None]) -> _Range:
     filled = [array for array in arrays if array is not None and array.size]
-    if any(array is None for array in arrays):
-        return _Range({"O"})
-    result = _Range({array.dtype.kind for array in filled})
-    for kind in result.kinds:
+    result = _Range({"O"} if any(array is None for array in arrays) else set())
+    for kind in {array.dtype.kind for array in filled}:
         values = np.concatenate([array for array in filled if array.dtype.kind == kind])
         with np.errstate(over="ignore"):
             exact = np.array_equal(values, values.astype(np.float32), equal_nan=True)
-        extremes = (0, 0) if kind == "f" else (int(values.min()), int(values.max()))
-        result.merge(_Range({"O"} if extremes[1] >> 63 > 0 else set(), *extremes, exact))
+        values = values[np.isfinite(values)]
+        low, high = int(values.min(initial=0)), int(values.max(initial=0))
+        too_wide = kind == "u" and high >> 63
+        result.merge(_Range({"O"}) if too_wide else _Range({kind}, low, high, exact))
     return result
 
 
 def _array_field(name: str, values: _Range, pad: int) -> Field:
     if "f" in values.kinds:
-        dtype, stored = "float32", "float32" if values.fits_float32 else "float64"
-    elif values.kinds == {"b"}:
+        stored = "float32" if values.fits_float32 else "float64"
+        # Beyond this, float32 is off by whole units, as for times in seconds.
+        dtype = stored if max(-values.low, values.high) > 1 << 24 else "float32"
+    elif values.kinds - {"O"} == {"b"}:
         dtype = stored = "bool"
     else:
         kinds = [np.iinfo(each) for each in _INTEGERS]
@@ -310,7 +355,9 @@ def _record(schema: _Schema, place: str, position: int, record: dict[str, Any]) 
     key = str(own if isinstance(own, str | int) else position)
     members = {}
     for name, described in schema.arrays.items():
-        array = np.asarray(record.pop(name))
+        array = _numbers(record.pop(name))
+        if array is None:
+            raise ValueError(f"{name!r} is no list of numbers, as it is in other records")
         stored = array.astype(npy.stored_dtype(described))
         if array.ndim != 1 or not np.array_equal(array, stored, equal_nan=stored.dtype.kind == "f"):
             raise _changed(place)
@@ -318,8 +365,7 @@ def _record(schema: _Schema, place: str, position: int, record: dict[str, Any]) 
         if name == IDS:
             length = len(array)
     key.encode()  # JSON can hold half of a surrogate pair, which nothing else can
-    record.pop("__key__", None)
-    if not record:
+    if not record.keys() - BOOKKEEPING:
         return Record(key, members, schema.arrays, {"length": length})
     rest = encode_sample(
         key, {n: v.tolist() if isinstance(v, np.ndarray) else v for n, v in record.items()}

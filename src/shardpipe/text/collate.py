@@ -11,6 +11,8 @@ from shardpipe.errors import UsageError
 from shardpipe.stream.collate import Collate
 
 IGNORED_LABEL = -100
+#: Losses take no other types.
+_LABEL_TYPES = {torch.float64: torch.float32, torch.bool: torch.int64, torch.int32: torch.int64}
 
 
 class ModelInputs(Collate):
@@ -35,11 +37,21 @@ class ModelInputs(Collate):
             real = allocate(tuple(ids.shape), np.int64)
             np.less(np.arange(ids.shape[1]), batch["input_ids_lengths"].numpy()[:, None], out=real)
             mask = torch.from_numpy(real)
+        elif not torch.equal(
+            batch.get("attention_mask_lengths", batch["input_ids_lengths"]),
+            batch["input_ids_lengths"],
+        ):
+            raise UsageError(
+                "attention_mask and input_ids differ in length. Cut both alike, or leave the mask "
+                "out with select_fields()."
+            )
         labels = batch.get("labels", batch.get("label"))
         if labels is None:
             labels = ids.masked_fill(mask == 0, IGNORED_LABEL)
         elif not isinstance(labels, torch.Tensor):
             raise UsageError("The labels are not numbers. Map them to numbers in a transform.")
+        elif labels.dtype in _LABEL_TYPES:
+            labels = labels.to(_LABEL_TYPES[labels.dtype])
         others = ("token_type_ids", "position_ids", *self._keep)
         passed = {name: batch[name] for name in others if name in batch}
         return {**passed, "input_ids": ids, "attention_mask": mask, "labels": labels}
