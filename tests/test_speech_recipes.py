@@ -279,3 +279,37 @@ def test_log_mel_on_the_device_equals_log_mel_per_sample(tmp_path, log_mel, devi
             assert ours.keys() == expected.keys()
             for name in ("features", "features_lengths"):
                 torch.testing.assert_close(ours[name].cpu(), expected[name], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_data_of_another_kind_is_told_what_the_recipe_needs(tmp_path, recipe):
+    data = sp.write([{"input_ids": np.arange(3), "text": "a"}], tmp_path)
+
+    with pytest.raises(sp.ShardpipeError, match="needs audio"):
+        stream_of(recipe, data)
+    with pytest.raises(sp.ShardpipeError, match="Expected a dataset"):
+        stream_of(recipe, str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("transform", "audio", "message"),
+    [
+        (speech.Downmix(), torch.zeros(16000, 2), "Transpose"),
+        (speech.LogMel(), torch.zeros(16000, dtype=torch.int32), "no known scale"),
+    ],
+)
+def test_audio_that_would_be_misread_is_refused(transform, audio, message):
+    with pytest.raises(sp.ShardpipeError, match=message):
+        transform({"audio": audio, "sample_rate": 16000})
+
+
+def test_a_path_is_no_alphabet(tmp_path):
+    with pytest.raises(sp.ShardpipeError, match="from_file"):
+        speech.Alphabet(tmp_path / "alphabet.txt")
+
+
+def test_spaces_around_a_symbol_are_named_as_the_cause(tmp_path):
+    (tmp_path / "alphabet.txt").write_text("a\nb \n")
+
+    with pytest.raises(sp.ShardpipeError, match=r"line 2: .* no spaces around it"):
+        speech.Alphabet.from_file(tmp_path / "alphabet.txt")

@@ -257,3 +257,21 @@ def test_a_torchvision_detector_learns_from_the_batches(painted):
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(("train", "flag"), [(True, "difficult"), (False, "iscrowd")])
+def test_ssd_refuses_a_selection_that_would_change_its_targets(tmp_path, train, flag):
+    sample = {"png": png(np.zeros((4, 4, 3), np.uint8)), "boxes": np.ones((1, 4), np.float32)}
+    data = sp.write([{**sample, "labels": np.arange(1), flag: np.ones(1, bool)}], tmp_path)
+
+    with pytest.raises(sp.ShardpipeError, match=f"needs the field '{flag}'"):
+        sp.recipes.ssd(data.select_fields(["image", "boxes", "labels"]), train=train, batch_size=1)
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "message"),
+    [((123, 117, 104), (1, 1, 1), "by 255"), (0.5, 0.5, "each channel"), ([0.5], [0.5], "blue")],
+)
+def test_a_mean_of_another_scale_or_shape_is_refused(painted, mean, std, message):
+    with pytest.raises(sp.ShardpipeError, match=message):
+        sp.recipes.ssd(painted, train=True, batch_size=1, mean=mean, std=std)

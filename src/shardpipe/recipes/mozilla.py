@@ -57,13 +57,13 @@ def mozilla_deepspeech(
         seed: Decides the augmentations' draws.
         stream_options: Passed on to `Stream`.
     """
+    spectrogram, cepstrum = PowerSpectrogram(), TensorFlowMFCC()
+    stored = stored_stage(data, [(spectrogram, 257), (cepstrum, 26)])
     data = data.sort_by("duration", descending=reverse)
     if limit is not None:
         data = data.take(range(min(whole_number("limit", limit, 1), len(data))))
     labelled = train or all("text" in part.fields for part in view_of(data).parts)
     check_speech(data, PowerSpectrogram.n_fft, labelled=labelled)
-    spectrogram, cepstrum = PowerSpectrogram(), TensorFlowMFCC()
-    stored = stored_stage(data, [(spectrogram, 257), (cepstrum, 26)])
     added = augmentations.parse(augment, epochs=epochs)
 
     def stage(*names: str) -> list[Function]:

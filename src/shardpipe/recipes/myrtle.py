@@ -33,8 +33,8 @@ def deepspeech1(
     Training shuffles; evaluation goes from short to long. `data` holds 16 kHz audio, or the
     features of `speech.MFCC`. `augment` transforms the finished features, in training only.
     """
-    check_speech(data, 0)
     steps: list[Function] = [*_features(data, MFCC(), 26), StackContext(normalize=True)]
+    check_speech(data, 0)
     labels = Labels(alphabet or Alphabet(), lowercase=True, unknown=unknown)
     options = {"batch_size": batch_size, "seed": seed, **stream_options}
     return _stream(data, train, [*steps, labels], augment, _TimeFirst(convolved=False), options)
@@ -56,8 +56,8 @@ def deepspeech2(
     The lengths are those after the network's two convolutions. `data` holds 16 kHz audio, or the
     features of `speech.LogSpectrogram`. The rest is as in `deepspeech1`.
     """
-    check_speech(data, LogSpectrogram.n_fft)
     steps: list[Function] = [*_features(data, LogSpectrogram(), 161), Normalize()]
+    check_speech(data, LogSpectrogram.n_fft)
     labels = Labels(alphabet or Alphabet(), lowercase=True, unknown=unknown)
     options = {"batch_size": batch_size, "seed": seed, **stream_options}
     return _stream(data, train, [*steps, labels], augment, _TimeFirst(convolved=True), options)

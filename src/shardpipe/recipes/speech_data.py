@@ -38,7 +38,8 @@ def stored_stage(data: Dataset, stages: Sequence[tuple[Any, int]]) -> Any:
             names = " or ".join(f"shardpipe.speech:{type(each).__name__}" for each, _ in stages)
             raise UsageError(
                 f"This recipe needs audio or its own features, but {part.store.folder} has {has}. "
-                f"Make features with `shardpipe convert shards --transform {names}`."
+                "Make audio with `shardpipe convert librispeech` or `deepspeech`, and features from "
+                f"that with `shardpipe convert shards --transform {names}`."
             )
         found.add(fitting[0])
     if len(found) > 1:

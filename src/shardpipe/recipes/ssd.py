@@ -48,9 +48,16 @@ def ssd(
     for source, _ in data.sources if isinstance(data, Mixture) else [(data, 1)]:
         if missing := {"image", "boxes", "labels"} - set(view_of(source).batching):
             raise UsageError(
-                f"ssd() needs a detection dataset, but {source} lacks {sorted(missing)}."
+                f"ssd() needs a detection dataset, but {source} lacks {sorted(missing)}. Make one "
+                "with `shardpipe convert coco` or `voc`."
             )
-    colour.Normalize(mean, std)  # checks them
+        # Without it, difficult objects would be trained on, or COCO's corners change their unit.
+        flag = "difficult" if train else "iscrowd"
+        for part in view_of(source).parts:
+            if flag in part.store.manifest.fields and flag not in part.fields:
+                raise UsageError(f"ssd() needs the field {flag!r}. Add it to select_fields().")
+    if len(colour.Normalize(mean, std).mean) != 3:
+        raise UsageError("ssd() needs a mean and a std for each of red, green and blue.")
     size = whole_number("size", size, 1)
     fill = (0, 0, 0) if upstream_defects else tuple(round(255 * each) for each in mean)
     options: Any = {

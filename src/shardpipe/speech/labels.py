@@ -32,6 +32,11 @@ class Alphabet:
     _numbers: dict[str, int] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.symbols, str):
+            raise UsageError(
+                f"An alphabet is a string of characters, not a {type(self.symbols).__name__}. For "
+                "a file, use Alphabet.from_file()."
+            )
         if self.utf8:
             object.__setattr__(self, "symbols", "".join(map(chr, range(1, 256))))
         object.__setattr__(self, "_numbers", {each: n for n, each in enumerate(self.symbols)})
@@ -59,6 +64,8 @@ class Alphabet:
             symbol = "#" if symbol == "\\#" else symbol
             if len(symbol) > 1:
                 cause = f"{symbol[:40]!r} is {len(symbol)} characters. Put one on each line"
+                if len(symbol.strip(" ")) <= 1:
+                    cause += ", with no spaces around it: a space is a symbol too"
             elif lines.setdefault(symbol, number) != number:
                 cause = f"{symbol!r} is also on line {lines[symbol]}. Remove one of the two"
             else:

@@ -16,6 +16,7 @@ from shardpipe.stream.options import whole_number
 FULL_SCALE = 32768
 # The filter has a phase for each output sample in a period, so odd ratios are rounded to this.
 _MOST_PHASES = 1000
+_MOST_CHANNELS = 64
 
 
 def audio_of(sample: Mapping[str, Any], user: object) -> tuple[Tensor, int]:
@@ -34,7 +35,11 @@ def audio_of(sample: Mapping[str, Any], user: object) -> tuple[Tensor, int]:
 
 def as_float(audio: Tensor) -> Tensor:
     """Return float32 in ±1, from floats or from int16."""
-    return audio / FULL_SCALE if audio.dtype == torch.int16 else audio.float()
+    if audio.dtype == torch.int16:
+        return audio / FULL_SCALE
+    if not audio.is_floating_point():
+        raise UsageError(f"Audio of {audio.dtype} has no known scale. Make it float, within ±1.")
+    return audio.float()
 
 
 def resample(audio: Tensor, from_rate: int, to_rate: int) -> Tensor:
@@ -85,6 +90,8 @@ class Downmix:
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(audio := sample.get("audio"), Tensor):
             raise UsageError(f"Downmix needs an 'audio' tensor, but got {list(sample)}.")
+        if audio.ndim == 2 and len(audio) > max(audio.shape[1], _MOST_CHANNELS):
+            raise UsageError(f"Downmix needs [channels, N], not {list(audio.shape)}. Transpose it.")
         mono = as_float(audio).mean(0) if audio.ndim == 2 else audio
         return updated(sample, {"audio": mono}, {"audio": PAD})
 

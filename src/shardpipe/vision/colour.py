@@ -92,8 +92,11 @@ class Normalize:
     std: Sequence[float] = STD
 
     def __post_init__(self) -> None:
-        if len(self.mean) != len(self.std) or not all(each > 0 for each in self.std):
+        mean, std = np.asarray(self.mean, float), np.asarray(self.std, float)
+        if mean.ndim != 1 or mean.shape != std.shape or not (std > 0).all():
             raise UsageError("Normalize needs a mean and a positive std for each channel.")
+        if (mean > 1).any():
+            raise UsageError(f"The mean {self.mean} is not from 0 to 1. Divide it and std by 255.")
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         images = sample.get("image")
