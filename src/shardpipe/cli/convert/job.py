@@ -113,6 +113,14 @@ def converter(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        from shardpipe.storage import locate
+
+        # Said first, since reading the source may take long, or fail for the same mistake.
+        if (out := locate(arguments["out"])).path is not None and out.stat() is not None:
+            raise DataError(
+                f"{out} is a file. Give a folder for the dataset: the source comes first, and OUT "
+                "last."
+            )
         command(Job(**{name: arguments.pop(name) for name in shared}), **arguments)
 
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]

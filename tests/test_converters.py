@@ -1,0 +1,69 @@
+"""What every kind of source must do alike on the command line."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from tests.corpora import contents
+from tests.deepspeech_corpora import sdb, sound, write_csv
+from tests.detection_corpora import coco_set, voc_set
+from tests.test_keyphrase import PAGES, word_piece_tokenizer
+from tests.test_tokens import RECORDS, jsonl
+
+KINDS = ["tokens", "pickle", "keyphrase", "coco", "voc", "deepspeech"]
+
+
+def arguments_for(kind, folder):
+    """Write a source that fills several small shards; return its paths and its options."""
+    if kind == "tokens":
+        return [jsonl(folder / "in.jsonl", RECORDS)], []
+    if kind == "pickle":
+        arrays = {f"{n}.wav": np.full((100 + n, 16), n, np.float32) for n in range(12)}
+        (folder / "in.pkl").write_bytes(pickle.dumps(arrays))
+        (folder / "pairs.json").write_text(json.dumps([[name, 3] for name in arrays][::-1]))
+        return [folder / "in.pkl"], ["--index", folder / "pairs.json", "--segment-size", 8]
+    if kind == "keyphrase":
+        pages = [{**PAGES[n % len(PAGES)], "url": f"page{n}"} for n in range(40)]
+        word_piece_tokenizer(folder / "tokenizer.json")
+        options = ["--tokenizer", folder / "tokenizer.json", "--model-class", "bert2joint"]
+        return [jsonl(folder / "in.jsonl", pages)], options
+    if kind == "coco":
+        file, images, _ = coco_set(folder, count=16)
+        return [file], ["--images", images]
+    if kind == "voc":
+        voc_set(folder)
+        return [folder / "VOCdevkit"], []
+    write_csv(folder / "in.csv", {f"{n}.wav": sound(3000 - 90 * n) for n in range(6)}, ["a"] * 6)
+    (folder / "in.sdb").write_bytes(sdb([sound(2500 + 70 * n) for n in range(6)], ["b"] * 6))
+    return [folder / "in.csv", folder / "in.sdb"], []
+
+
+def tree(folder):
+    return {
+        each.parent.relative_to(folder): contents(each.parent) for each in folder.rglob("*.tar")
+    }
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_parts_in_any_order_give_the_bytes_of_one_run(tmp_path, run_cli, kind):
+    paths, options = arguments_for(kind, tmp_path)
+    command, options = ["convert", kind, *paths], [*options, "--shard-size", "8kB", "--workers", 1]
+    run_cli(*command, tmp_path / "whole", *options)
+    for part in (2, 0):
+        assert "this part is done" in run_cli(
+            *command, tmp_path / "parts", *options, "--part", f"{part}/3"
+        )
+    run_cli(*command, tmp_path / "parts", *options, "--part", "1/3")
+
+    assert list((tmp_path / "whole").rglob("shard-000002.tar"))
+    assert tree(tmp_path / "parts") == tree(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "voc"])
+def test_swapped_source_and_out_are_pointed_out(tmp_path, run_cli, kind):
+    paths, options = arguments_for(kind, tmp_path)
+
+    message = run_cli("convert", kind, tmp_path / "out", paths[0], *options, status=1)
+    assert f"{paths[0]} is a file" in message and "OUT last" in message
