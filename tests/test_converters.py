@@ -67,3 +67,11 @@ def test_swapped_source_and_out_are_pointed_out(tmp_path, run_cli, kind):
 
     message = run_cli("convert", kind, tmp_path / "out", paths[0], *options, status=1)
     assert f"{paths[0]} is a file" in message and "OUT last" in message
+
+
+def test_a_transform_for_another_kind_of_data_is_named(tmp_path, run_cli):
+    run_cli("convert", "tokens", jsonl(tmp_path / "in.jsonl", RECORDS), tmp_path / "ids")
+    command = ["convert", "shards", tmp_path / "ids", tmp_path / "out", "--workers", 1]
+
+    message = run_cli(*command, "--transform", "shardpipe.speech:MFCC", status=1)
+    assert "MFCC needs an 'audio'" in message and "]. To skip" in message

@@ -298,7 +298,7 @@ def _read(run: _Run, change: Change | None) -> Iterator[Record | DataError]:
                     "Keep the common ones with --fields, or fill the gap in a --transform"
                 )
         except ValueError as error:
-            yield DataError(f"{run.file.label}, sample {sample.key!r}: {error}.")
+            yield DataError(f"{run.file.label}, sample {sample.key!r}: {str(error).rstrip('.')}.")
         else:
             yield record
 
