@@ -112,9 +112,10 @@ class Race:
     def _enter(self, name: str) -> None:
         player, workers = self._players[name], self._best_workers(name)
         if self._options.cold:
-            check = player.turn("apart", action="check", workers=workers)
+            check = player.turn("rehearse", workers=workers)
         else:
             check = player.turn("check", workers=workers)
+            del check["modules"]
             # Use up what was prefetched while the checking held the consumer back.
             player.turn("run", seconds=self._options.seconds / 8, stride=2 * max(1, workers))
         conversion = self._scratch.conversion(self._work.contenders[name].store)

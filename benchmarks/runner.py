@@ -7,7 +7,9 @@ import importlib
 import itertools
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -49,6 +51,15 @@ class Runner:
         child.join()
         return result
 
+    def rehearse(self, workers: int) -> Result:
+        """Check in a fork, then import what that did, so that no cold epoch pays for imports."""
+        result = self.apart("check", workers=workers)
+        start = perf_counter()
+        for module in result.pop("modules"):
+            with suppress(ImportError):  # Some are made at run time, and have no file.
+                importlib.import_module(module)
+        return result | {"import_seconds": self._import_seconds + perf_counter() - start}
+
     def sample(self, workers: int, seconds: float) -> Result:
         """Take a first look at the speed, from when each worker has given a batch."""
         self._open(workers)
@@ -79,6 +90,7 @@ class Runner:
             "import_seconds": self._import_seconds,
             "first_batch_seconds": first_batch,
             "peak": peak.bytes,
+            "modules": list(sys.modules),
         }
 
     def run(self, seconds: float, stride: int) -> Result:

@@ -52,7 +52,8 @@ class Task:
 def enable() -> None:
     """Let this process import the peers, after all else that it has, and keep them offline."""
     sys.path.append(str(FOLDER))
-    warnings.filterwarnings("ignore", "The given NumPy array is not writable|This DataLoader will")
+    for noise in ("The given NumPy array is not", "This DataLoader will", "'pin_memory' argument"):
+        warnings.filterwarnings("ignore", noise)
     os.environ.update(
         LITDATA_DISABLE_VERSION_CHECK="1",
         HF_HUB_OFFLINE="1",
