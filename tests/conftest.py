@@ -1,6 +1,7 @@
 """Fixtures and settings for the whole suite."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.remote"]
+
+# A shell starts background jobs with Ctrl-C ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parent.parent
 #: Arguments to Python that start a job of two ranks.
