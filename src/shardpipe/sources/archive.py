@@ -5,19 +5,17 @@ Member names are only keys of a table here. They never become paths.
 
 import contextlib
 import gzip
-import os
 import posixpath
-import sys
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 import xxhash
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.format.walk import Walk
-from shardpipe.storage import Location, locate
+from shardpipe.sources.scratch import append, scratch_file
+from shardpipe.storage import Location
 
 
 class Member(NamedTuple):
@@ -63,17 +61,6 @@ def spool(
         yield Spool(location, members)
 
 
-@contextlib.contextmanager
-def scratch_file() -> Iterator[tuple[IO[bytes], Location]]:
-    """Yield an unbuffered temporary file, and where this machine's workers can open it."""
-    # Without a name, not even a kill leaves the file's many gigabytes behind.
-    nameless = sys.platform == "linux"
-    make = tempfile.TemporaryFile if nameless else tempfile.NamedTemporaryFile
-    with make(buffering=0, prefix="shardpipe-") as scratch:
-        path = f"/proc/{os.getpid()}/fd/{scratch.fileno()}" if nameless else scratch.name
-        yield scratch, locate(path)
-
-
 def _unpack(
     raw: IO[bytes],
     scratch: IO[bytes],
@@ -86,22 +73,11 @@ def _unpack(
         for entry in Walk(plain.read):
             name, target = posixpath.normpath(entry.name), posixpath.normpath(entry.target)
             if wanted(name) and entry.kind == "file":
-                members[name] = _copy(entry.data, scratch)
+                version = xxhash.xxh3_64_hexdigest(entry.data)
+                members[name] = Member(len(entry.data), version, scratch.tell())
+                append(scratch, entry.data, "the archive")
             elif wanted(name) and entry.kind == "hard link" and target in members:
                 members[name] = members[target]
             advance(raw.tell() - reported)
             reported = raw.tell()
     return members
-
-
-def _copy(content: bytes, scratch: IO[bytes]) -> Member:
-    offset, rest = scratch.tell(), memoryview(content)
-    try:
-        while rest:
-            rest = rest[scratch.write(rest) :]
-    except OSError as error:
-        raise StorageError(
-            f"Cannot unpack the archive into {tempfile.gettempdir()}: {error.strerror}. "
-            "Set TMPDIR to a folder with room for all that it holds."
-        ) from None
-    return Member(len(content), xxhash.xxh3_64_hexdigest(content), offset)

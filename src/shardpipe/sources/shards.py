@@ -23,7 +23,7 @@ from shardpipe.format.record import Record
 from shardpipe.format.scan import Scan, scan_file
 from shardpipe.format.tar import BLOCK, MAX_EXTENSION, Placed, packed_size
 from shardpipe.format.walk import compression
-from shardpipe.sources.archive import scratch_file
+from shardpipe.sources.scratch import scratch_file
 from shardpipe.sources.source import ItemTable, Piece, Progress, Source, Workers
 from shardpipe.sources.unpacking import unpack, unpack_output
 from shardpipe.storage import Location, locate

@@ -7,15 +7,15 @@ import io
 import lzma
 import signal
 import subprocess
-import tempfile
 import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.format.scan import Scan, scan
 from shardpipe.format.tar import BLOCK
 from shardpipe.format.walk import compression
+from shardpipe.sources.scratch import append
 
 _OPENERS: dict[str, Callable[[Any], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
@@ -39,15 +39,7 @@ def unpack(stream: IO[bytes], label: str, scratch: IO[bytes]) -> Scan:
             data = plain.read(size)
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             raise ValueError(f"it is cut or damaged ({error})") from None
-        rest = data
-        try:
-            while rest:
-                rest = rest[scratch.write(rest) :]
-        except OSError as error:
-            raise StorageError(
-                f"Cannot unpack {label} into {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR "
-                "to a folder with room for all the shards."
-            ) from None
+        append(scratch, data, label)
         return data
 
     return scan(read, label)
