@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.format import image
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
+from shardpipe.sources.files import read_file
 from shardpipe.sources.source import Note, Piece, Source
 from shardpipe.storage import Location, Stat
 
@@ -54,18 +55,6 @@ def check_box(box: Box) -> Box:
     if all(abs(each) < _FLOAT32_MAX for each in box):
         raise ValueError("has reversed corners")
     raise ValueError("holds NaN or a number that is infinite as float32")
-
-
-def read_file(file: Location, status: Stat, limit: int) -> bytes:
-    """Read one sample's file, or raise ValueError where the fault is that sample's alone."""
-    if status.size > limit:
-        raise ValueError(f"it is larger than the limit of {round(limit / (1 << 20)):,} MiB")
-    try:
-        return file.read()
-    except StorageError as error:
-        if file.path is None:
-            raise  # a failing network must not be skipped
-        raise ValueError(str(error).rstrip(".")) from None
 
 
 def detection_source(

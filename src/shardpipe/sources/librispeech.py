@@ -17,8 +17,9 @@ from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
 from shardpipe.sources.archive import Member, read_member, spool
+from shardpipe.sources.files import decode_text, is_litter, real_name
 from shardpipe.sources.openslr import MD5
-from shardpipe.sources.source import Piece, Progress, Source, is_litter
+from shardpipe.sources.source import Piece, Progress, Source
 from shardpipe.storage import Location, Stat
 
 MAX_TRANSCRIPT_BYTES = 64 << 20  # real ones have some kilobytes
@@ -131,7 +132,9 @@ def _subsets(files: _Files, entries: Mapping[str, _Entry]) -> dict[str, _Folders
     subsets: dict[str, _Folders] = {}
     homes: dict[str, str] = {}
     for root in sorted(roots):
-        name = root[:-1].rpartition("/")[2] if root else _own_name(files.origin)
+        name = (
+            root[:-1].rpartition("/")[2] if root else real_name(files.origin).removesuffix(_ARCHIVE)
+        )
         if not _SUBSET_NAME.fullmatch(name):
             raise DataError(
                 f"{files.describe(root)}: {name[:80]!r} cannot name a dataset's folder. Give the "
@@ -148,11 +151,6 @@ def _subsets(files: _Files, entries: Mapping[str, _Entry]) -> dict[str, _Folders
         if above in names:
             subsets[names[above]][folder] = content
     return subsets
-
-
-def _own_name(origin: Location) -> str:
-    name = origin.path.resolve().name if origin.path and origin.name == ".." else origin.name
-    return name.removesuffix(_ARCHIVE)
 
 
 def _two_subsets(name: str, first: object, second: object) -> DataError:
@@ -231,11 +229,7 @@ def _lines(files: _Files, path: str, entry: _Entry) -> Iterator[tuple[int, str, 
             f"{files.describe(path)} is larger than a transcript's limit of "
             f"{MAX_TRANSCRIPT_BYTES >> 20} MiB. Split the chapter."
         )
-    try:
-        content = files.read(path, entry).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        place = files.describe(path), error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{_at(place)}: the text is not UTF-8. Save the file as UTF-8.") from None
+    content = decode_text(files.read(path, entry), files.describe(path))
     for number, line in enumerate(io.StringIO(content, newline=None), 1):
         if words := line.split():
             yield number, words[0], " ".join(words[1:])

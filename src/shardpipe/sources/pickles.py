@@ -19,8 +19,9 @@ from shardpipe.format.manifest import Field
 from shardpipe.format.record import SEQUENCES, Record, merge_fields
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
 from shardpipe.sources import unpickle
+from shardpipe.sources.files import changed_meanwhile, is_litter
 from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
-from shardpipe.sources.source import ItemTable, Piece, Source, is_litter
+from shardpipe.sources.source import ItemTable, Piece, Source
 from shardpipe.storage import Location
 
 FEATURES = "features"
@@ -106,15 +107,14 @@ def _unchanged(
     name: str, first: Iterable[Piece | DataError], samples: Iterable[_Checked], stamps: list[str]
 ) -> Iterator[Piece | DataError]:
     """Yield the pieces, making sure that they are those whose rows the pairs were given."""
-    changed = DataError(f"{name} changed during the conversion. Run it again once it is complete.")
     yield from first
     expected = iter(stamps)
     for _, outcome, _ in samples:
         if isinstance(outcome, Piece) and outcome.stamp != next(expected, None):
-            raise changed
+            raise changed_meanwhile(name)
         yield outcome
     if next(expected, None):
-        raise changed
+        raise changed_meanwhile(name)
 
 
 def _read(record: Record) -> list[Record]:

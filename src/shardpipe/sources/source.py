@@ -74,11 +74,3 @@ class Workers(Protocol):
 
     def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
         """Yield results in order, with few tasks in flight. Make each worth 50 ms or more."""
-
-
-def is_litter(path: str) -> bool:
-    """Tell whether a relative path is what a file manager or archiver left, and no data."""
-    return any(
-        part.startswith("._") or part in (".DS_Store", "__MACOSX", "Thumbs.db")
-        for part in path.split("/")
-    )

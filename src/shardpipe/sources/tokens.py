@@ -22,8 +22,9 @@ from shardpipe.format.manifest import MANIFEST_NAME, Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import BLOCK
 from shardpipe.sources import tables
+from shardpipe.sources.files import changed_meanwhile, is_litter
 from shardpipe.sources.lines import Lines, chunk_bytes, read_lines
-from shardpipe.sources.source import Piece, Source, Workers, is_litter
+from shardpipe.sources.source import Piece, Source, Workers
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import Location
 
@@ -334,7 +335,7 @@ def _pieces(
             yield Piece(size, f"{first} {chunk.stamp()} {types}", (first, chunk))
             first += count.records
     except ValueError:
-        raise _changed(name) from None
+        raise changed_meanwhile(name) from None
 
 
 def _read(schema: _Schema, payload: tuple[int, Chunk]) -> Iterator[Record | DataError]:
@@ -360,7 +361,7 @@ def _record(schema: _Schema, place: str, position: int, record: dict[str, Any]) 
             raise ValueError(f"{name!r} is no list of numbers, as it is in other records")
         stored = array.astype(npy.stored_dtype(described))
         if array.ndim != 1 or not np.array_equal(array, stored, equal_nan=stored.dtype.kind == "f"):
-            raise _changed(place)
+            raise changed_meanwhile(place)
         members[described.member] = npy.encode(stored)
         if name == IDS:
             length = len(array)
@@ -385,9 +386,3 @@ def _tokenize(tokenizer: Tokenizer, value: str | list[str]) -> list[int]:
             f"the token {value[ids.index(None)]!r} is outside the vocabulary of {tokenizer.name}"
         )
     return [each for each in ids if each is not None]
-
-
-def _changed(where: str) -> DataError:
-    return DataError(
-        f"{where} changed during the conversion. Run it again once the file is complete."
-    )

@@ -21,9 +21,9 @@ from shardpipe.sources.detection import (
     Labelled,
     check_box,
     detection_source,
-    read_file,
 )
-from shardpipe.sources.source import Source, Workers, is_litter
+from shardpipe.sources.files import decode_text, is_litter, read_file, real_name
+from shardpipe.sources.source import Source, Workers
 from shardpipe.storage import Location, Stat
 
 MAX_XML_BYTES = 16 << 20  # real ones have some kilobytes
@@ -71,8 +71,7 @@ class _Root:
 
     @property
     def name(self) -> str:
-        folder = self.folder
-        return folder.path.resolve().name if folder.path and folder.name == ".." else folder.name
+        return real_name(self.folder)
 
     def _by_stem(
         self, folders: list[str], extensions: Iterable[str], nested: bool = True
@@ -177,10 +176,7 @@ def _splits(root: _Root) -> dict[str, _Split]:
 
 def _lines(file: Location, status: Stat) -> list[tuple[int, str]]:
     try:
-        text = read_file(file, status, MAX_LIST_BYTES).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{file}, line {line}: the text is not UTF-8. Save it as UTF-8.") from None
+        text = decode_text(read_file(file, status, MAX_LIST_BYTES), file)
     except ValueError as error:
         raise DataError(f"Cannot use {file}: {error}. Mend or remove the list.") from None
     lines = enumerate(map(str.strip, io.StringIO(text, newline=None)), 1)

@@ -10,9 +10,14 @@ from shardpipe.errors import UsageError
 from shardpipe.storage.local import LocalLocation
 from shardpipe.storage.location import Location, RangeReader, Stat
 
-__all__ = ["Location", "RangeReader", "Stat", "locate"]
+__all__ = ["Location", "RangeReader", "Stat", "is_url", "locate"]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def is_url(text: str) -> bool:
+    """Tell whether a name starts with a scheme, such as `s3://`."""
+    return _URL.match(text) is not None
 
 
 def locate(
@@ -28,7 +33,7 @@ def locate(
         raise UsageError(
             "Only `shardpipe convert shards` runs a pipe: command. Give a path or URL."
         )
-    if not _URL.match(text):
+    if not is_url(text):
         if "\0" in text:
             raise UsageError(f"The path {text!r} holds a NUL character. Check where it came from.")
         return LocalLocation(Path(os.path.expanduser(text)).absolute())

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.sources.deepspeech.clip import Clip, read_form
-from shardpipe.storage import Location, locate
+from shardpipe.sources.files import decode_text
+from shardpipe.storage import Location, is_url, locate
 
 MAX_CSV_BYTES = 2 << 30  # some ten million rows
 
 _FILE, _TEXT = "wav_filename", "transcript"
 _LINES_TO_HEADER = 20
 _LONGEST_HEADER = 1 << 16
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
 class Row(NamedTuple):
@@ -32,13 +32,8 @@ def read_rows(file: Location, size: int) -> Iterator[Row | DataError]:
     """Yield the rows that are not blank."""
     if size > MAX_CSV_BYTES:
         raise DataError(f"{file} is larger than a CSV's limit of 2 GiB. Split it.")
-    try:
-        lines = io.StringIO(file.read().decode("utf-8-sig"), newline="")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"{file}, line {line}: the text is not UTF-8. Give an SDB, or a CSV saved as UTF-8."
-        ) from None
+    remedy = "Give an SDB, or a CSV saved as UTF-8."
+    lines = io.StringIO(decode_text(file.read(), file, remedy), newline="")
     above, separator, cells = _find_header(file, lines)
     names = list(map(_column, cells))
     if twice := [name for name in (_FILE, _TEXT) if names.count(name) > 1]:
@@ -112,7 +107,7 @@ def _find_header(file: Location, lines: Iterator[str]) -> tuple[int, str, list[s
         for separator in ",;\t|":
             cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=separator), [])
             if _FILE in (_column(cell.strip().strip('"')) for cell in cells):
-                return number, separator, [re.sub('"', "", cell) for cell in cells]
+                return number, separator, [cell.replace('"', "") for cell in cells]
     found = f"starts with {first[:60].partition('://')[0]!r}" if first else "is empty"
     raise DataError(
         f"{file} has no column {_FILE}: it {found}. Give an SDB, or a CSV with a header like "
@@ -126,7 +121,7 @@ def _resolve(folder: Location, name: str) -> tuple[str, Location]:
         raise ValueError("holds a NUL byte" if name else "is empty")
     if name.removeprefix("file://").startswith("pipe:"):
         raise ValueError("is a pipe: command, and those are never run")
-    if _URL.match(name):
+    if is_url(name):
         try:
             file = locate(name)
         except (UsageError, RuntimeError):

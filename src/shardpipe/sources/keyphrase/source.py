@@ -15,6 +15,7 @@ from shardpipe.format import npy
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import BLOCK
+from shardpipe.sources.files import changed_meanwhile
 from shardpipe.sources.keyphrase import cached, document, features, kp20k, openkp
 from shardpipe.sources.keyphrase.document import Document, DroppedError
 from shardpipe.sources.keyphrase.features import Options
@@ -199,9 +200,7 @@ def _pieces(name: str, chunks: Iterator[Lines], surveys: list[_Survey]) -> Itera
     first = 0
     for chunk, survey in itertools.zip_longest(chunks, surveys):
         if chunk is None or survey is None or chunk.stamp() != survey.stamp:
-            raise DataError(
-                f"{name} changed during the conversion. Run it again once the file is complete."
-            )
+            raise changed_meanwhile(name)
         yield Piece(survey.size, f"{first} {survey.stamp}", (first, chunk))
         first += survey.documents
 
