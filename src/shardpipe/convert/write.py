@@ -4,18 +4,13 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import msgspec
-import xxhash
-
 from shardpipe.convert.conversion import DEFAULT_SHARD_BYTES, Settings, convert
 from shardpipe.convert.engines import LocalWorkers
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.dataset.opening import open as open_dataset
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.encode import encode_sample
-from shardpipe.format.record import Record
-from shardpipe.format.tar import packed_size
-from shardpipe.sources.source import Piece, Source
+from shardpipe.sources.source import Piece, Source, encoded_piece, read_encoded
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
 
@@ -45,7 +40,7 @@ def write(
         name="The iterable given to write()",
         kind="samples",
         pieces=_pieces(samples, columns),
-        read=_unwrap,
+        read=read_encoded,
         options={"columns": columns} if columns else {},
         info=dict(info or {}),
     )
@@ -60,16 +55,8 @@ def _pieces(samples: Iterable[Mapping[str, Any]], columns: list[str]) -> Iterato
             raise DataError(f"Sample {position} is a {type(sample).__name__}. Give write() dicts.")
         key = str(sample.get("__key__", position))
         try:
-            stamp = xxhash.xxh3_128(key.encode())
+            key.encode()  # refuses half of a surrogate pair
             record = encode_sample(key, sample, columns)
         except ValueError as error:
             raise DataError(f"Sample {position} ({key!r}): {error}. Change the sample.") from None
-        stamp.update(msgspec.json.encode(record.fields))  # equal bytes may be of another type
-        for member, payload in record.members.items():
-            stamp.update(f"/{member}/{len(payload)}/".encode())
-            stamp.update(payload)
-        yield Piece(packed_size(*map(len, record.members.values())), stamp.hexdigest(), record)
-
-
-def _unwrap(record: Record) -> list[Record]:
-    return [record]
+        yield encoded_piece(record)

@@ -36,6 +36,7 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
         if not isinstance(name, str) or not name:
             raise ValueError(f"the field name {name!r} is not a string with a letter in it")
         try:
+            name.encode()  # half of a surrogate pair fits in neither the manifest nor the index
             if name == "text" and isinstance(value, str):
                 field, payload = _TEXT, value.encode()
             elif isinstance(value, bytes | bytearray | memoryview):

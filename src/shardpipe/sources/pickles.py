@@ -10,18 +10,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format import npy
 from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Field
-from shardpipe.format.record import SEQUENCES, Record, merge_fields
-from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
+from shardpipe.format.record import SEQUENCES, merge_fields
+from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources import unpickle
 from shardpipe.sources.files import changed_meanwhile, is_litter
 from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
-from shardpipe.sources.source import ItemTable, Piece, Source
+from shardpipe.sources.source import ItemTable, Piece, Source, encoded_piece, read_encoded
 from shardpipe.storage import Location
 
 FEATURES = "features"
@@ -64,7 +63,7 @@ def pickle_source(
         name=str(src),
         kind="features",
         pieces=(each.outcome for each in checked(last=True)),
-        read=_read,
+        read=read_encoded,
         info={name: values.tolist() for name, values in statistics.items()},
         total_bytes=sum(files.values()) if files else sum(map(_bytes_of, held)) or None,
     )
@@ -115,10 +114,6 @@ def _unchanged(
         yield outcome
     if next(expected, None):
         raise changed_meanwhile(name)
-
-
-def _read(record: Record) -> list[Record]:
-    return [record]
 
 
 def _files(folder: Location, attr: Location | None) -> dict[str, int]:
@@ -212,7 +207,7 @@ def _check(
                         f"{_form(own)}. Give the statistics of these arrays."
                     )
         known = merged
-        yield _Checked(key, _piece(record), len(sample[FEATURES]) if segments else 0)
+        yield _Checked(key, encoded_piece(record), len(sample[FEATURES]) if segments else 0)
 
 
 def _sample(value: Any) -> dict[str, Any]:
@@ -247,14 +242,6 @@ def _check_size(sample: dict[str, Any]) -> None:
             raise ValueError("it holds too many values outside arrays, or holds itself")
         inner = values.values() if isinstance(values, dict) else values
         pending += [each for each in inner if isinstance(each, list | tuple | dict)]
-
-
-def _piece(record: Record) -> Piece:
-    described = record.key, record.fields, record.columns, [*map(len, record.members.values())]
-    digest = xxhash.xxh3_128(repr(described).encode())
-    for payload in record.members.values():
-        digest.update(payload)
-    return Piece(packed_size(*described[-1]), digest.hexdigest(), record)
 
 
 def _statistics(file: Location, trust: bool) -> dict[str, Any]:

@@ -10,11 +10,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import msgspec
 import pyarrow as pa
+import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
+from shardpipe.format.tar import packed_size
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -74,3 +77,18 @@ class Workers(Protocol):
 
     def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
         """Yield results in order, with few tasks in flight. Make each worth 50 ms or more."""
+
+
+def encoded_piece(record: Record) -> Piece:
+    """Make a piece of a sample that was encoded as it was listed, for `read_encoded`."""
+    stamp = xxhash.xxh3_128(record.key.encode())
+    stamp.update(msgspec.json.encode(record.fields))  # equal bytes may be of another type
+    for member, payload in record.members.items():
+        stamp.update(f"/{member}/{len(payload)}/".encode())
+        stamp.update(payload)
+    return Piece(packed_size(*map(len, record.members.values())), stamp.hexdigest(), record)
+
+
+def read_encoded(record: Record) -> list[Record]:
+    """The `Source.read` of pieces from `encoded_piece`."""
+    return [record]
