@@ -7,10 +7,10 @@ from pathlib import Path
 
 from shardpipe.dataset import shards
 from shardpipe.dataset.opening import is_shard
-from shardpipe.errors import DataError, UsageError
+from shardpipe.errors import DataError
 from shardpipe.format.adopt import KIND, adopt
 from shardpipe.format.manifest import MANIFEST_NAME, Manifest, is_inside, readable_manifest
-from shardpipe.format.scan import Scan, compressed, scan_file
+from shardpipe.format.scan import Scan, scan_file
 from shardpipe.sources.source import Workers
 from shardpipe.storage import Location
 
@@ -26,9 +26,7 @@ def find_shards(given: Sequence[Location]) -> list[Location]:
                 "give a pattern such as 'FOLDER/*/*.tar'."
             )
         files += found
-    for file in files:
-        if file.name.lower().endswith(shards.COMPRESSED):
-            raise compressed(file)
+    shards.check_uncompressed(files)
     return list(dict.fromkeys(files))
 
 
@@ -41,10 +39,7 @@ def write_index(
     overwrite: bool,
 ) -> tuple[Location, Manifest, Counter[str]]:
     """Index the shards into `out`, or their own folder. Return it, the manifest and notes."""
-    common = shards.common_folder(files)
-    if common is None:
-        raise UsageError("Shards that share an index must be in one bucket or file system.")
-    folder, paths = common
+    folder, paths = shards.require_common_folder(files)
     if odd := next((path for path in paths if not is_inside(path)), None):
         raise DataError(f"An index cannot hold the path {odd!r}. Rename the shard.")
     out = out or folder

@@ -51,7 +51,7 @@ def open(
     find = functools.partial(
         locate, storage_options=storage_options, cache_dir=cache_dir, cache_size=cache_size
     )
-    apart = None if index is None else _folder(find(index))
+    apart = None if index is None else folder_of(find(index))
     stores: list[Store] = []
     for found in datasets_and_shards(places(url, find), apart):
         stores += [found] if isinstance(found, Store) else shards.open_shards(found, apart)
@@ -134,6 +134,11 @@ def is_shard(place: Location) -> bool:
     return shards.is_shard_name(place.name)
 
 
+def folder_of(place: Location) -> Location:
+    """Return a dataset's folder, which the user may have named by its manifest."""
+    return place.parent if place.name == MANIFEST_NAME else place
+
+
 def check_codecs(store: Store) -> None:
     """Refuse a dataset that this version cannot decode."""
     for name, field in store.manifest.fields.items():
@@ -155,7 +160,7 @@ def trusting(fields: Mapping[str, Field]) -> dict[str, Field]:
 def _dataset_or_shards(place: Location, index: Location | None) -> Store | list[Location]:
     if is_shard(place):
         return [place]
-    folder = _folder(place)
+    folder = folder_of(place)
     manifest = read_manifest(folder) if index is None else shards.require_index(index)
     if manifest is not None:
         shards.check_fresh(folder, manifest.shards, whole=True)
@@ -170,10 +175,6 @@ def _foreign_shards(folder: Location) -> list[Location]:
         if not shards.is_unfinished(folder):
             return shards.shards_in(folder)
     return []
-
-
-def _folder(place: Location) -> Location:
-    return place.parent if place.name == MANIFEST_NAME else place
 
 
 def _shown(text: str) -> object:

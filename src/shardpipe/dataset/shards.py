@@ -49,6 +49,13 @@ def check_finished(files: Sequence[Location]) -> None:
             raise DataError(f"The conversion to {folder} has not finished. Run it again to finish.")
 
 
+def check_uncompressed(files: Sequence[Location]) -> None:
+    """Refuse shards whose names show that they are compressed, before any is read."""
+    for file in files:
+        if file.name.lower().endswith(COMPRESSED):
+            raise compressed(file)
+
+
 def common_folder(files: Sequence[Location]) -> tuple[Location, list[str]] | None:
     """Return the deepest folder that holds all the files, and their paths from there."""
     folder = files[0].parent
@@ -59,6 +66,14 @@ def common_folder(files: Sequence[Location]) -> tuple[Location, list[str]] | Non
         if folder.parent == folder:
             return None
         folder = folder.parent
+
+
+def require_common_folder(files: Sequence[Location]) -> tuple[Location, list[str]]:
+    """Return the `common_folder` of shards that share an index."""
+    common = common_folder(files)
+    if common is None:
+        raise UsageError("Shards that share an index must be in one bucket or file system.")
+    return common
 
 
 def open_shards(files: Sequence[Location], index: Location | None) -> list[Store]:
@@ -154,10 +169,7 @@ def _beside(folder: Location, paths: list[str]) -> Store | None:
 def _matched(files: Sequence[Location], index: Location, manifest: Manifest) -> Store:
     """Find the folder from which the index's paths lead to these files."""
     known = {shard.path for shard in manifest.shards}
-    common = common_folder(files)
-    if common is None:
-        raise UsageError("Shards that share an index must be in one bucket or file system.")
-    folder, paths = common
+    folder, paths = require_common_folder(files)
     stranger = next((f for f, path in zip(files, paths, strict=True) if path not in known), None)
     while not known.issuperset(paths):
         if folder.parent == folder:
@@ -189,9 +201,7 @@ def _subset(index: Location, manifest: Manifest, folder: Location, paths: list[s
 
 def _index_now(files: Sequence[Location]) -> Store:
     check_finished(files)
-    for file in files:
-        if file.name.lower().endswith(COMPRESSED):
-            raise compressed(file)
+    check_uncompressed(files)
     label = f"{files[0]}{f' (and {len(files) - 1:,} more)' * (len(files) > 1)}"
     local = all(file.path is not None for file in files)
     common = common_folder(files)

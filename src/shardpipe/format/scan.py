@@ -17,7 +17,7 @@ from shardpipe.format.encode import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import merge_field
 from shardpipe.format.tar import BLOCK
-from shardpipe.format.walk import Walk, compression
+from shardpipe.format.walk import HashedWalk, Walk, compression
 from shardpipe.storage import Location
 
 MAX_EXTENSIONS = 256
@@ -73,20 +73,13 @@ def compressed(file: Location, method: str | None = None) -> DataError:
 
 def scan(read: Callable[[int], bytes], label: str) -> Scan:
     """Read a shard to its end. `label` names it in errors."""
-    digest = xxhash.xxh3_64()
-
-    def hashed(size: int) -> bytes:
-        data = read(size)
-        digest.update(data)
-        return data
-
-    walk, samples = Walk(hashed), _Samples(label)
+    walk, samples = HashedWalk(read), _Samples(label)
     try:
         samples.gather(walk)
     except ValueError as error:
         raise DataError(f"{label} cannot be read: {error}. Copy or write it again.") from None
     result = samples.result
-    result.size, result.end, result.xxh3 = walk.size, walk.end, digest.hexdigest()
+    result.size, result.end, result.xxh3 = walk.size, walk.end, walk.digest.hexdigest()
     result.rows = index.encode_table(samples.table())
     return result
 

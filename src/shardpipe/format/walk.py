@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
+import xxhash
+
 from shardpipe.format.tar import BLOCK, MAX_MEMBER_BYTES
 
 MAX_HEADER_BYTES = 1 << 20
@@ -107,6 +109,20 @@ class Walk:
         if len(data) < size:
             raise ValueError(f"it is cut short at byte {self.size:,}, before its end marker")
         return data
+
+
+class HashedWalk(Walk):
+    """A walk whose `digest`, at the end, is the shard's hash as a manifest has it."""
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self.digest = digest = xxhash.xxh3_64()
+
+        def hashed(size: int) -> bytes:
+            data = read(size)
+            digest.update(data)
+            return data
+
+        super().__init__(hashed)
 
 
 def _check(header: bytes, checksum: bytes) -> None:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shardpipe.format.index import MEMBER_COLUMNS, decode_table, member_column
 from shardpipe.format.manifest import Field, Shard
-from shardpipe.format.walk import Walk
+from shardpipe.format.walk import HashedWalk
 from shardpipe.storage import Location
 
 
@@ -67,21 +67,14 @@ def check_shard(task: ShardTask) -> DamagedFile | None:
 
 
 def _walk(stream: BinaryIO, shard: Shard, members: "_Members") -> list[str]:
-    digest = xxhash.xxh3_64()
-
-    def hashed(size: int) -> bytes:
-        data = stream.read(size)
-        digest.update(data)
-        return data
-
-    walk = Walk(hashed)
+    walk = HashedWalk(stream.read)
     try:
         for entry in walk:
             members.meet(entry.offset, entry.data)
     except ValueError as error:
         members.blame_header(walk.size)
         return [str(error)]
-    return [] if digest.hexdigest() == shard.xxh3 else ["its checksum is not the manifest's"]
+    return [] if walk.digest.hexdigest() == shard.xxh3 else ["its checksum is not the manifest's"]
 
 
 class _Member(NamedTuple):

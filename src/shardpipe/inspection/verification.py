@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -16,11 +15,10 @@ from shardpipe.dataset.dataset import view_of
 from shardpipe.dataset.store import Store
 from shardpipe.errors import DataError
 from shardpipe.format.index import MEMBER_COLUMNS, StoredTable, encode_table, member_column
-from shardpipe.format.manifest import MANIFEST_NAME, Manifest, Part, read_attachment, read_manifest
+from shardpipe.format.manifest import Manifest, Part, read_attachment, read_manifest
 from shardpipe.inspection.shard_check import DamagedFile, ShardTask, check_shard
+from shardpipe.sources.source import Progress
 from shardpipe.storage import Location, locate
-
-Progress = Callable[[str, int], AbstractContextManager[Callable[[int], object]]]
 
 log = logging.getLogger("shardpipe")
 
@@ -65,7 +63,7 @@ def verify(
 
 def _targets(urls: Sequence[str], index: str | None) -> list[_Target]:
     """Find the manifests as `open` does, which would stop at the first changed adopted shard."""
-    apart = None if index is None else _folder(locate(index))
+    apart = None if index is None else opening.folder_of(locate(index))
     given = None if apart is None else shards.require_index(apart)
 
     @functools.cache
@@ -90,14 +88,10 @@ def _targets(urls: Sequence[str], index: str | None) -> list[_Target]:
     return list(found.values())
 
 
-def _folder(place: Location) -> Location:
-    return place.parent if place.name == MANIFEST_NAME else place
-
-
 def _homes(place: Location) -> Iterator[tuple[Location, str | None]]:
     """Yield the folders that a place may belong to and, for a shard, its path from each."""
     if not opening.is_shard(place):
-        yield _folder(place), None
+        yield opening.folder_of(place), None
         return
     path = place.name
     while place.parent != place:
