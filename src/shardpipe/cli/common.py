@@ -1,10 +1,15 @@
-"""What all commands share: the look of help, progress and amounts."""
+"""What all commands share: the look of help, options, progress and amounts."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from typing import Annotated
 
 import typer
+
+WorkerCount = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
+]
 
 
 def new_app(help: str | None = None) -> typer.Typer:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardpipe.cli.common import byte_amount, plural, progress, say
+from shardpipe.cli.common import WorkerCount, byte_amount, plural, progress, say
 
 
 def index(
@@ -18,9 +18,7 @@ def index(
         str | None,
         typer.Option(metavar="DIR", help="Where the index goes.  [default: beside the shards]"),
     ] = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
-    ] = None,
+    workers: WorkerCount = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an index that is already there.")
     ] = False,

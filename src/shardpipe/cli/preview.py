@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from shardpipe.cli.common import byte_amount, plural, say
+from shardpipe.cli.report import IndexFolder
 
 
 def preview(
@@ -16,9 +17,7 @@ def preview(
     samples: Annotated[
         int, typer.Option(min=1, max=1000, metavar="N", help="How many, spread evenly.")
     ] = 12,
-    index: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The shards' index, if it is kept apart.")
-    ] = None,
+    index: IndexFolder = None,
 ) -> None:
     """Show samples on one self-contained HTML page.
 

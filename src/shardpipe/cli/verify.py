@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardpipe.cli.common import byte_amount, plural, progress
+from shardpipe.cli.common import WorkerCount, byte_amount, plural, progress
 from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_json, print_lines
 
 if TYPE_CHECKING:
@@ -17,9 +17,7 @@ def verify(
     datasets: Datasets,
     index: IndexFolder = None,
     decode: Annotated[bool, typer.Option("--decode", help="Also decode every field.")] = False,
-    workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
-    ] = None,
+    workers: WorkerCount = None,
     as_json: AsJson = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print only damage and errors.")] = False,
 ) -> None:

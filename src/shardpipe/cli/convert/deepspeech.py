@@ -1,12 +1,10 @@
 """`shardpipe convert deepspeech`."""
 
 import enum
-import functools
 from typing import Annotated
 
 import typer
 
-from shardpipe.cli.common import progress
 from shardpipe.cli.convert.job import Job, Out
 
 
@@ -54,6 +52,6 @@ def deepspeech(
         sample_rate=sample_rate,
         shard_bytes=job.settings.shard_bytes,
         workers=job.workers,
-        progress=functools.partial(progress, quiet=job.quiet),
+        progress=job.progress,
     )
     job.run(source, target)

@@ -15,7 +15,7 @@ from shardpipe.errors import DataError, UsageError
 
 if TYPE_CHECKING:
     from shardpipe.convert.conversion import Summary
-    from shardpipe.sources.source import Source, Workers
+    from shardpipe.sources.source import Progress, Source, Workers
     from shardpipe.storage import Location
 
 Out = Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")]
@@ -65,7 +65,8 @@ class Job:
         from shardpipe.convert.engines import LocalWorkers
         from shardpipe.storage.sizes import parse_size
 
-        self.quiet = quiet
+        self._quiet = quiet
+        self.progress: Progress = functools.partial(progress, quiet=quiet)
         self.written: list[Location] = []
         shard_bytes, share = parse_size(shard_size, "--shard-size"), _parse_part(part)
         self.workers: Workers = LocalWorkers(workers)
@@ -96,12 +97,12 @@ class Job:
         total = source.total_bytes
         if isinstance(source.pieces, list):
             total = sum(piece.size for piece in source.pieces if isinstance(piece, Piece))
-        with progress(out.name, total, quiet=self.quiet) as advance:
+        with self.progress(out.name, total) as advance:
             summary = convert(source, out, self.settings, advance)
         self.written.append(out)
         for message in summary.skipped:
             say(f"Skipped: {message}")
-        if not self.quiet:
+        if not self._quiet:
             say(_report(summary, out, time.monotonic() - self._started, self.settings.part[1]))
         self._started = time.monotonic()
 

@@ -2,12 +2,10 @@
 
 import contextlib
 import enum
-import functools
 from typing import Annotated
 
 import typer
 
-from shardpipe.cli.common import progress
 from shardpipe.cli.convert.job import Job, Out
 from shardpipe.errors import UsageError
 
@@ -59,12 +57,11 @@ def librispeech(
     if mirror and not download:
         raise UsageError("--mirror has no effect without --download. Add that, or leave it out.")
     source, target = locate(src), locate(out)
-    bar = functools.partial(progress, quiet=job.quiet)
     if download:
-        archives = openslr.download(names, source, mirror or openslr.DEFAULT_MIRROR, bar)
-        groups = archive_subsets(archives, [], audio.value, bar)
+        archives = openslr.download(names, source, mirror or openslr.DEFAULT_MIRROR, job.progress)
+        groups = archive_subsets(archives, [], audio.value, job.progress)
     else:
-        groups = find_subsets(source, names, audio.value, bar)
+        groups = find_subsets(source, names, audio.value, job.progress)
 
     with contextlib.closing(groups):
         for group in groups:

@@ -1,11 +1,9 @@
 """`shardpipe convert shards`."""
 
-import functools
 from typing import Annotated
 
 import typer
 
-from shardpipe.cli.common import progress
 from shardpipe.cli.convert.job import Job, Out
 from shardpipe.errors import UsageError
 
@@ -53,7 +51,7 @@ def shards(
         src,
         target,
         job.workers,
-        functools.partial(progress, quiet=job.quiet),
+        job.progress,
         shard_bytes=job.settings.shard_bytes,
         fields=set(fields.replace(",", " ").split()),
         change=change,
