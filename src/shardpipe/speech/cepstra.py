@@ -30,14 +30,10 @@ def htk_style(signal: Tensor, rate: int, count: int, window: int, hop: int, n_ff
 def _htk_constants(rate: int, filters: int, count: int, n_fft: int) -> tuple[Tensor, Tensor]:
     mels = np.linspace(0, 2595 * np.log10(1 + rate / 2 / 700), filters + 2)
     edges = np.floor((n_fft + 1) * 700 * (10 ** (mels / 2595) - 1) / rate)
-    bins, (low, peak, high) = (
-        np.arange(n_fft // 2 + 1)[:, None],
-        (edges[:-2], edges[1:-1], edges[2:]),
-    )
-    rising, falling = (
-        (bins - low) / np.maximum(peak - low, 1),
-        (high - bins) / np.maximum(high - peak, 1),
-    )
+    bins = np.arange(n_fft // 2 + 1)[:, None]
+    low, peak, high = edges[:-2], edges[1:-1], edges[2:]
+    rising = (bins - low) / np.maximum(peak - low, 1)
+    falling = (high - bins) / np.maximum(high - peak, 1)
     bank = np.where(bins < peak, rising, falling).clip(0)
     # One more column sums the frame's energy; doubled rows add real and imaginary squares.
     bank = np.hstack([bank, np.ones_like(bins)]).repeat(2, axis=0) / n_fft

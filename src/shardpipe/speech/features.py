@@ -86,7 +86,7 @@ class LogSpectrogram(_Sized):
     hop_length: int = 160
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        audio = spectra.centred(_one_window(sample, self, self.n_fft)[0], self.n_fft)
+        audio = spectra.centred(_one_window(sample, self, self.n_fft), self.n_fft)
         window = spectra.window("hamming", self.n_fft, FULL_SCALE)
         return _with(sample, spectra.power(audio, window, self.hop_length).sqrt_().add_(1).log_())
 
@@ -104,7 +104,7 @@ class PowerSpectrogram(_Sized):
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         window = spectra.window("hann", self.n_fft, FULL_SCALE / (FULL_SCALE - 1))
         return _with(
-            sample, spectra.power(_one_window(sample, self, self.n_fft)[0], window, self.hop_length)
+            sample, spectra.power(_one_window(sample, self, self.n_fft), window, self.hop_length)
         )
 
 
@@ -172,10 +172,17 @@ class StackContext(_Sized):
 
 def features_of(sample: Mapping[str, Any], user: object) -> Tensor:
     """Return the `[T, D]` features that a transform needs."""
-    features = sample.get("features")
-    if not isinstance(features, Tensor) or features.ndim != 2:
-        name = type(user).__name__
-        raise UsageError(f"{name} needs one sample's 'features' [T, D], but got {list(sample)}.")
+    features, name = sample.get("features"), type(user).__name__
+    if not isinstance(features, Tensor):
+        raise UsageError(
+            f"{name} needs a 'features' tensor, but got {list(sample)}. Put it after the transform "
+            "that makes them."
+        )
+    if features.ndim != 2:
+        raise UsageError(
+            f"{name} needs one sample's features, [T, bins], not {list(features.shape)}. Use it in "
+            "a Stream's transform."
+        )
     return features.float()
 
 
@@ -183,11 +190,12 @@ def _with(sample: Mapping[str, Any], features: Tensor) -> dict[str, Any]:
     return updated(sample, {"features": features}, {"features": PAD}, drop=["audio"])
 
 
-def _one_window(sample: Mapping[str, Any], user: object, size: int) -> tuple[Tensor, int]:
+def _one_window(sample: Mapping[str, Any], user: object, size: int) -> Tensor:
+    """Return a sample's audio, which must fill at least one window."""
     audio, rate = audio_of(sample, user)
     if len(audio) < size:
         raise UsageError(
             f"Its {len(audio)} samples of audio are shorter than one window of {size}. Leave such "
             f"samples out with data.where(pyarrow.compute.field('duration') >= {size / rate:g})."
         )
-    return audio, rate
+    return audio

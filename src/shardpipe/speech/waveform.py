@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -53,8 +54,6 @@ def resample(audio: Tensor, from_rate: int, to_rate: int) -> Tensor:
 
 @functools.lru_cache(maxsize=32)
 def _resampler(from_rate: int, to_rate: int) -> Callable[[Tensor], Tensor]:
-    from fractions import Fraction
-
     from torchaudio.transforms import Resample as Sinc
 
     if max(from_rate, to_rate) // math.gcd(from_rate, to_rate) > _MOST_PHASES:

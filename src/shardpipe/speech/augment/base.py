@@ -11,6 +11,7 @@ from torch import Tensor
 from shardpipe.dataset.sample import PAD, context, updated
 from shardpipe.errors import UsageError
 from shardpipe.speech.augment.ranges import Range, plain_number
+from shardpipe.speech.features import features_of
 from shardpipe.speech.waveform import audio_of
 from shardpipe.stream.options import whole_number
 
@@ -67,7 +68,7 @@ class Augmentation(ABC):
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         name = "audio" if self.stage in ("sample", "signal") else "features"
-        values = audio_of(sample, self)[0] if name == "audio" else _features_of(sample, self)
+        values = audio_of(sample, self)[0] if name == "audio" else features_of(sample, self)
         now = context()
         if now.rng.random() < self.p and values.numel():
             clock = min(1.0, (now.epoch + now.progress) / self.epochs) if self.epochs else 0.0
@@ -80,21 +81,6 @@ class Augmentation(ABC):
     @abstractmethod
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         """Return new float32 values. Those given are not empty, and must not be changed."""
-
-
-def _features_of(sample: Mapping[str, Any], user: object) -> Tensor:
-    features, name = sample.get("features"), type(user).__name__
-    if not isinstance(features, Tensor):
-        raise UsageError(
-            f"{name} needs a 'features' tensor, but got {list(sample)}. Put it after the transform "
-            "that makes them."
-        )
-    if features.ndim != 2:
-        raise UsageError(
-            f"{name} needs one sample's features, [T, bins], not {list(features.shape)}. Use it in "
-            "a Stream's transform."
-        )
-    return features.float()
 
 
 def resized(sample: Mapping[str, Any], name: str, values: Tensor) -> dict[str, Any]:

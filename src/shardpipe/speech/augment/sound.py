@@ -14,15 +14,15 @@ from torch import Tensor
 
 from shardpipe.dataset.sample import context
 from shardpipe.errors import UsageError
+from shardpipe.format.opus import RATES as OPUS_RATES
 from shardpipe.speech.augment.base import Augmentation, Draws, resized
 from shardpipe.speech.augment.ranges import Ranged, plain_number, shown
 from shardpipe.speech.waveform import audio_of, resample
 
 #: The level of a peak of 1.
-FULL_SCALE = 3.0103
+_FULL_SCALE_DB = 3.0103
 _SILENCE = 1e-16
 _INAUDIBLE = 1e-8
-_OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 _LEAST_BITRATE, _MOST_BITRATE = 6000, 256_000  # libsndfile's compression levels 1 and 0
 # A drawn rate needs a new kernel, of numerator x denominator weights, for every sample.
 _MOST_DENOMINATOR = 100
@@ -91,7 +91,7 @@ class Codec(Augmentation):
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         own = int(sample["sample_rate"])
-        rate = next((each for each in _OPUS_RATES if each >= own), _OPUS_RATES[-1])
+        rate = next((each for each in OPUS_RATES if each >= own), OPUS_RATES[-1])
         encoded = opus(resample(values, own, rate), rate, draws.whole("bitrate"))
         decoded = torch.from_numpy(soundfile.read(io.BytesIO(encoded), dtype="float32")[0])
         return resample(decoded, rate, own)[: len(values)].clamp_(-1, 1)
@@ -109,13 +109,13 @@ def opus(audio: Tensor, rate: int, bitrate: int) -> bytes:
 class Volume(Augmentation):
     """Set the peak level to `dbfs`, and clip. The default is a peak of 1."""
 
-    dbfs: Ranged = FULL_SCALE
+    dbfs: Ranged = _FULL_SCALE_DB
 
     stage = "sample"
     _ranged: ClassVar = {"dbfs": (-200, 200)}
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
-        return with_peak(values, 10 ** ((draws.number("dbfs") - FULL_SCALE) / 20)).clamp_(-1, 1)
+        return with_peak(values, 10 ** ((draws.number("dbfs") - _FULL_SCALE_DB) / 20)).clamp_(-1, 1)
 
 
 @dataclass(frozen=True)
