@@ -24,6 +24,8 @@ KNOWN_FEATURES = frozenset({"items"})
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+_SmallSize = Annotated[int, Meta(ge=0, lt=1 << 31)]  # of a file that is read whole
+_Hash = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 Layout = Literal["stack", "pad", "list"]
 
 
@@ -57,7 +59,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     path: str
     samples: Count
     bytes: Count
-    xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+    xxh3: _Hash
     total_length: float | None = None
     max_length: float | None = None
     end: Count | None = None  # in another writer's shard, where the end marker starts
@@ -68,16 +70,16 @@ class Part(Struct, frozen=True):
 
     path: str
     rows: Count
-    bytes: Annotated[int, Meta(ge=0, lt=1 << 31)]
-    xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+    bytes: _SmallSize
+    xxh3: _Hash
 
 
 class Attachment(Struct, frozen=True):
     """A file that belongs to the whole dataset, and that no sample needs."""
 
     path: str
-    bytes: Annotated[int, Meta(ge=0, lt=1 << 31)]
-    xxh3: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+    bytes: _SmallSize
+    xxh3: _Hash
 
 
 class Items(Struct, frozen=True):

@@ -8,6 +8,7 @@ import xxhash
 
 BLOCK = 512
 MAX_MEMBER_BYTES = (2 << 30) - 4096  # the most that one read returns on Linux
+MEMBER_OVERHEAD = BLOCK + BLOCK // 2  # its header and, on average, its padding
 MAX_EXTENSION = 36
 
 _MAX_STEM = 52  # with a repeat count and an extension, this fits ustar's 100 bytes

@@ -1,5 +1,6 @@
 """JSON Lines, plain or gzip, in chunks that workers parse."""
 
+import codecs
 import gzip
 import json
 import zlib
@@ -12,7 +13,6 @@ from shardpipe.errors import DataError
 from shardpipe.storage import Location
 
 MAX_LINE_BYTES = 256 << 20
-_BOM = b"\xef\xbb\xbf"
 
 
 class Lines(NamedTuple):
@@ -29,7 +29,8 @@ class Lines(NamedTuple):
     def records(self) -> Iterator[tuple[str, dict[str, Any] | DataError]]:
         """Yield the place and the object, or what is wrong with it, of each line that has text."""
         for number, line in enumerate(self.data.splitlines(), self.first):
-            if line := line.removeprefix(_BOM).strip():  # joined files have a mark at each joint
+            # Joined files have a mark at each joint.
+            if line := line.removeprefix(codecs.BOM_UTF8).strip():
                 place = f"{self.file}, line {number}"
                 yield place, _parse(place, line)
 

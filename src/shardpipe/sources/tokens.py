@@ -20,7 +20,7 @@ from shardpipe.format import npy
 from shardpipe.format.encode import BOOKKEEPING, array_member, encode_sample
 from shardpipe.format.manifest import MANIFEST_NAME, Field, Length
 from shardpipe.format.record import Record
-from shardpipe.format.tar import BLOCK
+from shardpipe.format.tar import MEMBER_OVERHEAD
 from shardpipe.sources import tables
 from shardpipe.sources.files import changed_meanwhile, is_litter
 from shardpipe.sources.lines import Lines, chunk_bytes, read_lines
@@ -35,7 +35,6 @@ _CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 _DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "README.md")
 #: A model needs these as tensors, so one odd record must not turn the field into JSON.
 _MODEL_LISTS = ("labels", "attention_mask", "token_type_ids", "position_ids")
-_MEMBER_OVERHEAD = BLOCK + BLOCK // 2
 _SURVEY_BYTES = 1 << 20
 _INTEGERS: tuple[Any, ...] = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.int64)
 
@@ -322,7 +321,7 @@ def _packed_size(count: _Count, schema: _Schema) -> int:
     values = count.values if schema.origin == IDS else {**count.values, IDS: count.other_bytes // 4}
     arrays = sum(values.get(n, 0) * npy.stored_dtype(f).itemsize for n, f in schema.arrays.items())
     members = len(schema.arrays) + bool(count.other_bytes)
-    per_record = members * _MEMBER_OVERHEAD + len(schema.arrays) * npy.HEADER_BYTES
+    per_record = members * MEMBER_OVERHEAD + len(schema.arrays) * npy.HEADER_BYTES
     return math.ceil(arrays + count.other_bytes + count.records * per_record)
 
 

@@ -42,9 +42,8 @@ def call(
     if seed:
         random.seed(context._seed)
         np.random.seed(context._seed >> 32)
-        torch.default_generator.manual_seed(
-            context._seed
-        )  # torch.manual_seed takes 25 times longer
+        # torch.manual_seed takes 25 times longer.
+        torch.default_generator.manual_seed(context._seed)
     token = CURRENT.set(context)
     try:
         return function(argument)

@@ -27,10 +27,8 @@ class Target(NamedTuple):
 
     def keeps(self, form: AudioForm) -> bool:
         """Tell whether a recording's bytes can be stored as they are."""
-        fits = self.extension == form.extension or (self.extension, form.extension) == (
-            "ogg",
-            "opus",
-        )
+        opus_in_ogg = form.extension == "opus" and self.extension == "ogg"
+        fits = self.extension == form.extension or opus_in_ogg
         return fits and self.sample_rate in (None, form.header.sample_rate)
 
     def depth(self, form: AudioForm) -> int:
@@ -75,9 +73,10 @@ def choose_target(forms: Sequence[AudioForm], wanted: str, sample_rate: int | No
             return Target(extension, sample_rate)
     all_wav = all(form.extension == "wav" for form in forms)
     fits_flac = all(
-        form.depth <= 24 and form.header.channels <= 8 and _is_flac_rate(sample_rate or rate)
+        form.depth <= 24
+        and form.header.channels <= 8
+        and _is_flac_rate(sample_rate or form.header.sample_rate)
         for form in forms
-        for rate in [form.header.sample_rate]
     )
     return Target("flac" if fits_flac and not all_wav else "wav", sample_rate)
 

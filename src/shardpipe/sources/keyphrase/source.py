@@ -14,7 +14,7 @@ from shardpipe.errors import DataError, UsageError
 from shardpipe.format import npy
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
-from shardpipe.format.tar import BLOCK
+from shardpipe.format.tar import MEMBER_OVERHEAD
 from shardpipe.sources.files import changed_meanwhile
 from shardpipe.sources.keyphrase import cached, document, features, kp20k, openkp
 from shardpipe.sources.keyphrase.document import Document, DroppedError
@@ -191,7 +191,7 @@ def _survey(schema: _Schema, chunk: Lines) -> _Survey:
         letters = sum(map(len, words)) + len(words)
         # A word is spelled once in `doc_words`, and n times among the phrases of n words.
         size += letters * (1 + widest * (widest + 1) // 2) + len(words) * (6 + 4 * widest)
-        size += members * (BLOCK + BLOCK // 2 + npy.HEADER_BYTES)
+        size += members * (MEMBER_OVERHEAD + npy.HEADER_BYTES)
         documents += 1
     return _Survey(chunk.stamp(), documents, size)
 

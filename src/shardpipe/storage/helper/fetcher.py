@@ -13,6 +13,7 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError, StorageError
 from shardpipe.storage.address import Address
+from shardpipe.storage.helper.backends import Span
 from shardpipe.storage.helper.cache import Cache
 from shardpipe.storage.helper.merging import merge
 from shardpipe.storage.helper.requests import Requests, replaced
@@ -20,7 +21,6 @@ from shardpipe.storage.location import Ranges, Stat
 
 Files = dict[int, tuple[Address, str]]  # address and content hash, by number
 Opening = tuple[str, float]
-Span = tuple[int, int]
 
 _URGENT_THREADS, _AHEAD_THREADS = 32, 16
 _LARGEST_REQUEST = 4 << 20
