@@ -71,6 +71,14 @@ def test_an_emptied_or_missing_shard_is_an_error(tmp_path):
         list(sp.Stream(sp.open(tmp_path), max_errors=99))
 
 
+def test_a_mapped_shard_that_is_then_cut_is_an_error_and_no_crash(tmp_path):
+    stream = sp.Stream(numbered(tmp_path, 10), batch_size=5)
+    assert len(list(stream)) == 2
+    cut(tmp_path, members(tmp_path, "s3")[0].offset)
+    with pytest.raises(sp.ShardpipeError, match=r"'s3'.*cut short"):
+        list(stream)
+
+
 def test_a_shard_cut_during_the_epoch_is_an_error_and_no_crash(tmp_path):
     batches = iter(sp.Stream(numbered(tmp_path, 10, lengths=[200_000] * 10), batch_size=5))
     next(batches)

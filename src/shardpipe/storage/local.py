@@ -1,7 +1,9 @@
 """Files on this machine, or on a file system mounted here."""
 
 import contextlib
+import functools
 import io
+import mmap
 import os
 import secrets
 import stat
@@ -13,10 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
 
 TEMPORARY_SUFFIX = ".tmp"
 _OPEN_FILES = 256
+_MAPPED_BELOW = 16 << 10
 _WRITE_BACK_BYTES = 4 << 20
 
 
@@ -141,11 +147,16 @@ class Descriptor(int):
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self)
 
+    @functools.cached_property
+    def memory(self) -> mmap.mmap:
+        """The whole file, as long as it was when this was first asked for."""
+        return mmap.mmap(self, 0, access=mmap.ACCESS_READ)
 
-class Descriptors(dict[str, int]):
+
+class Descriptors(dict[str, Descriptor]):
     """Read-only descriptors by path, opened on first use."""
 
-    def __missing__(self, path: str) -> int:
+    def __missing__(self, path: str) -> Descriptor:
         self[path] = descriptor = Descriptor(os.open(path, os.O_RDONLY))
         return descriptor
 
@@ -155,7 +166,7 @@ class _KeptDescriptors(Descriptors):
 
     _opened: ClassVar[deque[tuple[weakref.ref[Descriptors], str]]] = deque()
 
-    def __missing__(self, path: str) -> int:
+    def __missing__(self, path: str) -> Descriptor:
         descriptor = super().__missing__(path)
         self._opened.append((weakref.ref(self), path))
         if len(self._opened) > _OPEN_FILES:
@@ -177,6 +188,42 @@ class LocalReader(RangeReader):
 
     def describe(self, file: int) -> str:
         return self._paths[file]
+
+    def read(self, ranges: Ranges) -> list[bytes]:
+        small = len(ranges.sizes) > 1 and ranges.sizes.mean() < _MAPPED_BELOW
+        if not (small and (memories := self._mapped(ranges))):
+            return super().read(ranges)
+        starts = ranges.offsets.astype(np.int64)
+        spans = zip(memories, starts.tolist(), (starts + ranges.sizes).tolist(), strict=True)
+        return [memory[start:stop] for memory, start, stop in spans]
+
+    def read_into(self, ranges: Ranges, targets: Sequence[NDArray[np.generic]]) -> list[int]:
+        if not (memories := self._mapped(ranges)):
+            return super().read_into(ranges, targets)
+        counts = []
+        for memory, start, target in zip(memories, ranges.offsets.tolist(), targets, strict=True):
+            source = memoryview(memory)[start : start + target.nbytes]
+            target.data.cast("B")[: len(source)] = source
+            counts.append(len(source))
+        return counts
+
+    def _mapped(self, ranges: Ranges) -> list[mmap.mmap] | None:
+        """Return each range's file as memory, which saves a system call for each small read.
+
+        Touching a mapping past its file's end kills the process, so sizes are checked every time.
+        """
+        if len(self._paths) > _OPEN_FILES // 2:  # they would be mapped again and again
+            return None
+        files, memories = ranges.files.tolist(), {}
+        try:
+            for file in set(files):
+                descriptor = self._open[self._paths[file]]
+                if len(descriptor.memory) != os.fstat(descriptor).st_size:
+                    return None
+                memories[file] = descriptor.memory
+        except (OSError, ValueError):  # missing, empty, or on a file system that cannot map
+            return None
+        return list(map(memories.__getitem__, files))
 
     def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
         paths = map(self._paths.__getitem__, ranges.files.tolist())

@@ -33,10 +33,7 @@ class Ranges(NamedTuple):
 
 
 class RangeReader(ABC):
-    """Reads many byte ranges from a fixed list of files. It survives fork and pickling.
-
-    Reads are `pread` calls, not mappings: a mapped file that is cut short kills the process.
-    """
+    """Reads many byte ranges from a fixed list of files. It survives fork and pickling."""
 
     #: How many bytes `prefetch` wants to hear of in one call; 0 when it has no use for any.
     prefetch_bytes = 0

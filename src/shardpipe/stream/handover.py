@@ -25,9 +25,11 @@ SLOT_BYTES = 1 << 35
 FILE_BYTES = SLOT_BYTES << 8
 
 _ALIGNMENT = 64
-# Smaller arrays are copied out, so that keeping a batch's ids or lengths does not hold its slot.
-_COPY_BELOW = 16 << 10
-_SEEN_AS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# Smaller arrays go in the pickle, so that keeping a batch's ids or lengths does not hold its slot.
+_INLINE_BELOW = 16 << 10
+# NumPy lacks the other floats, such as bfloat16, but can carry their bits.
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+_BITS = {1: torch.uint8, 2: torch.int16}
 
 
 class SlotWriter:
@@ -74,41 +76,34 @@ class SlotWriter:
         return start, start + len(data)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        if (
-            tensor.is_sparse
-        ):  # torch's own way keeps every such tensor in a list, outside torch.load
-            return _sparse_tensor, (
-                tensor._indices(),
-                tensor._values(),
-                tensor.shape,
-                tensor.is_coalesced(),
-            )
-        for dtype in (tensor.dtype, _SEEN_AS.get(tensor.dtype.itemsize, torch.int64)):
-            try:  # NumPy lacks some types, such as bfloat16, but can carry their bits
-                array = (tensor if dtype is tensor.dtype else tensor.view(dtype)).numpy()
-            except (TypeError, RuntimeError):
-                continue
-            return _shared_tensor, (
-                *self._place(array),
-                None if dtype is tensor.dtype else tensor.dtype,
-            )
+        try:
+            return _shared_tensor, self._place(tensor.numpy(), tensor.data_ptr())
+        except (TypeError, RuntimeError):
+            pass
+        # Torch's own way keeps every sparse tensor in a list, outside torch.load.
+        if tensor.is_sparse:
+            parts = tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()
+            return _sparse_tensor, parts
+        plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
+        if plain and tensor.dtype.is_floating_point and tensor.dtype not in _NUMPY_FLOATS:
+            return _viewed, (tensor.view(_BITS[tensor.dtype.itemsize]), tensor.dtype)
         return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
         if array.dtype.kind not in "biufc":
             return array.__reduce__()
-        return _shared_array, self._place(array)
+        return _shared_array, self._place(array, array.ctypes.data)
 
-    def _place(self, array: NDArray[Any]) -> tuple[Any, ...]:
-        """Describe an array within the slot, copying it there if it was made elsewhere."""
-        if array.nbytes >= _COPY_BELOW:
-            address = array.ctypes.data
-            for memory, base in self._mappings:
-                if 0 <= address - base < len(memory):
-                    return address - base, array.shape, array.strides, array.dtype.str
+    def _place(self, array: NDArray[Any], address: int) -> tuple[Any, ...]:
+        """Describe an array by its bytes or its place in the slot, copying it there if need be."""
+        if array.nbytes < _INLINE_BELOW:
+            return bytearray(array.data), array.shape, None, array.dtype
+        for memory, base in self._mappings:
+            if 0 <= address - base < len(memory):
+                return address - base, array.shape, array.strides, array.dtype
         offset, copy = self._used, self.allocate(array.shape, array.dtype)
         copy[...] = array
-        return offset, array.shape, None, array.dtype.str
+        return offset, array.shape, None, array.dtype
 
 
 class SlotReader:
@@ -144,18 +139,23 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, lease: NDArray[np.uint8], copy: bool) -> None:
         super().__init__(io.BytesIO(data))
 
-        def array(offset: int, shape: Any, strides: Any, dtype: str) -> NDArray[Any]:
-            view: NDArray[Any] = np.ndarray(shape, dtype, lease, offset, strides)
-            return view.copy("K") if copy or view.nbytes < _COPY_BELOW else view
+        def array(where: int | bytearray, shape: Any, strides: Any, dtype: Any) -> NDArray[Any]:
+            if not isinstance(where, int):
+                return np.ndarray(shape, dtype, where)
+            view: NDArray[Any] = np.ndarray(shape, dtype, lease, where, strides)
+            return view.copy("K") if copy else view
 
-        def tensor(offset: int, shape: Any, strides: Any, dtype: str, true: Any) -> torch.Tensor:
-            result = torch.from_numpy(array(offset, shape, strides, dtype))
-            return result if true is None else result.view(true)
+        def tensor(*place: Any) -> torch.Tensor:
+            return torch.from_numpy(array(*place))
 
         self._own = {_shared_array.__name__: array, _shared_tensor.__name__: tensor}
 
     def find_class(self, module: str, name: str) -> Any:
         return (module == __name__ and self._own.get(name)) or super().find_class(module, name)
+
+
+def _viewed(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return bits.view(dtype)
 
 
 def _sparse_tensor(indices: Any, values: Any, shape: Any, coalesced: bool) -> torch.Tensor:

@@ -69,6 +69,7 @@ class BatchMaker:
         # Only the built-in collate may fill reused memory: another might keep what it made.
         plain = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
         self._built_in = collate if plain and isinstance(collate, Collate) else None
+        self._has_last_step = getattr(type(collate), "_on_device", None) is not Collate._on_device
         #: Whether batches take more than copying.
         self.computes = bool(transforms) or (collate is not None and not plain)
         self._by_columns = plain and not transforms and has_columns(view)
@@ -113,11 +114,9 @@ class BatchMaker:
             parts = reading.split([len(each.positions) for each in planned])
             for step, each, part in zip(some, planned, parts, strict=True):
                 made = self._make(lane, step, epoch.stop, each, part, allocate)
-                yield (
-                    made
-                    if lane.unfinished
-                    else made._replace(batch=self.finish(made.batch, allocate))
-                )
+                if self._has_last_step and not lane.unfinished:
+                    made = made._replace(batch=self.finish(made.batch, allocate))
+                yield made
 
     def finish(self, batch: Any, allocate: Allocate = np.empty) -> Any:
         """Do the collate's last step."""
