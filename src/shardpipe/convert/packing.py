@@ -160,8 +160,8 @@ class _Rows:
         for name, values in self._columns.items():
             try:
                 columns[name] = pa.array(values + [None] * (self.count - len(values)))
-            except (pa.ArrowException, OverflowError) as error:
-                cause = ValueError(f"from here on, {name!r} has values of several types ({error})")
+            except (pa.ArrowException, OverflowError, UnicodeError) as error:
+                cause = ValueError(f"from here on, {name!r} does not fit one column ({error})")
                 raise mismatch(self._source, self.first_key, cause) from None
         for member, placed in self._placed.items():
             for place, (what, kind) in enumerate(index.MEMBER_COLUMNS.items()):

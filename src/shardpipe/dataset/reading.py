@@ -13,7 +13,7 @@ from shardpipe.dataset.decode import as_tensor, decode_fields
 from shardpipe.dataset.sample import Sample
 from shardpipe.dataset.store import Damage
 from shardpipe.dataset.view import Part, View
-from shardpipe.format import npy
+from shardpipe.format import adopt, npy
 from shardpipe.format.manifest import Field
 from shardpipe.plan.draws import Ints
 
@@ -77,7 +77,7 @@ def has_columns(view: View) -> bool:
             or (npy.row_shape(field) is not None and field.dtype != "bfloat16")
             for field in fields.values()
         )
-        and view.manifest.kind != "shards"
+        and view.manifest.kind != adopt.KIND
     )  # other writers' samples may lack members
 
 

@@ -1,7 +1,6 @@
 """Files on this machine, or on a file system mounted here."""
 
 import contextlib
-import functools
 import io
 import mmap
 import os
@@ -144,13 +143,10 @@ def _walk(
 class Descriptor(int):
     """Closes with its last reference, so never under another thread that is reading from it."""
 
+    memory: mmap.mmap | None = None
+
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self)
-
-    @functools.cached_property
-    def memory(self) -> mmap.mmap:
-        """The whole file, as long as it was when this was first asked for."""
-        return mmap.mmap(self, 0, access=mmap.ACCESS_READ)
 
 
 class Descriptors(dict[str, Descriptor]):
@@ -168,12 +164,23 @@ class _KeptDescriptors(Descriptors):
 
     def __missing__(self, path: str) -> Descriptor:
         descriptor = super().__missing__(path)
+        self._count(path)
+        return descriptor
+
+    def mapped(self, path: str) -> tuple[Descriptor, mmap.mmap]:
+        """Return a file's descriptor, and the whole file as long as it was when first mapped."""
+        descriptor = self[path]
+        if descriptor.memory is None:
+            descriptor.memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+            self._count(path)  # a mapping holds a descriptor of its own
+        return descriptor, descriptor.memory
+
+    def _count(self, path: str) -> None:
         self._opened.append((weakref.ref(self), path))
         if len(self._opened) > _OPEN_FILES:
             reference, oldest = self._opened.popleft()
             if owner := reference():
                 owner.pop(oldest, None)
-        return descriptor
 
 
 class LocalReader(RangeReader):
@@ -214,13 +221,12 @@ class LocalReader(RangeReader):
         """
         if len(self._paths) > _OPEN_FILES // 2:  # they would be mapped again and again
             return None
-        files, memories = ranges.files.tolist(), {}
+        files, memories = ranges.files.tolist(), dict[int, mmap.mmap]()
         try:
             for file in set(files):
-                descriptor = self._open[self._paths[file]]
-                if len(descriptor.memory) != os.fstat(descriptor).st_size:
+                descriptor, memories[file] = self._open.mapped(self._paths[file])
+                if len(memories[file]) != os.fstat(descriptor).st_size:
                     return None
-                memories[file] = descriptor.memory
         except (OSError, ValueError):  # missing, empty, or on a file system that cannot map
             return None
         return list(map(memories.__getitem__, files))

@@ -183,7 +183,7 @@ class RemoteReader(RangeReader):
     def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
         opened = Descriptors()  # not kept: an evicted file holds its disk space while it is open
         paths, offsets = self._call("fetch", ranges)
-        descriptors = []
+        descriptors: list[int] = []
         for place, path in enumerate(paths):
             try:
                 descriptors.append(opened[path])

@@ -17,7 +17,7 @@ from shardpipe.dataset.mixture import Mixture
 from shardpipe.errors import StateError, UsageError
 from shardpipe.plan.batches import Layout, Split
 from shardpipe.plan.state import Position, dump_state, malformed, parse_state
-from shardpipe.stream import misuse, options, ranks
+from shardpipe.stream import misuse, options, planning, ranks
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.cursor import Cursor
 from shardpipe.stream.maker import BatchMaker, ErrorBudget, Lane
@@ -83,16 +83,16 @@ class Stream(IterableDataset[Any]):
         transforms = options.functions("transform", transform)
         (collate,) = options.functions("collate_fn", collate_fn or Collate())
 
-        view, planner, self._identity = options.make_planner(
+        view, planner, self._identity = planning.make_planner(
             data, shuffle=bool(shuffle), shuffle_window=shuffle_window, seed=seed
         )
         if max_batch_length is not None:
-            length = options.budget_column(view, max_batch_length, length)
+            length = planning.budget_column(view, max_batch_length, length)
             max_batch_length = float(max_batch_length)
         self._layout = Layout(1, batch_size, max_batch_length, length, bool(drop_last), split)
         planner.prepare(self._layout)
         if self._batched and batch_size != 1 and not transforms:
-            options.same_fields(view, collate)
+            planning.same_fields(view, collate)
         view.load()
         max_errors = whole_number("max_errors", max_errors, 0)
         self._maker = BatchMaker(
@@ -265,7 +265,7 @@ class Stream(IterableDataset[Any]):
         position = parse_state(state, self._identity)
         for layout in (position.layout, *(layout for layout, _ in position.history)):
             if layout is not None and layout.budget is not None:
-                options.budget_column(self._maker.view, layout.budget, layout.length)
+                planning.budget_column(self._maker.view, layout.budget, layout.length)
         if position.layout is not None:
             first, stop = self._maker.planner.bounds(position)
             if not first <= position.step <= stop:
