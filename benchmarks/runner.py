@@ -61,9 +61,9 @@ class Runner:
         return result | {"import_seconds": self._import_seconds + perf_counter() - start}
 
     def sample(self, workers: int, seconds: float) -> Result:
-        """Take a first look at the speed, from when each worker has given a batch."""
+        """Take a first look at the speed, after a short warm-up."""
         self._open(workers)
-        self.run(0, max(1, workers))
+        self.run(seconds / 2, max(1, workers))  # buffers are touched for the first time
         start = perf_counter()
         result = self.run(seconds, max(1, workers))
         return result | {"seconds": perf_counter() - start}

@@ -80,7 +80,11 @@ class Link:
             [sys.executable, "-P", "-m", "shardpipe.storage.helper", str(os.getpid())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={
+                **os.environ,
+                "OPENBLAS_NUM_THREADS": "1",
+                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            },
             start_new_session=True,  # so that it outlives a signal to the group, and clears up
         )
         weakref.finalize(self, _stop, process, os.getpid())

@@ -75,6 +75,7 @@ class BatchMaker:
         self._by_columns = plain and not transforms and has_columns(view)
         sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 256))
         self._sample_bytes = float(sampled.mean())
+        self._has_read = False
         self._stretches: list[int] = []
         self._announced: tuple[Lane, int, int] | None = None  # at which step, and up to which
 
@@ -100,6 +101,7 @@ class BatchMaker:
         """
         epoch = self.planner.epoch(lane.epoch, lane.layout, lane.history)
         step_bytes = self._sample_bytes * self.planner.size / lane.layout.world_size / epoch.stop
+        remote = bool(self.view.prefetch_bytes)
         together = max(1, min(int(_READ_BYTES / step_bytes), _READ_STEPS))
         for first in range(0, len(steps), together):
             started, some = perf_counter(), steps[first : first + together]
@@ -107,9 +109,9 @@ class BatchMaker:
             if some[-1] >= epoch.stop // 2:
                 self.planner.plan_ahead(lane.epoch + 1, lane.layout)
             positions = np.concatenate([each.positions for each in planned])
+            if remote and not (self._announced and self._announced[0] == lane):
+                self.view.prefetch(positions)  # a sample's members together, not one after another
             reading = Reading(self.view, positions, allocate if self._by_columns else np.empty)
-            if look_ahead and self.view.prefetch_bytes:  # after the reading, whose bytes come first
-                self._announce(lane, epoch, some[-1], step_bytes)
             self._spent("read", started)
             parts = reading.split([len(each.positions) for each in planned])
             for step, each, part in zip(some, planned, parts, strict=True):
@@ -117,6 +119,10 @@ class BatchMaker:
                 if self._has_last_step and not lane.unfinished:
                     made = made._replace(batch=self.finish(made.batch, allocate))
                 yield made
+            # Not at once, so that fetching ahead takes neither network nor cores from a first batch.
+            if remote and look_ahead and self._has_read:
+                self._announce(lane, epoch, some[-1], step_bytes)
+            self._has_read = True
 
     def finish(self, batch: Any, allocate: Allocate = np.empty) -> Any:
         """Do the collate's last step."""
