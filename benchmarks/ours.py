@@ -20,7 +20,7 @@ def convert(*arguments: object) -> None:
 def contenders(
     make_stream: Callable[[Path], Any], worker_counts: tuple[int, ...] = WORKER_COUNTS
 ) -> dict[str, Contender]:
-    """Return `Loader`, and `Stream` under a stock `DataLoader`."""
+    """Return `Loader`, with a worker a core and no sweep, and `Stream` under a stock `DataLoader`."""
 
     def open_loader(folder: Path, workers: int) -> Epochs:
         import shardpipe as sp
