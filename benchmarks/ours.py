@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import WORKER_COUNTS, Contender, Epochs
+from benchmarks.workloads import CORES, WORKER_COUNTS, Contender, Epochs
 
 
 def convert(*arguments: object) -> None:
@@ -36,7 +36,7 @@ def contenders(
         return lambda epoch: stream.set_epoch(epoch) or loader
 
     return {
-        "shardpipe": Contender(open_loader, "shardpipe", worker_counts, ("shardpipe.stream",)),
+        "shardpipe": Contender(open_loader, "shardpipe", (CORES,), ("shardpipe.stream",)),
         "shardpipe-dataloader": Contender(
             open_stream, "shardpipe", worker_counts, ("shardpipe.stream",)
         ),
