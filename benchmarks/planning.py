@@ -105,6 +105,22 @@ def _start(options: argparse.Namespace, _: Path, large: Path) -> tuple[str, Rows
     return f"Starting on {options.samples:,} samples and {RANKS} ranks", rows
 
 
+def _open(options: argparse.Namespace, _: Path, large: Path) -> tuple[str, Rows]:
+    """The least of `start`, for indexes so large that all of it takes too long."""
+    rows = []
+    for name, limits in STREAMS.items():
+        if limits.get("shuffle"):
+            result = _fresh(start, large, limits, RANKS, None)
+            rows.append(
+                {
+                    "Stream": name,
+                    "Open and plan, s": f"{result['plan']:.1f}",
+                    "Peak B/sample": f"{result['peak'] / options.samples:.0f}",
+                }
+            )
+    return f"Opening {options.samples:,} samples", rows
+
+
 def _workers(options: argparse.Namespace, small: Path, large: Path) -> tuple[str, Rows]:
     rows, added = [], options.samples - indexes.CLEAN_100_SAMPLES
     for executor in ("Loader", "DataLoader"):
@@ -124,7 +140,7 @@ def _workers(options: argparse.Namespace, small: Path, large: Path) -> tuple[str
     return f"Into the next shuffled epoch of {options.samples:,} samples, by length", rows
 
 
-_PARTS = {"quality": _quality, "start": _start, "workers": _workers}
+_PARTS = {"quality": _quality, "open": _open, "start": _start, "workers": _workers}
 
 
 def quality(folder: Path, limits: dict[str, Any]) -> Result:

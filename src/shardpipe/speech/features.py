@@ -137,11 +137,12 @@ class Normalize:
         features = features_of(sample, self)
         if not len(features):
             return _with(sample, features)
-        axes = (0,) if self.per_feature else (0, 1)
-        centred = features - features[0 if self.per_feature else (0, 0)]  # exactly 0 if constant
-        centred -= centred.mean(axes)
-        deviation = centred.square().mean(axes).sqrt_()
-        return _with(sample, centred.div_(deviation.masked_fill_(deviation == 0, 1)))
+        shifted = features - features[0 if self.per_feature else (0, 0)]  # exactly 0 if constant
+        if self.per_feature:
+            deviation, mean = torch.std_mean(shifted, 0, correction=0)
+            return _with(sample, shifted.sub_(mean).div_(deviation.masked_fill_(deviation == 0, 1)))
+        values = shifted.sub_(shifted.mean()).ravel()
+        return _with(sample, shifted.mul_((float(values @ values) / len(values) or 1) ** -0.5))
 
 
 @dataclass(frozen=True)
