@@ -72,17 +72,16 @@ def open_limit(folder: Path, workers: int) -> Epochs:
     stored = {"input_ids": "uint16", "labels": "uint8"}
     fields = {n: Field(n, "array", "pad", "int64", t, (None,)) for n, t in stored.items()}
     members = [{n: npy.encode(r[n].astype(t)) for n, t in stored.items()} for r in records(folder)]
-    batches = [
-        {name: [each[name] for each in members[start : start + BATCH_SIZE]] for name in FIELDS}
-        for start in range(0, len(members), BATCH_SIZE)
-    ]
+    payloads = {name: [each[name] for each in members] for name in FIELDS}
+    columns = {
+        name: ArrayColumn(each, np.array(list(map(len, each))), fields[name], ())
+        for name, each in payloads.items()
+    }
+    runs = [slice(n, min(n + BATCH_SIZE, len(members))) for n in range(0, len(members), BATCH_SIZE)]
 
-    def kernels(payloads: dict[str, list[bytes]]) -> Sample:
-        columns = {name: ArrayColumn(payloads[name], fields[name], ()) for name in FIELDS}
-        lengths = torch.from_numpy(columns["input_ids"].lengths)
-        return {n: c.padded(0, np.empty) for n, c in columns.items()} | {
-            "input_ids_lengths": lengths
-        }
+    def kernels(run: slice) -> Sample:
+        batch = {n: torch.from_numpy(each.padded(run, 0, np.empty)) for n, each in columns.items()}
+        return batch | {"input_ids_lengths": columns["input_ids"].lengths[run]}
 
     def collate(made: list[Sample]) -> Sample:
         rows = (zip(b["input_ids"], b["labels"], b["input_ids_lengths"], strict=True) for b in made)
@@ -91,7 +90,7 @@ def open_limit(folder: Path, workers: int) -> Epochs:
         )
 
     return Limit(
-        batches, kernels, collate, workers, items_per_task=32, samples=lambda b: len(b["labels"])
+        runs, kernels, collate, workers, items_per_task=32, samples=lambda r: r.stop - r.start
     )
 
 

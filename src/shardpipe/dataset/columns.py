@@ -58,8 +58,12 @@ class Columns:
     def load(self, names: Iterable[str]) -> None:
         """Read the columns that are not in memory yet, in one pass."""
         wanted = [n for n in names if (_KEY_BYTES if n == "key" else n) not in self._arrays]
-        if not wanted:
-            return
+        if wanted:
+            self._arrays |= self._read(wanted)
+            self._shared = None
+            pa.default_memory_pool().release_unused()
+
+    def _read(self, wanted: list[str]) -> dict[str, NDArray[Any]]:
         arrays: dict[str, NDArray[Any]] = {}
         key_bytes, key_sizes = bytearray(), []
         start = 0
@@ -82,9 +86,7 @@ class Columns:
             np.concatenate(key_sizes, out=edges[1:], casting="unsafe")
             arrays[_KEY_EDGES] = edges.cumsum(dtype=edges.dtype, out=edges)
             arrays[_KEY_BYTES] = np.frombuffer(key_bytes or b"\0", np.uint8)
-        self._arrays |= arrays
-        self._shared = None
-        pa.default_memory_pool().release_unused()
+        return arrays
 
     def __getstate__(self) -> tuple[Table, "tuple[_Memory, _Placement] | None"]:
         """A spawned worker maps what is shared; any other copy loads its own when it needs to."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.dataset.members import decode_member
-from shardpipe.format import audio, image, npy
+from shardpipe.dataset.members import decode_member, decode_mono
+from shardpipe.format import image, npy
 from shardpipe.format.manifest import TRUSTED_CODEC, Field
 
 
@@ -27,8 +27,8 @@ def decode_fields(
                     documents[field.member] = json.loads(payload)
                 sample[name] = _json(documents[field.member][name], field)
             elif field.codec == "audio":
-                values, sample["sample_rate"] = audio.decode(payload)
-                sample[name] = torch.from_numpy(values if values.ndim == 1 else values.mean(axis=0))
+                mono, sample["sample_rate"] = decode_mono(payload)
+                sample[name] = mono
             else:
                 sample[name] = _DECODERS[field.codec](payload, field)
         except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.format import audio, image
+from shardpipe.format import image
 from shardpipe.format.scan import INTEGERS, kind_of, npy_header
 
 MAX_UNPACKED_BYTES = 512 << 20
@@ -56,9 +56,16 @@ def _decode(data: bytes, extension: str, trusted: bool) -> Any:
     if kind == "image":
         return torch.from_numpy(image.decode(data)).permute(2, 0, 1)
     if kind == "audio":
-        values, rate = audio.decode(data)
-        return torch.from_numpy(values if values.ndim == 1 else values.mean(axis=0)), rate
+        return decode_mono(data)
     return data
+
+
+def decode_mono(data: bytes) -> tuple[torch.Tensor, int]:
+    """Return the mean of a recording's channels, and its rate."""
+    from shardpipe.format import audio  # its libraries would delay a first batch of other data
+
+    values, rate = audio.decode(data)
+    return torch.from_numpy(values if values.ndim == 1 else values.mean(axis=0)), rate
 
 
 def _array(data: bytes, trusted: bool) -> Any:

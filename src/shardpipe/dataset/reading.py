@@ -1,8 +1,8 @@
-"""Read a batch of positions, and hand it on as samples or, faster, as whole columns."""
+"""Read the positions of some batches, and hand them on as samples or, faster, as whole columns."""
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,43 +21,49 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
 
 class ArrayColumn:
-    """One array field of a whole batch, still as the bytes of its members."""
+    """One array field of a whole reading, still as the bytes of its members."""
 
-    def __init__(self, payloads: list[bytes], field: Field, row: tuple[int, ...]) -> None:
+    def __init__(
+        self, payloads: list[bytes], sizes: Ints, field: Field, row: tuple[int, ...]
+    ) -> None:
         self._payloads = payloads
         self._field = field
         self._stored = npy.stored_dtype(field)
+        self._dtype = np.dtype(field.dtype or self._stored)
         self._row = row
-        sizes = np.fromiter(map(len, payloads), np.int64, len(payloads))
-        self.lengths = (sizes - npy.HEADER_BYTES) // (self._stored.itemsize * math.prod(row))
+        self._row_size = math.prod(row)
+        self.lengths = (sizes - npy.HEADER_BYTES) // (self._stored.itemsize * self._row_size)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> torch.dtype:
-        """The type of the batch."""
-        return torch.from_numpy(np.empty(0, self._field.dtype or self._stored)).dtype
+        """The type of a batch."""
+        return torch.from_numpy(np.empty(0, self._dtype)).dtype
 
-    def tensors(self) -> list[torch.Tensor]:
-        """Return each sample's array on its own."""
-        return [as_tensor(npy.decode(each, self._field), self._field) for each in self._payloads]
+    def __getitem__(self, run: slice) -> list[torch.Tensor]:
+        """Return each of these samples' arrays on its own."""
+        field = self._field
+        return [as_tensor(npy.decode(each, field), field) for each in self._payloads[run]]
 
-    def padded(self, pad: float, allocate: Allocate) -> torch.Tensor:
-        """Return the arrays as one, each filled up to the longest with `pad`."""
-        count, longest = len(self._payloads), int(self.lengths.max())
-        out = allocate((count, longest, *self._row), self._field.dtype or self._stored)
-        width = longest * math.prod(self._row) * self._stored.itemsize
-        if width > 8192:  # long rows: copying dominates, so copy once
-            for target, payload, length in zip(out, self._payloads, self.lengths, strict=True):
+    def padded(self, run: slice, pad: float, allocate: Allocate) -> NDArray[Any]:
+        """Return these samples' arrays as one, each filled up to the longest with `pad`."""
+        payloads, lengths = self._payloads[run], self.lengths[run]
+        count, longest = len(payloads), int(lengths[lengths.argmax()])
+        out = allocate((count, longest, *self._row), self._dtype)
+        values, itemsize = longest * self._row_size, self._stored.itemsize
+        if values * itemsize > 8192:  # long rows: copying dominates, so copy once
+            for target, payload, length in zip(out, payloads, lengths, strict=True):
                 target[:length], target[length:] = npy.decode(payload, self._field), pad
-            return torch.from_numpy(out)
-        # Short rows: Python dominates, so have NumPy pad and join the bytes, then widen them.
-        stride = npy.HEADER_BYTES + width
-        joined = np.array(self._payloads, f"S{stride}")
-        table = joined.view(np.uint8).reshape(count, stride)[:, npy.HEADER_BYTES :]
-        out[...] = table.view(self._stored).reshape(out.shape)
-        if pad:
-            for target, length in zip(out, self.lengths.tolist(), strict=True):
-                target[length:] = pad
-        return torch.from_numpy(out)
+        elif values:
+            # Short rows: Python dominates, so have NumPy pad and join the bytes, then widen them.
+            stride = npy.HEADER_BYTES + values * itemsize
+            joined = np.array(payloads, f"S{stride}")
+            out.reshape(count, values)[...] = np.ndarray(
+                (count, values), self._stored, joined, npy.HEADER_BYTES, (stride, itemsize)
+            )
+            if pad:
+                for target, length in zip(out, lengths.tolist(), strict=True):
+                    target[length:] = pad
+        return out
 
 
 def has_columns(view: View) -> bool:
@@ -89,10 +95,11 @@ class Reading:
         self._view = view
         self._count = count = len(positions)
         self._indices = view.indices(positions)
-        self._keys: list[Any] = [None] * count
-        self._parts: list[Any] = [None] * count
+        self._keys: list[Any] = []
+        self._parts: list[Any] = []
         self._rows = np.empty(count, np.int64)
         self._payloads: dict[str, list[Any]] = {}
+        self._sizes: dict[str, Ints] = {}
         self._segments: NDArray[Any] | None = None
         for part, places, own in view.locate(positions):
             self._read(part, places, own, allocate)
@@ -110,27 +117,27 @@ class Reading:
                 self._segments = allocate(shape, npy.stored_dtype(field))
             targets = [self._segments[place] for place in np.arange(self._count)[places].tolist()]
             store.read_segments(own, targets, damage)
-        _put(self._keys, places, store.columns.keys(rows))
-        _put(self._parts, places, [part] * len(rows))
+        self._keys = self._put(self._keys, places, store.columns.keys(rows))
+        self._parts = self._put(self._parts, places, [part] * len(rows))
         for member in members:
-            column = self._payloads.setdefault(member, [None] * self._count)
-            _put(column, places, store.read(rows, member, damage))
+            if member not in self._sizes:
+                self._sizes[member] = np.empty(self._count, np.int64)
+            payloads, self._sizes[member][places] = store.read(rows, member, damage)
+            self._payloads[member] = self._put(self._payloads.get(member), places, payloads)
         for place, error in damage.items():
             self.damage[int(np.arange(self._count)[places][place])] = error
 
-    def split(self, sizes: list[int]) -> Iterator["Reading"]:
-        """Yield readings of consecutive runs of the positions."""
-        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
-            run, part = slice(start, stop), object.__new__(Reading)
-            part._view, part._count = self._view, stop - start
-            part.damage = {
-                n - start: error for n, error in self.damage.items() if start <= n < stop
-            }
-            part._indices, part._keys = self._indices[run], self._keys[run]
-            part._parts, part._rows = self._parts[run], self._rows[run]
-            part._payloads = {member: each[run] for member, each in self._payloads.items()}
-            part._segments = None if self._segments is None else self._segments[run]
-            yield part
+    def _put(self, column: list[Any] | None, places: Ints | slice, values: list[Any]) -> list[Any]:
+        if isinstance(places, slice):
+            return values
+        column = column or [None] * self._count
+        for place, value in zip(places.tolist(), values, strict=True):
+            column[place] = value
+        return column
+
+    def damage_in(self, start: int, stop: int) -> list[str]:
+        """Describe the samples among these that are known to be damaged."""
+        return [str(self.damage[place]) for place in range(start, stop) if place in self.damage]
 
     def sample(self, place: int) -> Sample | None:
         """Decode one sample; None if it is damaged."""
@@ -153,17 +160,14 @@ class Reading:
         return sample
 
     def columns(self) -> dict[str, Any] | None:
-        """Return each field for the whole batch, or None if any sample is damaged.
+        """Return each field for all positions, or None if any sample is damaged.
 
-        A field is a list of values, a stacked tensor or an `ArrayColumn`.
+        A field is a list of values, an array of numbers, a stacked tensor or an `ArrayColumn`.
         """
         if self.damage:
             return None
         part: Part = self._parts[0]
-        columns: dict[str, Any] = {
-            "__key__": self._keys,
-            "__index__": torch.from_numpy(self._indices),
-        }
+        columns: dict[str, Any] = {"__key__": self._keys, "__index__": self._indices}
         if part.source is not None:
             columns["__source__"] = [each.source for each in self._parts]
         items, small = part.store.manifest.items, {}
@@ -171,7 +175,8 @@ class Reading:
             if items and name == items.field and self._segments is not None:
                 columns[name] = as_tensor(self._segments, field)
             elif (row := npy.row_shape(field)) is not None:
-                columns[name] = ArrayColumn(self._payloads[field.member], field, row)
+                member = field.member
+                columns[name] = ArrayColumn(self._payloads[member], self._sizes[member], field, row)
             else:
                 columns[name], small[name] = [], field
         values: dict[str, Any] = {}
@@ -183,11 +188,3 @@ class Reading:
             for name in small:
                 columns[name].append(values[name])
         return columns
-
-
-def _put(target: list[Any], places: Ints | slice, values: list[Any]) -> None:
-    if isinstance(places, slice):
-        target[places] = values
-    else:
-        for place, value in zip(places.tolist(), values, strict=True):
-            target[place] = value

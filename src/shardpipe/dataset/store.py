@@ -95,21 +95,22 @@ class Store:
         offsets, sizes = (self.columns[member_column(member, each)] for each in ("offset", "size"))
         return Ranges(self._shard_ends.searchsorted(rows, "right"), offsets[rows], sizes[rows])
 
-    def read(self, rows: Ints, member: str, damage: Damage) -> list[Any]:
-        """Return a member's checked bytes for each row; None where it has no such member."""
+    def read(self, rows: Ints, member: str, damage: Damage) -> tuple[list[Any], Ints]:
+        """Return a member's checked bytes, and size, for each row; None where it has no such member."""
         ranges = self.ranges(rows, member)
         if ranges.sizes.min() < 0:
             present = np.flatnonzero(ranges.sizes >= 0).tolist()
             found: Damage = {}
-            some = self.read(rows[present], member, found) if present else []
+            some = self.read(rows[present], member, found)[0] if present else []
             damage |= {present[place]: error for place, error in found.items()}
-            return list(map(dict(zip(present, some, strict=True)).get, range(len(rows))))
-        hashes = self.columns[member_column(member, "xxh3")][rows].tolist()
+            by_place = dict(zip(present, some, strict=True))
+            return list(map(by_place.get, range(len(rows)))), ranges.sizes
+        hashes = self.columns[member_column(member, "xxh3")][rows]
         payloads, wrong = self.reader.read_checked(ranges, hashes)
         for place in wrong:
             cause = _mismatch(member, len(payloads[place]), int(ranges.sizes[place]))
             damage.setdefault(place, self.damaged(int(rows[place]), cause))
-        return payloads
+        return payloads, ranges.sizes
 
     def read_segments(self, positions: Ints, targets: list[NDArray[Any]], damage: Damage) -> None:
         """Read items into their places in a batch. A local array is checked whole, but only once."""
@@ -126,7 +127,7 @@ class Store:
             places = first + np.flatnonzero(~known[first : first + _ARRAYS_AT_ONCE])
             found: Damage = {}
             for number, payload in enumerate(
-                self.read(rows[places], member, found) if len(places) else ()
+                self.read(rows[places], member, found)[0] if len(places) else ()
             ):
                 place = int(places[number])
                 if number in found:

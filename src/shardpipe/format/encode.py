@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from shardpipe.format import audio, image, npy
+from shardpipe.format import image, npy
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import SEQUENCES, Record
 from shardpipe.format.tar import MAX_EXTENSION, safe_name
@@ -106,12 +106,19 @@ def _extension(name: str, suffix: str) -> str:
     return f"{stem}.{suffix}"
 
 
+def audio_duration(data: bytes) -> float:
+    """Return a recording's seconds."""
+    from shardpipe.format import audio  # its libraries would delay a first batch of other data
+
+    return audio.read_header(data).duration
+
+
 def _bytes_field(
     name: str, payload: bytes, measured: dict[str, Any], taken: Collection[str]
 ) -> tuple[str, Field]:
     """Bytes under the name of a media format are that format; others stay bytes."""
     if name in AUDIO_EXTENSIONS and "audio" not in taken:
-        measured["duration"] = audio.read_header(payload).duration
+        measured["duration"] = audio_duration(payload)
         return "audio", Field(name, "audio", layout="pad")
     if name in IMAGE_EXTENSIONS and "image" not in taken:
         measured["width"], measured["height"] = image.read_size(payload)

@@ -81,7 +81,7 @@ class StoredTable:
         # As a range, so that a remote part is fetched once per node, however often it is read.
         reader = self._folder.reader([part.path], [part.xxh3])
         whole = Ranges(*np.array([[0], [0], [part.bytes]]))
-        (data,), wrong = reader.read_checked(whole, [int(part.xxh3, 16)])
+        (data,), wrong = reader.read_checked(whole, np.array([int(part.xxh3, 16)], np.uint64))
         if wrong:
             raise self._damaged(part, "its checksum is not the manifest's")
         return data

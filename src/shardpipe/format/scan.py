@@ -12,8 +12,8 @@ import pyarrow as pa
 import xxhash
 
 from shardpipe.errors import DataError
-from shardpipe.format import audio, image, index
-from shardpipe.format.encode import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS
+from shardpipe.format import image, index
+from shardpipe.format.encode import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS, audio_duration
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import merge_field
 from shardpipe.format.tar import BLOCK
@@ -175,7 +175,7 @@ class _Samples:
     def _measure(self, extension: str, kind: str, data: bytes) -> tuple[Any, ...]:
         try:
             if kind == "audio":
-                return (audio.read_header(data).duration,)
+                return (audio_duration(data),)
             if kind == "image":
                 return image.read_size(data)
             if kind == "npy":

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import mmap
+import operator
 import os
 import secrets
 import stat
@@ -197,12 +198,12 @@ class LocalReader(RangeReader):
         return self._paths[file]
 
     def read(self, ranges: Ranges) -> list[bytes]:
-        small = len(ranges.sizes) > 1 and ranges.sizes.mean() < _MAPPED_BELOW
+        small = len(ranges.sizes) > 1 and ranges.sizes.sum() < _MAPPED_BELOW * len(ranges.sizes)
         if not (small and (memories := self._mapped(ranges))):
             return super().read(ranges)
         starts = ranges.offsets.astype(np.int64)
-        spans = zip(memories, starts.tolist(), (starts + ranges.sizes).tolist(), strict=True)
-        return [memory[start:stop] for memory, start, stop in spans]
+        spans = map(slice, starts.data, (starts + ranges.sizes).data)
+        return list(map(operator.getitem, memories, spans))  # type: ignore[arg-type]
 
     def read_into(self, ranges: Ranges, targets: Sequence[NDArray[np.generic]]) -> list[int]:
         if not (memories := self._mapped(ranges)):
@@ -221,15 +222,15 @@ class LocalReader(RangeReader):
         """
         if len(self._paths) > _OPEN_FILES // 2:  # they would be mapped again and again
             return None
-        files, memories = ranges.files.tolist(), dict[int, mmap.mmap]()
+        memories = np.empty(len(self._paths), object)
         try:
-            for file in set(files):
+            for file in np.bincount(ranges.files).nonzero()[0].tolist():
                 descriptor, memories[file] = self._open.mapped(self._paths[file])
                 if len(memories[file]) != os.fstat(descriptor).st_size:
                     return None
         except (OSError, ValueError):  # missing, empty, or on a file system that cannot map
             return None
-        return list(map(memories.__getitem__, files))
+        return list(memories[ranges.files].tolist())
 
     def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
         paths = map(self._paths.__getitem__, ranges.files.tolist())

@@ -63,14 +63,14 @@ class RangeReader(ABC):
                 raise self._failure(int(ranges.files[len(data)]), error) from None
         return data
 
-    def read_checked(self, ranges: Ranges, hashes: list[int]) -> tuple[list[bytes], list[int]]:
+    def read_checked(
+        self, ranges: Ranges, hashes: NDArray[np.uint64]
+    ) -> tuple[list[bytes], list[int]]:
         """Read the ranges, and also return the places of those whose XXH3 is not the given one."""
         data = self.read(ranges)
-        found = list(map(xxh3_64_intdigest, data))
-        if found == hashes:
-            return data, []
+        found = np.fromiter(map(xxh3_64_intdigest, data), np.uint64, len(data))
         wrong = []
-        for place in (place for place, each in enumerate(found) if each != hashes[place]):
+        for place in (found != hashes).nonzero()[0].tolist():
             one = Ranges(*(column[place : place + 1] for column in ranges))
             if self.forget(one):  # the fault may be the cache's, or the network's
                 data[place] = self.read(one)[0]

@@ -67,24 +67,45 @@ class Collate:
                     f"in the fields {odd}. Use Collate(drop={odd}) or select_fields()."
                 )
         columns = {n: [each[n] for each in samples] for n in samples[0] if n not in self._drop}
-        return self._from_columns(columns, batching_of(samples[0]), allocate)
+        batch = self._from_columns(columns, slice(None), batching_of(samples[0]), allocate)
+        return self._finish(batch, allocate)
 
     def _from_columns(
-        self, columns: Mapping[str, Any], declared: Mapping[str, Batching], allocate: Allocate
-    ) -> Any:
+        self,
+        columns: Mapping[str, Any],
+        run: slice,
+        declared: Mapping[str, Batching],
+        allocate: Allocate,
+    ) -> dict[str, Any]:
+        """Batch a run of the columns. The batch may hold NumPy arrays, which `cut` then finishes."""
         batch: dict[str, Any] = {}
         for name, values in columns.items():
             if name in self._drop:
                 continue
-            batching = self._chosen.get(name) or declared.get(name, STACK)
-            if batching.layout == "list":
-                batch[name] = _as_list(values)
-                continue
-            batch[name], lengths = _gather(name, values, batching, allocate)
-            label = f"{name}_lengths"
-            if lengths is not None and label not in self._drop and label not in columns:
-                batch[label] = torch.from_numpy(np.asarray(lengths, np.int64))
-        return self._finish(batch, allocate)
+            layout, pad = self._chosen.get(name) or declared.get(name, STACK)
+            lengths = None
+            if layout == "list":
+                batch[name] = _as_list(values[run])
+            elif type(values) is np.ndarray:
+                batch[name] = values
+            elif type(values) is ArrayColumn:
+                batch[name], lengths = _join(name, values, run, layout == "pad", pad, allocate)
+            else:
+                batch[name], lengths = _gather(name, values[run], layout == "pad", pad, allocate)
+                lengths = None if lengths is None else torch.from_numpy(np.array(lengths, np.int64))
+            if lengths is not None:
+                label = f"{name}_lengths"
+                if label not in self._drop and label not in columns:
+                    batch[label] = lengths
+        return batch
+
+
+def cut(batch: dict[str, Any], run: slice) -> dict[str, Any]:
+    """Turn the arrays in a batch from columns into tensors. Flat ones are still whole columns."""
+    for name, values in batch.items():
+        if type(values) is np.ndarray:
+            batch[name] = torch.from_numpy(values[run].copy() if values.ndim == 1 else values)
+    return batch
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
@@ -96,22 +117,25 @@ def empty(shape: Sequence[int], dtype: torch.dtype, allocate: Allocate) -> torch
 
 
 def _as_list(values: Any) -> list[Any]:
-    if isinstance(values, ArrayColumn):
-        return values.tensors()
-    if isinstance(values, torch.Tensor):
-        return values.tolist() if values.ndim == 1 else list(values)
-    return list(values)
+    flat = isinstance(values, torch.Tensor | np.ndarray) and values.ndim == 1
+    return values.tolist() if flat else list(values)
 
 
-def _gather(name: str, values: Any, batching: Batching, allocate: Allocate) -> tuple[Any, Any]:
+def _join(
+    name: str, column: ArrayColumn, run: slice, padded: bool, pad: float, allocate: Allocate
+) -> tuple[Any, Any]:
+    """As `_gather`, for arrays that are still bytes. The lengths are those of the whole column."""
+    if padded and pad:
+        _check_pad(name, pad, column.dtype)
+    elif not padded and np.ptp(column.lengths[run]):
+        raise _mismatch(name, column[run], padded)
+    return column.padded(run, pad, allocate), column.lengths if padded else None
+
+
+def _gather(
+    name: str, values: Any, padded: bool, pad: float, allocate: Allocate
+) -> tuple[Any, Any]:
     """Return a field's batch, and its lengths if it is a sequence."""
-    padded = batching.layout == "pad"
-    if isinstance(values, ArrayColumn):
-        if padded and batching.pad:
-            _check_pad(name, batching.pad, values.dtype)
-        elif not padded and values.lengths.min() < values.lengths.max():
-            raise _mismatch(name, values.tensors(), padded)
-        return values.padded(batching.pad, allocate), values.lengths if padded else None
     if isinstance(values, torch.Tensor):
         return values, [values.shape[1]] * len(values) if padded and values.ndim > 1 else None
     first = values[0]
@@ -135,9 +159,9 @@ def _gather(name: str, values: Any, batching: Batching, allocate: Allocate) -> t
     with torch.no_grad():
         if not padded:
             return torch.stack([tensor.to(dtype) for tensor in tensors], out=out), None
-        _check_pad(name, batching.pad, dtype)
+        _check_pad(name, pad, dtype)
         for target, tensor, length in zip(out, tensors, lengths, strict=True):
-            target[:length], target[length:] = tensor, batching.pad
+            target[:length], target[length:] = tensor, pad
     return out, lengths
 
 

@@ -1,6 +1,5 @@
 """Make one batch: read, decode, transform and collate. Every executor runs this same code."""
 
-import bisect
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -8,22 +7,22 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from shardpipe.dataset.reading import Allocate, Reading, has_columns
 from shardpipe.dataset.sample import Batching, Context
 from shardpipe.dataset.view import View
 from shardpipe.errors import DamagedSampleError, UsageError
 from shardpipe.plan.batches import Layout
-from shardpipe.plan.draws import Ints, derive
-from shardpipe.plan.planner import Epoch, Planner, Step
+from shardpipe.plan.draws import derive
+from shardpipe.plan.planner import Planner, Step
 from shardpipe.plan.state import History
 from shardpipe.stream import callables
-from shardpipe.stream.collate import Collate
+from shardpipe.stream.collate import Collate, cut
+from shardpipe.stream.lookahead import Lookahead
 
 STAGES = ("read", "decode", "transform", "collate")
 _SAMPLE, _FILLER, _BATCH = 2, 3, 4  # kinds of random keys; the planner has the first two
-_READ_BYTES, _READ_STEPS = 2 << 20, 64
+_READ_BYTES, _READ_STEPS = 4 << 20, 64
 
 log = logging.getLogger("shardpipe")
 
@@ -39,11 +38,20 @@ class Lane(NamedTuple):
 
 
 class Made(NamedTuple):
-    """A finished batch, and the damaged samples that it lacks."""
+    """A batch, and the damaged samples that it lacks."""
 
     batch: Any
     samples: int
     damage: list[str]
+    # Where it starts in arrays that it still shares. One of those is cheaper to hand over than a
+    # small tensor for each batch.
+    start: int | None = None
+
+    def completed(self) -> "Made":
+        """Return the batch as its user gets it."""
+        if self.start is not None:
+            cut(self.batch, slice(self.start, self.start + self.samples))
+        return self
 
 
 class BatchMaker:
@@ -70,14 +78,14 @@ class BatchMaker:
         plain = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
         self._built_in = collate if plain and isinstance(collate, Collate) else None
         self._has_last_step = getattr(type(collate), "_on_device", None) is not Collate._on_device
+        own_finish = getattr(type(collate), "_finish", None) is not Collate._finish
+        self._reshapes = own_finish or self._has_last_step
         #: Whether batches take more than copying.
         self.computes = bool(transforms) or (collate is not None and not plain)
         self._by_columns = plain and not transforms and has_columns(view)
         sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 256))
         self._sample_bytes = float(sampled.mean())
-        self._has_read = False
-        self._stretches: list[int] = []
-        self._announced: tuple[Lane, int, int] | None = None  # at which step, and up to which
+        self._lookahead = Lookahead(view) if view.prefetch_bytes else None
 
     def make_here(self, lane: Lane, steps: range) -> Iterator[Made]:
         """Make batches in the trainer's own process, just as a worker would."""
@@ -92,37 +100,43 @@ class BatchMaker:
                 made = next(batches)
             yield made
 
-    def make(
-        self, lane: Lane, steps: range, allocate: Allocate = np.empty, *, look_ahead: bool = True
+    def make(self, lane: Lane, steps: range, allocate: Allocate = np.empty) -> Iterator[Made]:
+        """Make batches, putting their large arrays in memory from `allocate`."""
+        return map(Made.completed, self.draft(lane, steps, allocate))
+
+    def draft(
+        self, lane: Lane, steps: range, allocate: Allocate, *, look_ahead: bool = True
     ) -> Iterator[Made]:
-        """Make batches, putting their large arrays in memory from `allocate`.
+        """Make batches that may yet have to be `completed`.
 
         Small batches are read several at a time, since much of a reading's cost is fixed.
         """
         epoch = self.planner.epoch(lane.epoch, lane.layout, lane.history)
         step_bytes = self._sample_bytes * self.planner.size / lane.layout.world_size / epoch.stop
-        remote = bool(self.view.prefetch_bytes)
         together = max(1, min(int(_READ_BYTES / step_bytes), _READ_STEPS))
+        last_step = self._has_last_step and not lane.unfinished
         for first in range(0, len(steps), together):
             started, some = perf_counter(), steps[first : first + together]
             planned = [epoch.step(lane.rank, step) for step in some]
             if some[-1] >= epoch.stop // 2:
                 self.planner.plan_ahead(lane.epoch + 1, lane.layout)
             positions = np.concatenate([each.positions for each in planned])
-            if remote and not (self._announced and self._announced[0] == lane):
-                self.view.prefetch(positions)  # a sample's members together, not one after another
+            if self._lookahead:
+                self._lookahead.before(lane, positions)
             reading = Reading(self.view, positions, allocate if self._by_columns else np.empty)
-            self._spent("read", started)
-            parts = reading.split([len(each.positions) for each in planned])
-            for step, each, part in zip(some, planned, parts, strict=True):
-                made = self._make(lane, step, epoch.stop, each, part, allocate)
-                if self._has_last_step and not lane.unfinished:
-                    made = made._replace(batch=self.finish(made.batch, allocate))
-                yield made
-            # Not at once, so that fetching ahead takes neither network nor cores from a first batch.
-            if remote and look_ahead and self._has_read:
-                self._announce(lane, epoch, some[-1], step_bytes)
-            self._has_read = True
+            started = self._spent("read", started)
+            columns = _columns(reading, planned) if self._by_columns else None
+            self._spent("decode", started)
+            start = 0
+            for step, each in zip(some, planned, strict=True):
+                run = slice(start, start := start + len(each.positions))
+                if columns is None:
+                    made = self._from_samples(lane, step, epoch.stop, each, reading, run, allocate)
+                else:
+                    made = self._from_columns(columns, run, allocate)
+                yield made._replace(batch=self.finish(made.batch, allocate)) if last_step else made
+            if self._lookahead and look_ahead:
+                self._lookahead.after(lane, epoch, lane.rank, some[-1], step_bytes)
 
     def finish(self, batch: Any, allocate: Allocate = np.empty) -> Any:
         """Do the collate's last step."""
@@ -131,33 +145,44 @@ class BatchMaker:
         self._spent("collate", started)
         return batch
 
-    def _make(
-        self, lane: Lane, step: int, stop: int, planned: Step, reading: Reading, allocate: Allocate
-    ) -> Made:
-        started, (positions, slots, real) = perf_counter(), planned
-        if self._built_in and self._by_columns and (columns := reading.columns()) is not None:
-            columns["__filler__"] = torch.from_numpy(np.arange(len(positions)) >= real)
-            batch = self._built_in._from_columns(columns, self.view.batching, allocate)
-            self._spent("collate", started)
-            return Made(batch, len(positions), [])
+    def _from_columns(self, columns: dict[str, Any], run: slice, allocate: Allocate) -> Made:
+        assert self._built_in is not None
+        started, count = perf_counter(), run.stop - run.start
+        batch = self._built_in._from_columns(columns, run, self.view.batching, allocate)
+        if self._reshapes:
+            made = Made(self._built_in._finish(cut(batch, run), allocate), count, [])
+        else:
+            made = Made(batch, count, [], run.start)
+        self._spent("collate", started)
+        return made
 
+    def _from_samples(
+        self,
+        lane: Lane,
+        step: int,
+        stop: int,
+        planned: Step,
+        reading: Reading,
+        run: slice,
+        allocate: Allocate,
+    ) -> Made:
+        started = perf_counter()
         batching, progress = dict(self.view.batching), step / stop
         sample_key = derive(self._seed, _SAMPLE, lane.epoch)
         samples, keys = [], []
-        for place, sample in self._decode(reading, positions, real):
+        for place, sample in self._decode(reading, run.start, planned):
             started = self._spent("decode", started)
             keys.append(sample["__key__"])
             if sample["__filler__"]:
                 seed = derive(self._seed, _FILLER, lane.epoch, lane.rank, step, place)
             else:
-                seed = derive(sample_key, int(slots[place]))
+                seed = derive(sample_key, int(planned.slots[place]))
             samples.append(self._transform(sample, Context(seed, lane.epoch, progress, batching)))
             started = self._spent("transform", started)
         context = self.batch_context(lane, step, stop, batching)
         batch = self._collated(samples, keys, context, allocate)
         self._spent("collate", started)
-        damage = [str(error) for place, error in sorted(reading.damage.items()) if place < real]
-        return Made(batch, len(samples), damage)
+        return Made(batch, len(samples), reading.damage_in(run.start, run.start + planned.real))
 
     def batch_context(
         self, lane: Lane, step: int, stop: int, batching: dict[str, Batching], stage: int = 0
@@ -166,16 +191,16 @@ class BatchMaker:
         seed = derive(self._seed, _BATCH, lane.epoch, lane.rank, step, stage)
         return Context(seed, lane.epoch, step / stop, batching)
 
-    def _decode(self, reading: Reading, positions: Ints, real: int) -> Iterator[tuple[int, Any]]:
+    def _decode(self, reading: Reading, start: int, planned: Step) -> Iterator[tuple[int, Any]]:
         """Yield the sound samples or, if there is none, the next sound one as a filler."""
-        sound = 0
+        sound, (positions, _, real) = 0, planned
         for place in range(len(positions)):
-            if (sample := reading.sample(place)) is not None:
+            if (sample := reading.sample(start + place)) is not None:
                 sample["__filler__"] = place >= real
                 sound += 1
                 yield place, sample
-            elif sum(each < real for each in reading.damage) > self.max_errors:
-                raise too_damaged(str(reading.damage[min(reading.damage)]), self.max_errors)
+            elif len(damage := reading.damage_in(start, start + real)) > self.max_errors:
+                raise too_damaged(damage[0], self.max_errors)
         if sound:
             return
         # Leaps that double soon get clear of a lost shard; the sweep after them misses nothing.
@@ -186,7 +211,7 @@ class BatchMaker:
                 sample["__filler__"] = True
                 yield 0, sample
                 return
-        raise DamagedSampleError(f"{reading.damage[0]} No sound sample was found to stand in.")
+        raise DamagedSampleError(f"{reading.damage[start]} No sound sample was found to stand in.")
 
     def _transform(self, sample: Any, context: Context) -> Any:
         if not self._transforms:
@@ -224,25 +249,22 @@ class BatchMaker:
             ),
         )
 
-    def _announce(self, lane: Lane, epoch: Epoch, step: int, step_bytes: float) -> None:
-        """Tell remote storage what the lane reads next: this stretch of steps, and the one after."""
-        view = self.view
-        if self._announced is None or self._announced[0] != lane or step < self._announced[1]:
-            self._stretches = epoch.stretches(
-                lane.rank, max(1, int(view.prefetch_bytes / step_bytes))
-            )
-            self._announced = lane, step, step + 1
-        start, current = self._announced[2], bisect.bisect(self._stretches, step)
-        for end in self._stretches[current : current + 2]:
-            if start < end:
-                view.prefetch(epoch.positions(lane.rank, max(start, step + 1), end))
-                start = end
-        self._announced = lane, step, start
-
     def _spent(self, stage: str, since: float) -> float:
         now = perf_counter()
         self.seconds[stage] += now - since
         return now
+
+
+def _columns(reading: Reading, planned: list[Step]) -> dict[str, Any] | None:
+    columns = reading.columns()
+    if columns is not None:
+        columns["__filler__"] = fillers = np.zeros(len(columns["__key__"]), bool)
+        stop = 0
+        for positions, _, real in planned:
+            stop += len(positions)
+            if real < len(positions):
+                fillers[stop - len(positions) + real : stop] = True
+    return columns
 
 
 class ErrorBudget:

@@ -19,7 +19,7 @@ from shardpipe.stream.worker import Failure, Task, serve
 
 # Cheap batches travel several to a task, so that waking a process costs little per batch.
 _TASK_SECONDS = 0.008
-_TASK_BYTES = 8 << 20
+_TASK_BYTES = 5 << 20
 _TASK_STEPS = 256
 # Once the trainer holds this many slots, further batches are copied out of theirs.
 _MOST_HELD = 32
@@ -78,8 +78,9 @@ class Pool:
         self._lane: Lane | None = None
         self._cross_epochs = False
         self._local = not maker.view.prefetch_bytes
-        self.owner = os.getpid()
-        self.close = weakref.finalize(self, _stop_workers, self._workers, self._pending, self.owner)
+        self.close = weakref.finalize(
+            self, _stop_workers, self._workers, self._pending, os.getpid()
+        )
         context = system.process_context(start_method)
         try:
             self._workers.extend(_Worker(maker, context) for _ in range(workers))
@@ -115,7 +116,7 @@ class Pool:
         result = self._ready.popleft()
         if isinstance(result, Failure):
             raise result.exception()
-        return result
+        return result.completed()
 
     def _end_of(self, lane: Lane) -> int:
         return self._stop if lane == self._lane else self._whole_steps
@@ -139,7 +140,7 @@ class Pool:
             self._tail = self._after(lane, start, stop - start)
             self._turn += 1
             try:
-                worker.connection.send(task)
+                worker.connection.send_bytes(pickle.dumps(task))
             except OSError:
                 raise _died(worker) from None
 

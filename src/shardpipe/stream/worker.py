@@ -82,7 +82,7 @@ def serve(maker: BatchMaker, connection: Connection, file: system.SharedFile) ->
         busy = perf_counter() - started
         other = {"handover": busy - sum(maker.seconds.values()), "idle": started - waiting}
         try:
-            connection.send((where, maker.seconds | other))
+            connection.send_bytes(pickle.dumps((where, maker.seconds | other)))
         except OSError:
             return
 
@@ -92,7 +92,7 @@ def _run(maker: BatchMaker, task: Task, slot: SlotWriter) -> tuple[int, int]:
     results: list[Made | Failure] = []
     try:
         steps = range(task.start, task.stop)
-        results.extend(maker.make(task.lane, steps, slot.allocate, look_ahead=not task.early))
+        results.extend(maker.draft(task.lane, steps, slot.allocate, look_ahead=not task.early))
     except Exception as error:
         results.append(Failure.of(error))
     try:
