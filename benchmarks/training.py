@@ -138,9 +138,9 @@ def main() -> None:
     parser = command.parser(__doc__, tuple(INPUTS))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, help="default: 1 on the CPU, else one a core")
-    parser.add_argument("--rounds", type=command.positive, default=3)
+    parser.add_argument("--rounds", type=command.positive, default=15)
     parser.add_argument("--scale", type=float, default=1, help="the size of the corpus")
-    parser.add_argument("--seconds", type=float, default=1.5, help="the least time of a turn")
+    parser.add_argument("--seconds", type=float, default=0.5, help="the least time of a turn")
     options = parser.parse_args()
     if set(options.workloads) - set(INPUTS):
         parser.error(f"there is a model for {' and '.join(INPUTS)} only")

@@ -1,9 +1,7 @@
 """Move batches to the training device, from pinned memory and on a side stream where it is CUDA."""
 
-import copy
 import mmap
 from collections import deque
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,25 +9,7 @@ import torch
 
 from shardpipe.errors import UsageError
 from shardpipe.stream.handover import SlotReader
-
-
-def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    """Apply a function to every tensor within dicts, lists and tuples."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        result: Any = copy.copy(value) if hasattr(value, "__setitem__") else {}
-        for key, each in value.items():
-            result[key] = map_tensors(each, function)
-        return result
-    if isinstance(value, list | tuple) and value and not _all_text(value):
-        items = [map_tensors(each, function) for each in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
-
-
-def _all_text(values: list[Any] | tuple[Any, ...]) -> bool:
-    return isinstance(values[0], str) and set(map(type, values)) == {str}
+from shardpipe.stream.tensors import map_tensors
 
 
 def parse_device(device: str | int | torch.device) -> torch.device:

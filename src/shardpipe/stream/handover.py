@@ -19,14 +19,13 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from shardpipe.errors import UsageError
+from shardpipe.stream.tensors import SMALL_BYTES
 from shardpipe.system import SharedFile
 
 SLOT_BYTES = 1 << 35
 FILE_BYTES = SLOT_BYTES << 8
 
 _ALIGNMENT = 64
-# Smaller arrays go in the pickle, so that keeping a batch's ids or lengths does not hold its slot.
-_INLINE_BELOW = 16 << 10
 # NumPy lacks the other floats, such as bfloat16, but can carry their bits.
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _BITS = {1: torch.uint8, 2: torch.int16}
@@ -96,7 +95,7 @@ class SlotWriter:
 
     def _place(self, array: NDArray[Any], address: int) -> tuple[Any, ...]:
         """Describe an array by its bytes or its place in the slot, copying it there if need be."""
-        if array.nbytes < _INLINE_BELOW:
+        if array.nbytes < SMALL_BYTES:  # so keeping a batch's ids or lengths does not hold its slot
             return bytearray(array.data), array.shape, None, array.dtype
         for memory, base in self._mappings:
             if 0 <= address - base < len(memory):

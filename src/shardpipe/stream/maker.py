@@ -19,6 +19,7 @@ from shardpipe.plan.state import History
 from shardpipe.stream import callables
 from shardpipe.stream.collate import Collate, cut
 from shardpipe.stream.lookahead import Lookahead
+from shardpipe.stream.tensors import pool_small
 
 STAGES = ("read", "decode", "transform", "collate")
 _SAMPLE, _FILLER, _BATCH = 2, 3, 4  # kinds of random keys; the planner has the first two
@@ -90,7 +91,7 @@ class BatchMaker:
     def make_here(self, lane: Lane, steps: range) -> Iterator[Made]:
         """Make batches in the trainer's own process, just as a worker would."""
         users_collate = self._collate is not None and self._built_in is None
-        batches = self.make(lane, steps)
+        batches = map(Made.completed, self.draft(lane, steps, np.empty))
         for _ in steps:
             with contextlib.ExitStack() as stack:
                 if self._seed_samples or users_collate:
@@ -100,14 +101,15 @@ class BatchMaker:
                 made = next(batches)
             yield made
 
-    def make(self, lane: Lane, steps: range, allocate: Allocate = np.empty) -> Iterator[Made]:
-        """Make batches, putting their large arrays in memory from `allocate`."""
-        return map(Made.completed, self.draft(lane, steps, allocate))
+    def make_to_send(self, lane: Lane, steps: range) -> Iterator[Made]:
+        """Make batches in a worker of a `DataLoader`."""
+        for made in map(Made.completed, self.draft(lane, steps, np.empty)):
+            yield made._replace(batch=pool_small(made.batch)) if self._built_in else made
 
     def draft(
         self, lane: Lane, steps: range, allocate: Allocate, *, look_ahead: bool = True
     ) -> Iterator[Made]:
-        """Make batches that may yet have to be `completed`.
+        """Make batches that are yet to be `completed`, with large arrays in memory from `allocate`.
 
         Small batches are read several at a time, since much of a reading's cost is fixed.
         """

@@ -190,7 +190,7 @@ class Stream(IterableDataset[Any]):
         """Worker w takes every step w past a multiple of `workers`, as DataLoader asks in turn."""
         position, lane, stop = self._start(start)
         maker, moves = self._maker, self._moves
-        make = maker.make_here if get_worker_info() is None else maker.make
+        make = maker.make_here if get_worker_info() is None else maker.make_to_send
         errors = ErrorBudget(maker.max_errors)
         steps = range(position.step + worker, stop, workers)
         for step, made in zip(steps, make(lane, steps), strict=True):
