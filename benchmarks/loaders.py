@@ -13,9 +13,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from time import perf_counter
 
-from benchmarks import command, peers, report, workloads
+from benchmarks import command, page_cache, peers, report, workloads
 from benchmarks.scratch import Scratch
 from benchmarks.trials import Result
 from benchmarks.turns import FailedError, Player
@@ -110,11 +111,15 @@ class Race:
             self._players[name].close()
 
     def _enter(self, name: str) -> None:
+        page_cache.fill(self._reads(name))
         player, workers = self._players[name], self._best_workers(name)
         if self._options.cold:
             check = player.turn("rehearse", workers=workers)
         else:
+            starts = range(0 if name == report.LIMIT else (self._options.rounds + 1) // 2)
+            firsts = [player.turn("apart", action="first_batch", workers=workers) for _ in starts]
             check = player.turn("check", workers=workers)
+            check["first_batch_seconds"] = [each["seconds"] for each in firsts]
             del check["modules"]
             # Use up what was prefetched while the checking held the consumer back.
             player.turn("run", seconds=self._options.seconds / 8, stride=2 * max(1, workers))
@@ -133,13 +138,17 @@ class Race:
         ):
             raise FailedError(f"it did other work than {first}: {found} against {expected}")
 
+    def _reads(self, name: str) -> list[Path]:
+        also = [self._scratch.data()] if self._work.contenders[name].reads_corpus else []
+        return [self._folders[name], *also]
+
     def _best_workers(self, name: str) -> int:
         counts = self._work.contenders[name].worker_counts
         if len(counts) == 1:
             return counts[0]
         if self._options.workers is not None:
             return int(self._options.workers)
-        file = self._scratch.folder / f"{name}-on-{CORES}-cores.json"
+        file = self._options.scratch / f"{self._workload}-{name}-on-{CORES}-cores.json"
         if self._options.sweep or not file.exists():
             rates, seconds = {}, self._options.seconds / 2
             for n in counts:
@@ -151,13 +160,15 @@ class Race:
 
     def _time(self, name: str) -> None:
         player, result, seconds = self._players[name], self.results[name], self._options.seconds
+        folders = self._reads(name)
         if self._options.cold:
-            folders = [self._folders[name], self._scratch.data()]  # lhotse reads both.
             run = player.turn("apart", action="cold", workers=result["workers"], folders=folders)
-        elif self._work.steady:  # Workers deliver in bursts, so stop at the same place in one.
-            run = player.turn("run", seconds=seconds, stride=max(1, result["workers"]))
         else:
-            run = player.turn("run", seconds=seconds / 2, stride=result["check"]["batches"])
+            page_cache.fill(folders)
+            if self._work.steady:  # Workers deliver in bursts, so stop at the same place in one.
+                run = player.turn("run", seconds=seconds, stride=max(1, result["workers"]))
+            else:
+                run = player.turn("run", seconds=seconds / 2, stride=result["check"]["batches"])
         expected = Tally(*result["check"]["tally"]).samples
         if wrong := set(run["epoch_samples"]) - {expected}:
             raise FailedError(f"it gave epochs of {sorted(wrong)} samples after one of {expected}")

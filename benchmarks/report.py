@@ -56,13 +56,16 @@ def print_workload(workload: str, results: Result, *, cold: bool) -> None:
             share = median(ratios(results, name, LIMIT))
             row["Share of the limit"] = f"{share:.0%}" if is_ours(name) else ""
         row["CPU ms/sample"] = f"{total(name, 'cpu_seconds') / total(name, 'samples') * 1000:.3g}"
-        first = median(run["first_batch_seconds"] for run in (result["runs"] if cold else [check]))
-        row["First batch, s"] = f"{check['import_seconds'] + first:.2f}"
+        if cold:
+            firsts = [check["import_seconds"] + r["first_batch_seconds"] for r in result["runs"]]
+        else:
+            firsts = check["first_batch_seconds"]
+        row["First batch, s"] = f"{median(firsts):.2f}" if name != LIMIT else ""
         row["Peak MB"] = f"{check['peak'] / 1e6:,.0f}"
         made = result["conversion"]
         row["Conversion, CPU s"] = f"{made['cpu_seconds']:.1f}" if made else ""
         if name == LIMIT:  # It hands over no batch, and holds the corpus in memory.
-            row["First batch, s"] = row["Peak MB"] = ""
+            row["Peak MB"] = ""
         rows.append(row)
     command.print_table(
         f"{workload}: {tally.samples:,} samples, {CORES} cores, {'cold' if cold else 'warm'} page"

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch  # Every trainer has it, so it is not counted to the first batch.
 
-from benchmarks import workloads
+from benchmarks import page_cache, workloads
 from benchmarks.limit import Limit
 from benchmarks.trials import PeakMemory, Result, cpu_seconds
 
@@ -25,13 +25,9 @@ class Runner:
     """One contender, whose consumer does nothing while the clock runs."""
 
     def __init__(self, workload: str, contender: str, folder: Path) -> None:
-        """Import its libraries."""
+        """Import nothing of its own yet."""
         self._work, self._folder = workloads.load(workload), folder
         self._contender = self._work.contenders[contender]
-        start = perf_counter()
-        for module in self._contender.needs:
-            importlib.import_module(module)
-        self._import_seconds = perf_counter() - start
 
     def apart(self, action: str, **arguments: Any) -> Result:
         """Call a method in a fork, which leaves no worker, thread or mapping behind."""
@@ -58,7 +54,14 @@ class Runner:
         for module in result.pop("modules"):
             with suppress(ImportError):  # Some are made at run time, and have no file.
                 importlib.import_module(module)
-        return result | {"import_seconds": self._import_seconds + perf_counter() - start}
+        return result | {"import_seconds": perf_counter() - start}
+
+    def first_batch(self, workers: int) -> Result:
+        """Time importing its libraries, opening the data and getting one batch."""
+        start = perf_counter()
+        self._open(workers)
+        next(self._sizes)
+        return {"seconds": perf_counter() - start}
 
     def sample(self, workers: int, seconds: float) -> Result:
         """Take a first look at the speed, after a short warm-up."""
@@ -70,15 +73,14 @@ class Runner:
 
     def check(self, workers: int) -> Result:
         """Run the first epoch, and read the work and the memory, which would slow a timed one."""
-        threads, start = torch.get_num_threads(), perf_counter()
         self._open(workers)
+        threads = torch.get_num_threads()
         is_limit = isinstance(self._epochs, Limit)
-        peak, tallies, first_batch = PeakMemory(os.getpgrp()), [], None
+        peak, tallies = PeakMemory(os.getpgrp()), []
         if is_limit:  # Its workers are yet to be forked, which OpenMP's threads would not survive.
             torch.set_num_threads(1)
         for batch in self._epochs.batches() if is_limit else self._epochs(0):
-            if first_batch is None:
-                first_batch = perf_counter() - start
+            if not tallies:
                 threads = torch.get_num_threads()
                 torch.set_num_threads(1)
             tallies.append(self._work.tally(batch))
@@ -87,8 +89,6 @@ class Runner:
         return {
             "tally": [sum(part) for part in zip(*tallies, strict=True)],
             "batches": len(tallies),
-            "import_seconds": self._import_seconds,
-            "first_batch_seconds": first_batch,
             "peak": peak.bytes,
             "modules": list(sys.modules),
         }
@@ -103,10 +103,7 @@ class Runner:
 
     def cold(self, workers: int, folders: list[Path]) -> Result:
         """Time one epoch from opening the data, with none of these folders in the page cache."""
-        for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
-            with path.open("rb") as file:
-                os.fdatasync(file)
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        page_cache.empty(folders)
         start_cpu, start = cpu_seconds(), perf_counter()
         count = self._open(workers)
         arrivals = [(count(batch), perf_counter() - start) for batch in self._epochs(0)]

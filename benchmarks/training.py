@@ -15,7 +15,7 @@ from statistics import median
 from time import perf_counter, thread_time
 from typing import Any
 
-from benchmarks import command, workloads
+from benchmarks import command, page_cache, workloads
 from benchmarks.peers import kept, webdataset
 from benchmarks.scratch import Scratch
 from benchmarks.trials import Result
@@ -151,13 +151,14 @@ def main() -> None:
     for workload in options.workloads:
         scratch, players = Scratch(options, workload, options.scale), {}
         runs = results[workload] = {feed: [] for feed in FEEDS}
+        folders = {f: scratch.data(f if f == "webdataset" else "shardpipe") for f in FEEDS}
         with ExitStack() as stack:
-            for feed in FEEDS:
+            for feed, folder in folders.items():
                 player = Player(
                     "benchmarks.training:Trainer",
                     workload=workload,
                     feed=feed,
-                    folder=scratch.data("webdataset" if feed == "webdataset" else "shardpipe"),
+                    folder=folder,
                     workers=options.workers,
                     device=options.device,
                 )
@@ -165,6 +166,7 @@ def main() -> None:
             for player in players.values():  # Enough to use up what was prefetched meanwhile.
                 player.turn("train", seconds=0, steps=3 * max(1, options.workers))
             for feed in command.interleaved(FEEDS, options.rounds):
+                page_cache.fill([folders[feed]])
                 steps = max(1, options.workers)
                 runs[feed].append(players[feed].turn("train", seconds=options.seconds, steps=steps))
                 command.save(options, results)

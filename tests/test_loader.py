@@ -114,6 +114,44 @@ def test_kept_batches_are_never_overwritten_and_need_few_descriptors(large, monk
     assert [set(array.tolist()) for array in kept] == [{n % 150} for n in range(300)]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_that_were_read_together_share_nothing(data, workers):
+    stream = sp.Stream(data, batch_size=2, shuffle=True)
+    expected = plain(list(stream))
+    with sp.Loader(stream, num_workers=workers) as loader:
+        for batch, same in zip(loader, expected, strict=True):
+            assert plain(batch) == same
+            for tensor in filter(torch.is_tensor, batch.values()):
+                assert tensor.untyped_storage().nbytes() == tensor.nbytes
+                tensor.fill_(1)
+
+
+def small_tensors(sample):
+    ids = sample["input_ids"]
+    grid = torch.stack([ids, ids + 1]).t()
+    return {**sample, "grid": grid, "half": ids.bfloat16(), "one": ids[0], "none": ids[:0]}
+
+
+def test_small_tensors_cross_a_dataloader_in_one_file_for_each_type(data, tmp_path):
+    collate = sp.Collate(lists=["grid", "half", "one", "none"])
+    stream = sp.Stream(data, batch_size=25, transform=small_tensors, collate_fn=collate)
+    before = psutil.Process().num_fds()
+    batches = list(DataLoader(stream, None, num_workers=1))
+    torch.save(batches, tmp_path / "batches.pt")
+
+    assert psutil.Process().num_fds() - before < 20
+    assert plain(batches) == plain(list(stream)) == plain(torch.load(tmp_path / "batches.pt"))
+
+
+def test_a_batch_of_tokens_loads_no_decoder(tmp_path):
+    numbered(tmp_path, 3)
+    code = (
+        "import sys, shardpipe as sp; list(sp.Stream(sp.open(sys.argv[1]), batch_size=2));"
+        "assert not {'miniaudio', 'soundfile', 'cv2', 'pandas'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
 def test_memory_is_used_again_once_a_batch_is_dropped(large):
     with sp.Loader(sp.Stream(large, batch_size=75), num_workers=1) as loader:
         addresses = {batch["input_ids"].data_ptr() for _ in range(40) for batch in loader}

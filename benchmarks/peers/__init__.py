@@ -77,6 +77,7 @@ def contenders(task: Task, names: Iterable[str]) -> dict[str, Contender]:
             name if hasattr(_peer(name), "write") else None,
             task.worker_counts,
             _peer(name).NEEDS,
+            getattr(_peer(name), "READS_CORPUS", False),
         )
         for name in names
     }

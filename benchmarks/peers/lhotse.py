@@ -9,6 +9,7 @@ from benchmarks.peers import Task, kept
 from benchmarks.workloads import Epochs
 
 NEEDS = ("lhotse.dataset",)
+READS_CORPUS = True
 MANIFEST = "cuts.jsonl.gz"
 
 

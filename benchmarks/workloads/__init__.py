@@ -42,6 +42,8 @@ class Contender:
     worker_counts: tuple[int, ...] = WORKER_COUNTS
     needs: tuple[str, ...] = ()
     """The modules that it imports, without which it is left out."""
+    reads_corpus: bool = False
+    """Whether its store refers to the files of the corpus."""
 
 
 @dataclass(frozen=True)

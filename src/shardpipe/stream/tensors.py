@@ -49,4 +49,4 @@ def pool_small(batch: Any) -> Any:
 def _is_small(tensor: torch.Tensor) -> bool:
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.is_cpu
     special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized
-    return plain and not special and 0 < tensor.nbytes < SMALL_BYTES
+    return plain and not special and tensor.nbytes < SMALL_BYTES
