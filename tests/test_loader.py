@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import MutableMapping
 
 import numpy as np
 import psutil
@@ -141,6 +142,47 @@ def test_small_tensors_cross_a_dataloader_in_one_file_for_each_type(data, tmp_pa
 
     assert psutil.Process().num_fds() - before < 20
     assert plain(batches) == plain(list(stream)) == plain(torch.load(tmp_path / "batches.pt"))
+
+
+class Box(MutableMapping):
+    """A mapping whose shallow copy shares its contents."""
+
+    def __init__(self, contents):
+        self.contents = contents
+
+    def __getitem__(self, key):
+        return self.contents[key]
+
+    def __setitem__(self, key, value):
+        self.contents[key] = value
+
+    def __delitem__(self, key):
+        del self.contents[key]
+
+    def __iter__(self):
+        return iter(self.contents)
+
+    def __len__(self):
+        return len(self.contents)
+
+
+class Span(tuple):
+    def __new__(cls, start, stop):
+        return super().__new__(cls, (start, stop))
+
+    def __getnewargs__(self):
+        return tuple(self)
+
+
+def boxed(sample):
+    return {**sample, "box": Box({"ids": sample["input_ids"]}), "span": Span(0, 1)}
+
+
+def test_a_users_containers_cross_a_dataloader_whole(data):
+    (batch,) = DataLoader(sp.Stream(data, batch_size=50, transform=boxed), None, num_workers=1)
+
+    assert plain([box["ids"] for box in batch["box"]]) == plain([s["input_ids"] for s in data])
+    assert plain(batch["span"]) == [[0, 1]] * 50
 
 
 def test_a_batch_of_tokens_loads_no_decoder(tmp_path):
@@ -309,6 +351,35 @@ def test_device_moves_every_tensor_before_the_device_transform(large):
     loader = sp.Loader(stream, num_workers=1, device="meta", device_transform=lambda b: b[0][:3])
 
     assert [tensor.device.type for tensor in next(iter(loader))] == ["meta"] * 3
+
+
+def packed(samples):
+    ids = [sample["input_ids"] for sample in samples]
+    return torch.nn.utils.rnn.pack_sequence(ids, enforce_sorted=False), Span(0, 1)
+
+
+def test_a_packed_sequence_moves_without_its_batch_sizes(data):
+    stream = sp.Stream(data, batch_size=50, collate_fn=packed)
+    ((sequence, span),) = sp.Loader(stream, num_workers=1, device="meta")
+
+    assert [part.device.type for part in sequence] == ["meta", "cpu", "meta", "meta"]
+    assert span == (0, 1)
+
+
+def sparse(samples):
+    ids = torch.stack([sample["input_ids"] for sample in samples])
+    return ids.to_sparse(), ids.to_sparse_csr()
+
+
+@cuda
+def test_sparse_batches_outlive_their_copy_on_a_busy_gpu(large):
+    stream = sp.Stream(large, batch_size=5, collate_fn=sparse)
+    work, sums = torch.ones(2048, 2048, device="cuda"), []
+    for coo, csr in sp.Loader(stream, num_workers=0, device="cuda"):
+        work = work @ work / 2048
+        sums.append(coo._values().sum() + csr.values().sum())
+
+    assert plain(sums) == plain([2 * coo._values().sum() for coo, _ in stream])
 
 
 @cuda

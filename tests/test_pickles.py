@@ -346,6 +346,15 @@ def test_items_are_the_pairs_in_every_view(segments):
     assert batch["features"].shape == (3, SIZE, WIDTH) and "features_lengths" not in batch
 
 
+def test_segment_batches_that_were_read_together_are_tensors_of_their_own(segments):
+    data, *_ = segments
+    batches = [batch["features"] for batch in sp.Stream(data, batch_size=4)]
+    batches[0].mul_(2)
+
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in batches)
+    assert [each._version for each in batches[:2]] == [1, 0]
+
+
 def test_lists_and_mixtures_of_segments_read_each_source(segments, convert, tmp_path):
     data, arrays, pairs = segments
     others = mels(seed=2)

@@ -66,6 +66,17 @@ class ArrayColumn:
         return out
 
 
+class SegmentColumn:
+    """The segments of a whole reading. Each batch gets a tensor of its own, never a view of one."""
+
+    def __init__(self, segments: NDArray[Any], field: Field) -> None:
+        self._segments = segments
+        self._field = field
+
+    def __getitem__(self, run: slice) -> torch.Tensor:
+        return as_tensor(self._segments[run], self._field)
+
+
 def has_columns(view: View) -> bool:
     """Tell whether `Reading.columns` can serve this view."""
 
@@ -162,7 +173,7 @@ class Reading:
     def columns(self) -> dict[str, Any] | None:
         """Return each field for all positions, or None if any sample is damaged.
 
-        A field is a list of values, an array of numbers, a stacked tensor or an `ArrayColumn`.
+        A field is a list of values, an array of numbers, an `ArrayColumn` or a `SegmentColumn`.
         """
         if self.damage:
             return None
@@ -173,7 +184,7 @@ class Reading:
         items, small = part.store.manifest.items, {}
         for name, field in part.fields.items():
             if items and name == items.field and self._segments is not None:
-                columns[name] = as_tensor(self._segments, field)
+                columns[name] = SegmentColumn(self._segments, field)
             elif (row := npy.row_shape(field)) is not None:
                 member = field.member
                 columns[name] = ArrayColumn(self._payloads[member], self._sizes[member], field, row)

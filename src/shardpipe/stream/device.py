@@ -49,7 +49,7 @@ class CudaMover(Mover):
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
         self._stream = torch.cuda.Stream(self._device)
-        self._copying: deque[tuple[torch.cuda.Event, Any]] = deque()
+        self._copying: deque[tuple[torch.cuda.Event, list[torch.Tensor]]] = deque()
         self._pinned: dict[SlotReader, mmap.mmap] = {}
 
     def pin(self, slot: SlotReader) -> None:
@@ -67,18 +67,23 @@ class CudaMover(Mover):
         while self._copying and self._copying[0][0].query():
             self._copying.popleft()
         training = torch.cuda.current_stream(self._device)
+        sources: list[torch.Tensor] = []
 
         def copy_over(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_nested or tensor.layout not in (torch.strided, torch.sparse_coo):
+                with torch.cuda.stream(training):  # its memory cannot be marked as in use there
+                    return tensor.to(self._device)
+            sources.append(tensor)
             moved = tensor.to(self._device, non_blocking=True)
-            if moved.layout is torch.strided:
-                moved.record_stream(training)
+            for part in (moved._indices(), moved._values()) if moved.is_sparse else (moved,):
+                part.record_stream(training)
             return moved
 
         with torch.cuda.stream(self._stream):
             result = map_tensors(batch, copy_over)
         done = self._stream.record_event()
         training.wait_event(done)
-        self._copying.append((done, batch))  # holds the slot until the copy has read it
+        self._copying.append((done, sources))  # holds the slot until the copy has read it
         return result
 
     def close(self) -> None:
