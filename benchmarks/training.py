@@ -1,4 +1,4 @@
-"""Measure a real training step on resident batches, and the same step fed by each loader.
+"""Measure a real training step fed by each loader, then on the same batches while it rests.
 
 On the CPU the model is a small convolutional net in one thread, which leaves a core to the worker.
 With `--device cuda` it is ResNet-18, and shardpipe computes log-mel and normalises on the device.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,8 +24,7 @@ from benchmarks.turns import FailedError, Player
 from benchmarks.workloads import CORES, detection, speech
 
 INPUTS = {"speech": "features", "detection": "image"}
-RESIDENT = "resident"
-FEEDS = (RESIDENT, "shardpipe", "shardpipe-dataloader", "webdataset")
+FEEDS = ("shardpipe", "shardpipe-dataloader", "webdataset")
 CLASSES = 10
 
 
@@ -42,20 +42,28 @@ class Trainer:
         self._model = _model(workload, large=device != "cpu").to(device)
 
     def train(self, seconds: float, steps: int) -> Result:
-        """Take at least this many steps and seconds, going on from the last turn."""
-        import torch
-
-        start, totals = perf_counter(), {"steps": 0, "next_seconds": 0.0, "next_cpu_seconds": 0.0}
+        """Take at least this many steps and seconds, then as many on the last few batches again."""
+        last: deque[Any] = deque(maxlen=4)
+        start, totals = self._clock(), {"steps": 0, "next_seconds": 0.0, "next_cpu_seconds": 0.0}
         while totals["steps"] < steps or perf_counter() - start < seconds:
             asked, asked_cpu = perf_counter(), thread_time()
             inputs = next(self._batches)[self._input]
             totals["next_cpu_seconds"] += thread_time() - asked_cpu
             totals["next_seconds"] += perf_counter() - asked
             self._step(inputs)
+            last.append(inputs)
             totals["steps"] += 1
+        fed = self._clock()
+        for inputs in itertools.islice(itertools.cycle(last), int(totals["steps"])):
+            self._step(inputs)
+        return totals | {"fed_seconds": fed - start, "resident_seconds": self._clock() - fed}
+
+    def _clock(self) -> float:
+        import torch
+
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        return totals
+        return perf_counter()
 
     def _step(self, inputs: Any) -> None:
         import torch
@@ -90,12 +98,9 @@ def _model(workload: str, *, large: bool) -> Any:
 
 def _feed(workload: str, feed: str, folder: Path, workers: int, device: str) -> Iterator[Any]:
     if device == "cpu":
-        contender = workloads.load(workload).contenders["shardpipe" if feed == RESIDENT else feed]
-        epochs = contender.open(folder, 0 if feed == RESIDENT else workers)
+        epochs = workloads.load(workload).contenders[feed].open(folder, workers)
     else:
-        epochs = _on_device(workload, feed, folder, 0 if feed == RESIDENT else workers, device)
-    if feed == RESIDENT:
-        return itertools.cycle(list(itertools.islice(epochs(0), 4)))
+        epochs = _on_device(workload, feed, folder, workers, device)
     return (batch for epoch in itertools.count() for batch in epochs(epoch))
 
 
@@ -140,12 +145,14 @@ def main() -> None:
     parser.add_argument("--workers", type=int, help="default: 1 on the CPU, else one a core")
     parser.add_argument("--rounds", type=command.positive, default=15)
     parser.add_argument("--scale", type=float, default=1, help="the size of the corpus")
-    parser.add_argument("--seconds", type=float, default=0.5, help="the least time of a turn")
+    parser.add_argument("--seconds", type=float, help="the least time fed in a turn")
     options = parser.parse_args()
     if set(options.workloads) - set(INPUTS):
         parser.error(f"there is a model for {' and '.join(INPUTS)} only")
     if options.workers is None:
         options.workers = 1 if options.device == "cpu" else CORES
+    if options.seconds is None:  # On a GPU, long enough to outlast what was prefetched.
+        options.seconds = 0.5 if options.device == "cpu" else 10
 
     results: dict[str, dict[str, list[Result]]] = {}
     for workload in options.workloads:
@@ -173,23 +180,22 @@ def main() -> None:
         command.print_table(
             f"{workload} on {options.device}, {options.workers} worker(s): medians of"
             f" {options.rounds} round(s), shares taken within each. Times are for one batch.",
-            [_row(feed, runs) for feed in FEEDS],
+            [_row(feed, runs[feed]) for feed in FEEDS],
         )
 
 
-def _row(feed: str, runs: dict[str, list[Result]]) -> dict[str, str]:
-    def per_step(name: str, key: str) -> list[float]:
-        return [run[key] / run["steps"] * 1000 for run in runs[name]]
+def _row(feed: str, runs: list[Result]) -> dict[str, str]:
+    def per_step(key: str) -> list[float]:
+        return [run[key] / run["steps"] * 1000 for run in runs]
 
-    pairs = zip(per_step(RESIDENT, "seconds"), per_step(feed, "seconds"), strict=True)
-    shares = [resident / fed for resident, fed in pairs]
+    shares = [run["resident_seconds"] / run["fed_seconds"] for run in runs]
     return {
         "Fed by": feed,
-        "Step, ms": f"{median(per_step(feed, 'seconds')):.1f}",
+        "Step, ms": f"{median(per_step('fed_seconds')):.1f}",
         "Share of the resident rate": f"{median(shares):.0%}",
         "Range": f"{min(shares):.0%} to {max(shares):.0%}",
-        "In next(), ms": f"{median(per_step(feed, 'next_seconds')):.2f}",
-        "Trainer's CPU in next(), ms": f"{median(per_step(feed, 'next_cpu_seconds')):.2f}",
+        "In next(), ms": f"{median(per_step('next_seconds')):.2f}",
+        "Trainer's CPU in next(), ms": f"{median(per_step('next_cpu_seconds')):.2f}",
     }
 
 

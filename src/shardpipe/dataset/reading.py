@@ -126,8 +126,9 @@ class Reading:
             if self._segments is None:
                 shape = (self._count, items.length, *(npy.row_shape(field) or ()))
                 self._segments = allocate(shape, npy.stored_dtype(field))
-            targets = [self._segments[place] for place in np.arange(self._count)[places].tolist()]
-            store.read_segments(own, targets, damage)
+            memory, size = self._segments.data.cast("B"), self._segments[0].nbytes
+            starts = np.arange(0, len(memory), size)[places].tolist()
+            store.read_segments(own, [memory[start : start + size] for start in starts], damage)
         self._keys = self._put(self._keys, places, store.columns.keys(rows))
         self._parts = self._put(self._parts, places, [part] * len(rows))
         for member in members:

@@ -112,31 +112,30 @@ class Store:
             damage.setdefault(place, self.damaged(int(rows[place]), cause))
         return payloads, ranges.sizes
 
-    def read_segments(self, positions: Ints, targets: list[NDArray[Any]], damage: Damage) -> None:
+    def read_segments(self, positions: Ints, targets: list[memoryview], damage: Damage) -> None:
         """Read items into their places in a batch. A local array is checked whole, but only once."""
         assert self.items is not None and self.manifest.items is not None
         member = self.manifest.fields[self.manifest.items.field].member
-        rows, size = self.rows(positions), targets[0].nbytes
+        rows, size = self.rows(positions), len(targets[0])
         files, offsets, sizes = self.ranges(rows, member)
         starts = self.items["start"][positions].astype(np.int64)
-        skips = npy.HEADER_BYTES + starts * (size // len(targets[0]))
-        if starts.min() < 0 or (skips + size > sizes).any():
+        skips = npy.HEADER_BYTES + starts * (size // self.manifest.items.length)
+        if ((starts < 0) | (skips + size > sizes)).any():
             raise DataError(f"{self.folder} has an item outside its array. Convert it again.")
         known = self._verified[rows]
-        for first in range(0, len(rows), _ARRAYS_AT_ONCE):
-            places = first + np.flatnonzero(~known[first : first + _ARRAYS_AT_ONCE])
+        fresh = (~known).nonzero()[0]
+        for first in range(0, len(fresh), _ARRAYS_AT_ONCE):
+            places = fresh[first : first + _ARRAYS_AT_ONCE]
             found: Damage = {}
-            for number, payload in enumerate(
-                self.read(rows[places], member, found)[0] if len(places) else ()
-            ):
-                place = int(places[number])
+            payloads, _ = self.read(rows[places], member, found)
+            for number, place in enumerate(places.tolist()):
                 if number in found:
                     damage[place] = found[number]
                 else:
-                    targets[place].data.cast("B")[:] = memoryview(payload)[skips[place] :][:size]
+                    targets[place][:] = memoryview(payloads[number])[skips[place] :][:size]
                     # A remote array may be evicted and fetched anew, so it is checked every time.
                     self._verified[rows[place]] = not self.reader.prefetch_bytes
-        rest = np.flatnonzero(known).tolist()
+        rest = known.nonzero()[0].tolist()
         segments = Ranges(files[known], (offsets + skips)[known], np.full(len(rest), size))
         counts = self.reader.read_into(segments, [targets[place] for place in rest])
         for place, count in zip(rest, counts, strict=True):

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
 
@@ -184,6 +183,11 @@ class _KeptDescriptors(Descriptors):
                 owner.pop(oldest, None)
 
 
+def _spans(ranges: Ranges) -> Iterator[slice]:
+    starts = ranges.offsets.astype(np.int64)
+    return map(slice, starts.data, (starts + ranges.sizes).data)
+
+
 class LocalReader(RangeReader):
     """Reads shards in place."""
 
@@ -201,18 +205,16 @@ class LocalReader(RangeReader):
         small = len(ranges.sizes) > 1 and ranges.sizes.sum() < _MAPPED_BELOW * len(ranges.sizes)
         if not (small and (memories := self._mapped(ranges))):
             return super().read(ranges)
-        starts = ranges.offsets.astype(np.int64)
-        spans = map(slice, starts.data, (starts + ranges.sizes).data)
-        return list(map(operator.getitem, memories, spans))  # type: ignore[arg-type]
+        return list(map(operator.getitem, memories, _spans(ranges)))  # type: ignore[arg-type]
 
-    def read_into(self, ranges: Ranges, targets: Sequence[NDArray[np.generic]]) -> list[int]:
+    def read_into(self, ranges: Ranges, targets: Sequence[memoryview]) -> list[int]:
         if not (memories := self._mapped(ranges)):
             return super().read_into(ranges, targets)
-        counts = []
-        for memory, start, target in zip(memories, ranges.offsets.tolist(), targets, strict=True):
-            source = memoryview(memory)[start : start + target.nbytes]
-            target.data.cast("B")[: len(source)] = source
-            counts.append(len(source))
+        spans = zip(memories, _spans(ranges), strict=True)
+        sources = [memoryview(memory)[span] for memory, span in spans]
+        counts = list(map(len, sources))
+        # No Python between the copies: each would have pushed it out of the processor's cache.
+        list(map(operator.setitem, targets, map(slice, counts), sources))  # type: ignore[arg-type]
         return counts
 
     def _mapped(self, ranges: Ranges) -> list[mmap.mmap] | None:

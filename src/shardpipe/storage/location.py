@@ -80,12 +80,12 @@ class RangeReader(ABC):
             wrong.append(place)
         return data, wrong
 
-    def read_into(self, ranges: Ranges, targets: Sequence[NDArray[np.generic]]) -> list[int]:
+    def read_into(self, ranges: Ranges, targets: Sequence[memoryview]) -> list[int]:
         """Fill each target from its range, and return the byte counts that were read."""
         counts: list[int] = []
         for _, (fds, offsets) in self._parts(ranges):
             try:
-                buffers = ((target.data,) for target in targets[len(counts) :])
+                buffers = ((target,) for target in targets[len(counts) :])
                 counts.extend(map(os.preadv, fds, buffers, offsets))
             except OSError as error:
                 raise self._failure(int(ranges.files[len(counts)]), error) from None
