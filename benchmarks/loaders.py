@@ -47,7 +47,10 @@ def main() -> None:
     results: dict[str, Result] = {}
     failures = []
     for name in options.workloads:
-        if contenders := _chosen(workloads.load(name), options.contenders):
+        contenders = _chosen(workloads.load(name), options.contenders)
+        if options.cold:  # The limit starts from bytes in memory.
+            contenders = [each for each in contenders if each != report.LIMIT]
+        if contenders:
             race = Race(options, name, contenders)
             if options.prepare:
                 continue
