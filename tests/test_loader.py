@@ -429,6 +429,25 @@ def test_closing_from_another_thread_ends_a_wait(data):
     closer.join()
 
 
+def test_closing_ends_every_worker_although_another_thread_reaps_them(data, monkeypatch):
+    loader = sp.Loader(sp.Stream(data, transform=whose, batch_size=5), num_workers=2)
+    workers, wait, reaped = workers_of(loader), os.waitpid, {}
+
+    def lose(pid, options):
+        if pid not in reaped:
+            reaped[pid] = wait(pid, 0)
+        return wait(pid, options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "waitpid", lose)
+        loader.close()
+        assert len(workers) == 2 and not any(map(psutil.Process.is_running, workers))
+        # The thread that won records how they ended.
+        patch.setattr(os, "waitpid", lambda pid, flags: reaped.get(pid) or wait(pid, flags))
+        assert not reaped.keys() & {each.pid for each in multiprocessing.active_children()}
+    assert len(list(loader)) == len(loader)
+
+
 def test_the_deepest_prefetch_keeps_batches_intact_with_few_descriptors(large, monkeypatch):
     monkeypatch.setattr("shardpipe.stream.pool._TASK_STEPS", 1)
     before = psutil.Process().num_fds()

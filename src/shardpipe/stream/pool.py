@@ -1,5 +1,6 @@
 """The trainer's side of the workers: keep them busy ahead of it, and collect results in order."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -191,11 +192,14 @@ def _stop_workers(
         return
     for worker in workers:
         worker.process.kill()
+    unread = list(pending)  # the trainer's thread may still be taking batches
     for worker in workers:
         worker.process.join()
-        worker.process.close()
+        # Another thread may have reaped it, and not yet recorded that it has ended.
+        with contextlib.suppress(ValueError):
+            worker.process.close()
         worker.connection.close()
-        for slot in (*worker.free, *(slot for _, each, slot in pending if each is worker)):
+        for slot in (*worker.free, *(slot for _, each, slot in unread if each is worker)):
             slot.discard()
         worker.free.clear()
     workers.clear()
