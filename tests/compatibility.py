@@ -107,7 +107,7 @@ def _write_datasets(out, scratch):
     import webdataset
 
     from tests.corpora import librispeech_tree
-    from tests.test_tokens import jsonl, tiny_tokenizer
+    from tests.sources.test_tokens import jsonl, tiny_tokenizer
 
     def run(*arguments):
         subprocess.run(

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import transformers
 
-from tests.test_tokens import WORDS, tiny_tokenizer
+from tests.sources.test_tokens import WORDS, tiny_tokenizer
 
 
 def prepare(folder):

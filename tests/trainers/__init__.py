@@ -1,1 +1,1 @@
-"""What tests/test_trainers.py launches on each rank."""
+"""What tests/stream/test_trainers.py launches on each rank."""

@@ -9,8 +9,8 @@ import pytest
 from tests.corpora import contents
 from tests.deepspeech_corpora import sdb, sound, write_csv
 from tests.detection_corpora import coco_set, voc_set
-from tests.test_keyphrase import PAGES, word_piece_tokenizer
-from tests.test_tokens import RECORDS, jsonl
+from tests.sources.test_keyphrase import PAGES, word_piece_tokenizer
+from tests.sources.test_tokens import RECORDS, jsonl
 
 KINDS = ["tokens", "pickle", "keyphrase", "coco", "voc", "deepspeech"]
 

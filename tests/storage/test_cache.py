@@ -22,7 +22,7 @@ COUNT = 640
 JOB = """
 import json, sys
 import shardpipe as sp
-from tests.test_cache import digests, stream
+from tests.storage.test_cache import digests, stream
 url, options = json.loads(sys.argv[1])
 data = sp.open(url, **options)
 print(flush=True)

@@ -177,7 +177,7 @@ INTERRUPTED = """
 import pathlib, sys
 from shardpipe.cli import app, main
 from shardpipe.cli.convert.job import Engine, Job
-from tests.test_ray import wait_for_good
+from tests.convert.test_ray import wait_for_good
 @app.command()
 def wait(mark: pathlib.Path):
     list(Job(engine=Engine.RAY).workers.map(wait_for_good, [mark]))
