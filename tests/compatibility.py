@@ -107,7 +107,7 @@ def _write_datasets(out, scratch):
     import webdataset
 
     from tests.corpora import librispeech_tree
-    from tests.sources.test_tokens import jsonl, tiny_tokenizer
+    from tests.text_corpora import jsonl, tiny_tokenizer
 
     def run(*arguments):
         subprocess.run(

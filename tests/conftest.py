@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.project import ROOT
+
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_UPDATE_CHECK="1",
@@ -27,14 +29,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.remote"]
+pytest.register_assert_rewrite("tests.commands", "tests.feature_corpora", "tests.painted")
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-ROOT = Path(__file__).parent.parent
-#: Arguments to Python that start a job of two ranks.
-TORCHRUN = [str(ROOT / "tests/bin/torchrun"), "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
-TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
 
 
 @pytest.fixture(scope="session")

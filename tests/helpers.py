@@ -66,3 +66,7 @@ def digests(batches):
         (batch["__key__"], zlib.crc32(batch["noise"].numpy()), batch["tag"].tolist())
         for batch in batches
     ]
+
+
+def shuffled_stream(data, **options):
+    return sp.Stream(data, batch_size=8, shuffle=True, **options)

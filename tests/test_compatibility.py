@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests import compatibility
-from tests.conftest import ROOT
+from tests.project import ROOT
 
 VERSIONS = sorted(compatibility.FIXTURES.glob("format-*"))
 

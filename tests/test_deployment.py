@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.conftest import ROOT
 from tests.corpora import contents, librispeech_tree
+from tests.project import ROOT
 from tests.remote import KEY, SECRET
 
 # Two nodes, both of them this machine.

@@ -13,10 +13,9 @@ import shlex
 
 import pytest
 
-from tests.conftest import ROOT
+from tests.project import BLOCK, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(<!-- not run here: .+ -->\n)?```(python|sh)\n((?s:.*?))^```", re.MULTILINE)
 
 
 def examples(page):

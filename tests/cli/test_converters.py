@@ -9,8 +9,7 @@ import pytest
 from tests.corpora import contents
 from tests.deepspeech_corpora import sdb, sound, write_csv
 from tests.detection_corpora import coco_set, voc_set
-from tests.sources.test_keyphrase import PAGES, word_piece_tokenizer
-from tests.sources.test_tokens import RECORDS, jsonl
+from tests.text_corpora import PAGES, RECORDS, jsonl, word_piece_tokenizer
 
 KINDS = ["tokens", "pickle", "keyphrase", "coco", "voc", "deepspeech"]
 

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -19,9 +18,10 @@ from shardpipe.convert.conversion import Settings, convert
 from shardpipe.errors import DataError, WorkerError
 from shardpipe.sources.librispeech import find_subsets
 from shardpipe.storage import locate
-from tests.conftest import ROOT
+from tests.convert.ray_tasks import fail, read_elsewhere, read_or_die_once
 from tests.corpora import contents, librispeech_archive, librispeech_tree
 from tests.helpers import eventually
+from tests.project import ROOT
 
 # Without the first, Ray finds its own address by opening a socket towards a public DNS server.
 STAY_LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -110,14 +110,6 @@ def test_ray_and_its_parts_give_the_local_bytes(workers, whole, tmp_path, cli, r
     assert "already there" in run_cli(*arguments)
 
 
-def read_elsewhere(read, scratch, payload):
-    """Read as on another machine, where the scratch file cannot be opened."""
-    from unittest import mock
-
-    with mock.patch.object(type(scratch), "open", side_effect=AssertionError):
-        return read(payload)
-
-
 def test_workers_need_no_access_to_an_archive_s_scratch_file(workers, whole, tmp_path):
     archive = librispeech_archive(tmp_path / "src", "dev-clean", tmp_path / "dev-clean.tar.gz")
     _groups, source = subset(archive)
@@ -125,13 +117,6 @@ def test_workers_need_no_access_to_an_archive_s_scratch_file(workers, whole, tmp
     settings = Settings(15_000, workers, workers_are_remote=True)
     convert(source, locate(tmp_path / "out/dev-clean"), settings)
     assert contents(tmp_path / "out") == whole
-
-
-def read_or_die_once(read, fatal, mark, payload):
-    if payload[0] == fatal and not mark.exists():
-        mark.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
-    return read(payload)
 
 
 def test_a_worker_killed_in_mid_shard_is_replaced(workers, whole, tmp_path):
@@ -148,12 +133,6 @@ def test_a_task_that_always_dies_is_one_error(workers, monkeypatch):
         list(workers.map(os._exit, [1]))
 
 
-def fail(log):
-    with log.open("a") as file:
-        file.write("tried\n")
-    raise DataError("A bad sample.")
-
-
 def test_bad_data_is_raised_as_it_is_and_not_tried_again(workers, tmp_path):
     with pytest.raises(DataError) as raised:
         list(workers.map(fail, [tmp_path / "log"]))
@@ -168,16 +147,11 @@ def test_results_come_in_order_with_no_more_tasks_in_flight_than_workers(workers
         assert result == number and len(taken) == min(number + 2, 8)
 
 
-def wait_for_good(mark):
-    mark.write_text(str(os.getpid()))
-    time.sleep(600)
-
-
 INTERRUPTED = """
 import pathlib, sys
 from shardpipe.cli import app, main
 from shardpipe.cli.convert.job import Engine, Job
-from tests.convert.test_ray import wait_for_good
+from tests.convert.ray_tasks import wait_for_good
 @app.command()
 def wait(mark: pathlib.Path):
     list(Job(engine=Engine.RAY).workers.map(wait_for_good, [mark]))

@@ -9,8 +9,8 @@ import time
 import pytest
 import torch
 
-from tests.conftest import TORCHRUN
 from tests.corpora import librispeech_tree
+from tests.project import TORCHRUN
 
 TRAIN = ["-m", "shardpipe.demo.train"]
 ON_CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.sources.test_keyphrase import PAGES, jsonl, word_piece_tokenizer
+from tests.text_corpora import PAGES, jsonl, word_piece_tokenizer
 
 
 def prepare(folder):

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import transformers
 
-from tests.sources.test_tokens import WORDS, tiny_tokenizer
+from tests.text_corpora import WORDS, tiny_tokenizer
 
 
 def prepare(folder):

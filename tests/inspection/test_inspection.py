@@ -1,7 +1,6 @@
-"""`info`, `verify` and `bench`, and what all commands promise of their help and output."""
+"""`info`, `verify` and `bench`."""
 
 import contextlib
-import io
 import json
 import os
 import pty
@@ -11,24 +10,22 @@ import subprocess
 import sys
 import tarfile
 import tracemalloc
-from unittest import mock
 
 import numpy as np
 import pytest
-import typer
 
 import shardpipe as sp
-from shardpipe.cli import app, main
 from shardpipe.inspection.throughput import Run, recommended
 from tests import tars
-from tests.conftest import ROOT
+from tests.commands import run
 from tests.corpora import librispeech_tree, noise_samples
 from tests.detection_corpora import COCO_CATEGORIES, coco_set
 from tests.doc_pages import features, keyphrases
 from tests.helpers import numbered
+from tests.project import ROOT, command_section
+from tests.text_corpora import jsonl
 from tests.webserver import WebServer
 
-REFERENCE = (ROOT / "docs" / "commands.md").read_text()
 SIZES = {
     "speech": 12,
     "several": 24,
@@ -43,20 +40,6 @@ SIZES = {
     "uneven": 3,
 }
 ESCAPES = "\x1b]0;title\x07\x9b2J\r\u202e"
-
-
-def run(*arguments, status=0):
-    """Run a command in this process, and return its stdout and stderr."""
-    out, err = io.StringIO(), io.StringIO()
-    with (
-        mock.patch.object(sys, "argv", ["shardpipe", *map(str, arguments)]),
-        contextlib.redirect_stdout(out),
-        contextlib.redirect_stderr(err),
-        pytest.raises(SystemExit) as ending,
-    ):
-        main()
-    assert ending.value.code == status, out.getvalue() + err.getvalue()
-    return out.getvalue(), err.getvalue()
 
 
 def result(*arguments, status=0):
@@ -97,7 +80,7 @@ def kinds(tmp_path_factory):
     features.prepare(home)
     keyphrases.prepare(home)
     coco_set(home / "coco")
-    keyphrases.jsonl(home / "ids.jsonl", [{"input_ids": [7] * n} for n in range(1, 41)])
+    jsonl(home / "ids.jsonl", [{"input_ids": [7] * n} for n in range(1, 41)])
     numbered(home / "samples", 30)
     tars.labelled(home / "old")
     picture = tars.picture("JPEG")
@@ -382,28 +365,6 @@ def test_bench_names_a_bad_option(kinds, option):
     assert option.partition("=")[0] in run("bench", *kinds["tokens"], option, status=2)[1]
 
 
-def commands(command=None, path=()):
-    command = command or typer.main.get_command(app)
-    yield " ".join(path), command
-    for name, each in getattr(command, "commands", {}).items():
-        yield from commands(each, (*path, name))
-
-
-def section(name):
-    """The reference's text under a command's heading; for the program itself, its opening."""
-    heading = re.escape(name or "Commands")
-    return re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", REFERENCE, re.MULTILINE | re.DOTALL)[1]
-
-
-@pytest.mark.parametrize("name", dict(commands()))
-def test_every_command_has_an_example_and_every_flag_is_in_the_reference(name):
-    assert re.search(rf"Example:\n +shardpipe {name}", run(*name.split(), "--help")[0])
-    text = section(name) + section(name.partition(" ")[0])
-    flags = {flag for each in dict(commands())[name].params for flag in each.opts if flag[0] == "-"}
-    assert [flag for flag in flags if not re.search(rf"[` ]{flag}[` ]", text)] == []
-    assert set(re.findall(r"^\| `(--[\w-]+)", section(name), re.MULTILINE)) <= flags or not flags
-
-
 def keys_of(value):
     if isinstance(value, dict):
         named = {**value, "fields": list(value["fields"].values())} if "fields" in value else value
@@ -419,7 +380,7 @@ def test_the_reference_has_exactly_the_json_keys(kinds, noise):
         "bench": result("bench", *kinds["tokens"], "--workers", 0, "--seconds", 0.01),
     }
     for name, value in printed.items():
-        rows = section(name).partition("| JSON key")[2]
+        rows = command_section(name).partition("| JSON key")[2]
         assert keys_of(value) <= set(re.findall(r"`(\w+)`", rows))
         first_cells = "".join(re.findall(r"^\| ([^|]+)", rows, re.MULTILINE))
         assert set(re.findall(r"`(\w+)`", first_cells)) <= keys_of(value)

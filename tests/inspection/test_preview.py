@@ -20,8 +20,7 @@ from tests import tars
 from tests.browser import chromium
 from tests.corpora import contents
 from tests.helpers import numbered
-from tests.sources.test_keyphrase import CLASSES, word_piece_tokenizer
-from tests.sources.test_tokens import WORDS, jsonl, tiny_tokenizer
+from tests.text_corpora import CLASSES, WORDS, jsonl, tiny_tokenizer, word_piece_tokenizer
 
 HOSTILE = "\"'></title></svg><script>x=1</script>&lt;"
 ATTACHED = "attached-tokenizer.json"

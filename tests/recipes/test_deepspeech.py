@@ -1,8 +1,7 @@
-"""Speech features, labels and the three DeepSpeech recipes, against independent libraries."""
+"""The three DeepSpeech recipes, against independent libraries."""
 
 import numpy as np
 import pytest
-import python_speech_features
 import soundfile
 import torch
 from torch.utils.data import DataLoader
@@ -12,6 +11,7 @@ from benchmarks import deepspeech as reference
 from shardpipe import speech
 from tests.corpora import librispeech_tree
 from tests.helpers import plain
+from tests.sounds import clips
 
 RECIPES = ["deepspeech1", "deepspeech2", "mozilla_deepspeech"]
 
@@ -29,12 +29,6 @@ def corpus(tmp_path_factory, cli):
 def stream_of(recipe, data, **options):
     case = {"lowercase": True} if recipe == "mozilla_deepspeech" else {}
     return getattr(sp.recipes, recipe)(data, **{"train": False, "batch_size": 5, **case, **options})
-
-
-def clips(folder, *sounds, text="a", rate=16000):
-    return sp.write(
-        [{"audio": s.float(), "sample_rate": rate, "text": text} for s in sounds], folder
-    )
 
 
 def dense(batch):
@@ -70,35 +64,6 @@ def test_batches_are_the_references_in_order_layout_and_values(corpus, recipe):
             assert plain(batch[-1]) == plain(expected[-1])
     stock = DataLoader(stream, None, num_workers=1)
     assert plain(list(map(dense, batches))) == plain(list(map(dense, stock)))
-
-
-def test_the_published_check_values(shared):
-    flac = shared / "librispeech/LibriSpeech/train-clean-100/19/198/19-198-0000.flac"
-    sample = {
-        "audio": torch.from_numpy(soundfile.read(flac, dtype="float32")[0]),
-        "sample_rate": 16000,
-    }
-    mfcc, spectrogram = speech.MFCC()(sample), speech.LogSpectrogram()(sample)["features"]
-    stacked = speech.StackContext()(mfcc)["features"]
-
-    assert (stacked.shape, spectrogram.shape) == ((98, 494), (197, 161))
-    assert mfcc["features"][50, :4].tolist() == pytest.approx(
-        [20.1965, -17.5083, -24.1466, 5.5612], abs=1e-4
-    )
-    figures = [
-        float(f) for each in (stacked, spectrogram) for f in (each.mean(), each.std(correction=0))
-    ]
-    assert figures == pytest.approx([-2.09105, 10.68124, 6.46869, 1.86613], abs=2e-5)
-
-
-@pytest.mark.parametrize("count", [1, 399, 400, 401, 720, 721])
-def test_mfcc_has_python_speech_features_frames_at_any_length(count):
-    audio = np.random.default_rng(count).integers(-9000, 9000, count)
-    ours = speech.MFCC(13, 400, 160)(
-        {"audio": torch.from_numpy(audio).short(), "sample_rate": 16000}
-    )
-
-    np.testing.assert_allclose(ours["features"], python_speech_features.mfcc(audio), atol=1e-4)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -198,89 +163,6 @@ def test_unlabelled_audio_at_any_rate_can_be_evaluated_but_not_trained_on(tmp_pa
         stream_of("mozilla_deepspeech", data, train=True)
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_alphabet_files(tmp_path, ending):
-    file = tmp_path / "alphabet.txt"
-    file.write_text(ending.join(["\ufeff# comment", " ", "", "я", "\\#"]), newline="")
-    alphabet = speech.Alphabet.from_file(file)
-    assert (alphabet.encode("# я"), len(alphabet), alphabet.decode([1, 3, 0])) == (
-        [2, 0, 1],
-        3,
-        "я ",
-    )
-
-    for lines, message in (
-        (["a", "b "], "line 2: 'b ' is 2 char"),
-        (["a", "", "a"], "line 3.*line 1"),
-        (["#"], "no symbols"),
-    ):
-        file.write_text(ending.join(lines), newline="")
-        with pytest.raises(sp.ShardpipeError, match=message):
-            speech.Alphabet.from_file(file)
-
-
-def test_the_stock_alphabet_and_bytes_mode(shared):
-    assert speech.Alphabet.from_file(shared / "deepspeech/data/alphabet.txt") == speech.Alphabet()
-    raw = speech.Alphabet(utf8=True)
-    assert (len(raw), raw.encode("aя"), raw.decode([96, 208, 142, 255])) == (
-        255,
-        [96, 208, 142],
-        "aя",
-    )
-
-
-@pytest.mark.parametrize("rate", [8000, 44100, 15991])
-def test_resampling_keeps_a_tone(rate):
-    def tone(rate):
-        return torch.sin(2 * torch.pi * 440 * torch.arange(rate // 4 * 4) / rate)
-
-    stereo = {"audio": torch.stack([tone(rate) * 2, tone(rate) * 0]), "sample_rate": rate}
-    result = speech.Resample()(speech.Downmix()(stereo))
-
-    assert result["sample_rate"] == 16000 and abs(len(result["audio"]) - 16000) <= 3
-    assert torch.fft.rfft(result["audio"], 16000).abs().argmax() == 440
-    assert result["audio"][100:-100].abs().max() == pytest.approx(1, abs=0.01)
-
-
-def test_normalize_per_feature():
-    features = torch.stack([torch.arange(5.0), torch.full((5,), 0.1)], dim=1)
-    result = speech.Normalize(per_feature=True)({"features": features})["features"]
-
-    torch.testing.assert_close(result[:, 0], (torch.arange(5.0) - 2) / 2**0.5)
-    assert not result[:, 1].any()
-
-
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda",
-            marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-        ),
-    ],
-)
-@pytest.mark.parametrize(
-    "log_mel", [speech.LogMel(), speech.LogMel(20, 255, 51)], ids=["even", "odd"]
-)
-def test_log_mel_on_the_device_equals_log_mel_per_sample(tmp_path, log_mel, device):
-    counts = (0, 1, 127, 200, 201, 480, 3001, 3200)
-    sounds = [
-        torch.randint(-9999, 9999, (n,), generator=torch.manual_seed(n)) / 32768 for n in counts
-    ]
-    data = clips(tmp_path, *sounds)
-    for size in (1, 8):
-        compact = sp.Stream(data, batch_size=size, transform=speech.Int16())
-        assert next(iter(compact))["audio"].dtype == torch.int16
-        late = sp.Loader(compact, num_workers=0, device=device, device_transform=log_mel)
-        for ours, expected in zip(
-            late, sp.Stream(data, batch_size=size, transform=log_mel), strict=True
-        ):
-            assert ours.keys() == expected.keys()
-            for name in ("features", "features_lengths"):
-                torch.testing.assert_close(ours[name].cpu(), expected[name], atol=1e-3, rtol=0)
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_data_of_another_kind_is_told_what_the_recipe_needs(tmp_path, recipe):
     data = sp.write([{"input_ids": np.arange(3), "text": "a"}], tmp_path)
@@ -289,27 +171,3 @@ def test_data_of_another_kind_is_told_what_the_recipe_needs(tmp_path, recipe):
         stream_of(recipe, data)
     with pytest.raises(sp.ShardpipeError, match="Expected a dataset"):
         stream_of(recipe, str(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("transform", "audio", "message"),
-    [
-        (speech.Downmix(), torch.zeros(16000, 2), "Transpose"),
-        (speech.LogMel(), torch.zeros(16000, dtype=torch.int32), "no known scale"),
-    ],
-)
-def test_audio_that_would_be_misread_is_refused(transform, audio, message):
-    with pytest.raises(sp.ShardpipeError, match=message):
-        transform({"audio": audio, "sample_rate": 16000})
-
-
-def test_a_path_is_no_alphabet(tmp_path):
-    with pytest.raises(sp.ShardpipeError, match="from_file"):
-        speech.Alphabet(tmp_path / "alphabet.txt")
-
-
-def test_spaces_around_a_symbol_are_named_as_the_cause(tmp_path):
-    (tmp_path / "alphabet.txt").write_text("a\nb \n")
-
-    with pytest.raises(sp.ShardpipeError, match=r"line 2: .* no spaces around it"):
-        speech.Alphabet.from_file(tmp_path / "alphabet.txt")

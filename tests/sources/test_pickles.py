@@ -1,4 +1,4 @@
-"""`convert pickle`, datasets of segments, and the voice-conversion recipe."""
+"""`convert pickle`, and the unpickler that runs no code."""
 
 import collections
 import json
@@ -9,39 +9,26 @@ import subprocess
 import sys
 
 import numpy as np
-import pyarrow.compute as pc
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import shardpipe as sp
-from shardpipe.errors import DamagedSampleError, DataError
+from shardpipe.errors import DataError
 from shardpipe.sources import pairs as pairs_module
 from shardpipe.sources import unpickle
 from shardpipe.storage import locate
-
-SIZE, WIDTH = 8, 6
-
-
-def mels(count=12, width=WIDTH, seed=0):
-    rng = np.random.default_rng(seed)
-    return {
-        f"p{225 + n}_001.wav": rng.standard_normal((SIZE + n, width), np.float32)
-        for n in range(count)
-    }
-
-
-def draw_pairs(arrays, count=50):
-    rng = np.random.default_rng(1)
-    names = rng.choice(list(arrays), count).tolist()
-    return [[name, int(rng.integers(len(arrays[name]) - SIZE + 1))] for name in names]
-
-
-def dump(path, value, protocol=4):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(pickle.dumps(value, protocol))
-    return path
+from tests.feature_corpora import (
+    SIZE,
+    WIDTH,
+    assert_items,
+    converted_segments,
+    draw_pairs,
+    dump,
+    mels,
+    pickle_converter,
+)
 
 
 def contents(folder):
@@ -52,37 +39,14 @@ def listed(arrays):
     return {key: each.tolist() for key, each in arrays.items()}
 
 
-def expected_batch(arrays, pairs, frame_size):
-    items = [arrays[name][start : start + SIZE] for name, start in pairs]
-    out = np.empty((len(items), frame_size * WIDTH, SIZE // frame_size), np.float32)
-    for b, k, d, j in np.ndindex(len(items), frame_size, WIDTH, SIZE // frame_size):
-        out[b, k * WIDTH + d, j] = items[b][j * frame_size + k, d]
-    return out.tolist()
-
-
 @pytest.fixture
 def convert(tmp_path, run_cli):
-    """Convert a value, and perhaps pairs, to `tmp_path / out`. Returns the messages."""
-
-    def run(value, pairs=None, *options, out="out", status=0):
-        source = value if isinstance(value, os.PathLike) else dump(tmp_path / "set.pkl", value)
-        if pairs is not None:
-            (tmp_path / "pairs.json").write_text(
-                pairs if isinstance(pairs, str) else json.dumps(pairs)
-            )
-            options += "--index", tmp_path / "pairs.json", "--segment-size", SIZE
-        command = "convert", "pickle", source, tmp_path / out, "--shard-size", "4kB"
-        return " ".join(run_cli(*command, *options, status=status).split())
-
-    return run
+    return pickle_converter(run_cli, tmp_path)
 
 
 @pytest.fixture
 def segments(convert, tmp_path):
-    arrays = mels()
-    pairs = draw_pairs(arrays)
-    convert(arrays, pairs)
-    return sp.open(tmp_path / "out"), arrays, pairs
+    return converted_segments(convert, tmp_path)
 
 
 def as_numpy_1(data):
@@ -298,11 +262,6 @@ def test_pairs_read_the_same_wherever_chunks_end(tmp_path_factory, pairs, chunk,
     assert items == [{"row": rows[name], "start": start} for name, start in pairs]
 
 
-def assert_items(data, arrays, pairs):
-    wanted = [(name, arrays[name][start : start + SIZE].tolist()) for name, start in pairs]
-    assert [(each["__key__"], each["features"].tolist()) for each in data] == wanted
-
-
 def test_skipping_never_moves_a_pair_to_another_array(tmp_path, convert):
     arrays = mels()
     pairs = draw_pairs(arrays)
@@ -331,126 +290,6 @@ def test_a_second_run_notices_other_values_and_other_pairs(segments, convert, tm
     convert(arrays, pairs, "--part", "0/2", out="parts")
     assert "written again" in convert(mels(seed=1), pairs, out="parts")
     assert_items(sp.open(tmp_path / "parts"), mels(seed=1), pairs)
-
-
-def test_items_are_the_pairs_in_every_view(segments):
-    data, arrays, pairs = segments
-    assert_items(data, arrays, pairs)
-    assert_items(data, arrays, pairs)  # now from arrays that are already verified
-    assert data.index.to_pylist() == [{"key": n, "length": SIZE, "start": s} for n, s in pairs]
-    assert_items(data.where(pc.field("start") > 2), arrays, [p for p in pairs if p[1] > 2])
-    assert_items(data.sort_by("key"), arrays, sorted(pairs, key=lambda pair: pair[0]))
-    assert_items([data.get(pairs[0][0]), data[-1]], arrays, [pairs[0], pairs[-1]])
-    assert_items(pickle.loads(pickle.dumps(data.take([3, 3]))), arrays, [pairs[3]] * 2)
-    batch = next(iter(sp.Stream(data, max_batch_length=3 * SIZE)))
-    assert batch["features"].shape == (3, SIZE, WIDTH) and "features_lengths" not in batch
-
-
-def test_segment_batches_that_were_read_together_are_tensors_of_their_own(segments):
-    data, *_ = segments
-    batches = [batch["features"] for batch in sp.Stream(data, batch_size=4)]
-    batches[0].mul_(2)
-
-    assert all(each.untyped_storage().nbytes() == each.nbytes for each in batches)
-    assert [each._version for each in batches[:2]] == [1, 0]
-
-
-def test_lists_and_mixtures_of_segments_read_each_source(segments, convert, tmp_path):
-    data, arrays, pairs = segments
-    others = mels(seed=2)
-    convert({k: {"features": v, "n": len(v)} for k, v in others.items()}, pairs, out="b")
-    convert(others, pairs, out="c")
-    assert sp.open(tmp_path / "b")[0]["n"] == len(others[pairs[0][0]])
-    both = sp.open([tmp_path / "out", tmp_path / "c"])
-    seen = []
-    for batch in sp.Stream(both, batch_size=7, shuffle=True):
-        for index, item in zip(batch["__index__"].tolist(), batch["features"], strict=True):
-            name, start = pairs[index % 50]
-            assert item.tolist() == (arrays, others)[index // 50][name][start:][:SIZE].tolist()
-            seen.append(index)
-    assert sorted(seen) == list(range(100))
-    mixture = sp.mix([(data, 1), (sp.open(tmp_path / "b"), 1)])
-    batches = sp.recipes.voice_conversion(mixture, train=True, batch_size=7)
-    wanted = expected_batch(arrays, pairs, 1) + expected_batch(others, pairs, 1)
-    assert sorted(torch.cat(list(batches)).tolist()) == sorted(wanted)
-
-
-def test_a_damaged_array_costs_just_its_own_segments(segments, tmp_path):
-    _, arrays, pairs = segments
-    name = pairs[0][0]
-    for shard in (tmp_path / "out").glob("*.tar"):
-        shard.write_bytes(shard.read_bytes().replace(arrays[name][-1].tobytes(), bytes(4 * WIDTH)))
-    data = sp.open(tmp_path / "out")
-    with pytest.raises(DamagedSampleError, match=name):
-        list(sp.recipes.voice_conversion(data, train=False, batch_size=10))
-    batches = sp.recipes.voice_conversion(data, train=False, batch_size=10, max_errors=50)
-    kept = [pair for pair in pairs if pair[0] != name]
-    assert torch.cat(list(batches)).tolist() == expected_batch(arrays, kept, 1)
-
-
-def test_a_shard_cut_after_its_arrays_were_verified_is_an_error(segments, tmp_path):
-    data, _, _ = segments
-    list(data)
-    os.truncate(tmp_path / "out/shard-000000.tar", 600)
-    with pytest.raises(DamagedSampleError, match="cut short"):
-        list(data)
-
-
-@pytest.mark.parametrize(("frame_size", "workers"), [(1, 0), (4, 2)])
-def test_the_recipe_joins_frames_and_puts_channels_first(segments, frame_size, workers):
-    data, arrays, pairs = segments
-    stream = sp.recipes.voice_conversion(data, train=False, batch_size=10, frame_size=frame_size)
-    assert stream._maker._by_columns
-    loader = sp.Loader(stream, num_workers=workers)
-    endless = loader.forever()
-    batches = [next(endless) for _ in range(10)]
-    loader.close()
-    assert all(batch.dtype == torch.float32 for batch in batches)
-    assert next(iter(stream)).transpose(1, 2).is_contiguous()
-    assert torch.cat(batches).tolist() == expected_batch(arrays, pairs, frame_size) * 2
-
-
-def test_ranks_share_the_shuffled_pairs(segments):
-    data, arrays, pairs = segments
-    options = {"train": True, "batch_size": 8, "world_size": 2}
-    lanes = [sp.recipes.voice_conversion(data, rank=rank, **options) for rank in range(2)]
-    found = torch.cat([batch for lane in lanes for batch in lane]).tolist()
-    assert sorted(found) == sorted(expected_batch(arrays, pairs, 1))
-    full = sp.recipes.voice_conversion(data, rank=0, drop_last=True, **options)
-    assert [len(batch) for batch in full] == [8, 8, 8]
-
-
-def test_random_crops_take_every_start_and_repeat_with_the_seed(tmp_path, convert):
-    convert([np.arange(SIZE + 2, dtype=np.float64)[:, None]] * 40)
-    data = sp.open(tmp_path / "out")
-    stream = sp.recipes.voice_conversion(data, train=False, batch_size=40, segment_size=SIZE)
-    (first,), (again,) = stream, stream
-    assert {tuple(crop[0].tolist()) for crop in first} == {
-        tuple(range(start, start + SIZE)) for start in range(3)
-    }
-    stream.set_epoch(1)
-    assert first.dtype == torch.float32
-    assert torch.equal(first, again) and not torch.equal(first, next(iter(stream)))
-    with pytest.raises(sp.ShardpipeError, match="needs 11 rows"):
-        list(sp.Stream(data, batch_size=2, transform=sp.speech.RandomCrop(11)))
-
-
-def test_the_recipe_refuses_misfits_at_construction(segments, convert, tmp_path):
-    convert(mels(), out="whole")
-    for data, options, words in [
-        (segments[0], {"frame_size": 3}, "does not divide"),
-        (segments[0], {"segment_size": 4}, "segments have 8 frames"),
-        (sp.open(tmp_path / "whole"), {"segment_size": 10}, r"'p225_001.wav'.*\(2 such"),
-    ]:
-        with pytest.raises(sp.ShardpipeError, match=words):
-            sp.recipes.voice_conversion(data, train=True, batch_size=4, **options)
-
-
-def test_segments_stream_from_a_bucket(segments, minio, bucket, tmp_path):
-    _, arrays, pairs = segments
-    data = sp.open(minio.upload(tmp_path / "out", f"{bucket}/out"), cache_dir=tmp_path / "cache")
-    batches = sp.recipes.voice_conversion(data, train=True, batch_size=7)
-    assert sorted(torch.cat(list(batches)).tolist()) == sorted(expected_batch(arrays, pairs, 1))
 
 
 def test_a_name_with_other_accent_coding_is_explained(convert):

@@ -14,25 +14,21 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from tests.conftest import ROOT
 from tests.corpora import noise_samples
-from tests.helpers import digests, eventually, is_running, real_keys
+from tests.helpers import digests, eventually, is_running, real_keys, shuffled_stream
+from tests.project import ROOT
 
 COUNT = 640
 JOB = """
 import json, sys
 import shardpipe as sp
-from tests.storage.test_cache import digests, stream
+from tests.helpers import digests, shuffled_stream
 url, options = json.loads(sys.argv[1])
 data = sp.open(url, **options)
 print(flush=True)
 sys.stdin.readline()
-print(json.dumps(digests(sp.Loader(stream(data), num_workers=1))), flush=True)
+print(json.dumps(digests(sp.Loader(shuffled_stream(data), num_workers=1))), flush=True)
 """
-
-
-def stream(data, **options):
-    return sp.Stream(data, batch_size=8, shuffle=True, **options)
 
 
 def cached(folder):
@@ -77,7 +73,7 @@ def total(local):
 
 @pytest.fixture(scope="module")
 def clean(local):
-    return digests(stream(sp.open(local)))
+    return digests(shuffled_stream(sp.open(local)))
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +135,7 @@ def test_each_byte_is_fetched_once(ranks, workers, executor, url, proxy, total, 
     keys = []
     for rank in range(ranks):
         data = sp.open(url, cache_dir=tmp_path / str(rank))  # as on a node of its own
-        own = stream(data, rank=rank, world_size=ranks, shuffle_window=4 << 20)
+        own = shuffled_stream(data, rank=rank, world_size=ranks, shuffle_window=4 << 20)
         if executor == "Loader":
             with sp.Loader(own, num_workers=workers) as loader:
                 keys += real_keys(loader)
@@ -153,7 +149,7 @@ def test_each_byte_is_fetched_once_through_a_cache_smaller_than_the_data(
     url, proxy, total, tmp_path
 ):
     data = sp.open(url, cache_dir=tmp_path, cache_size=total // 2)
-    batches = DataLoader(stream(data, shuffle_window=2 << 20), None, num_workers=2)
+    batches = DataLoader(shuffled_stream(data, shuffle_window=2 << 20), None, num_workers=2)
     assert len(real_keys(batches)) == COUNT
     assert 0.95 * total < proxy.shard_bytes() <= 1.05 * total
 
@@ -161,7 +157,7 @@ def test_each_byte_is_fetched_once_through_a_cache_smaller_than_the_data(
 @pytest.mark.parametrize("temporary", [False, True], ids=["cache_dir", "temporary"])
 def test_with_room_a_second_epoch_makes_no_shard_request(temporary, url, proxy, tmp_path):
     data = sp.open(url, cache_dir=None if temporary else tmp_path, cache_size="99MB")
-    with sp.Loader(stream(data), num_workers=2) as loader:
+    with sp.Loader(shuffled_stream(data), num_workers=2) as loader:
         first = real_keys(loader)
         assert proxy.shard_bytes() > 0
         proxy.reset()
@@ -172,7 +168,7 @@ def test_with_room_a_second_epoch_makes_no_shard_request(temporary, url, proxy, 
 
 def test_fields_that_are_not_selected_are_not_fetched(url, proxy, total, tmp_path):
     data = sp.open(url, cache_dir=tmp_path).take(range(100)).select_fields(["tag"])
-    assert len(real_keys(stream(data))) == 100
+    assert len(real_keys(shuffled_stream(data))) == 100
     assert 0 < proxy.shard_bytes() < 100 * 2000
 
 
@@ -180,30 +176,30 @@ def test_fields_that_are_not_selected_are_not_fetched(url, proxy, total, tmp_pat
 def test_the_cache_stays_under_its_size(size, url, proxy, local, tmp_path):
     some = range(COUNT if size > 1e6 else 48)
     data = sp.open(url, cache_dir=tmp_path, cache_size=size).take(some)
-    with sp.Loader(stream(data), num_workers=2) as loader, watching(tmp_path) as totals:
+    with sp.Loader(shuffled_stream(data), num_workers=2) as loader, watching(tmp_path) as totals:
         batches = digests(loader)
-    assert batches == digests(stream(sp.open(local).take(some)))
+    assert batches == digests(shuffled_stream(sp.open(local).take(some)))
     assert size // 10_000 <= max(totals) <= size
 
 
 @pytest.mark.parametrize("harm", ["zeroed", "cut", "deleted"])
 def test_a_harmed_cache_heals(harm, url, proxy, local, tmp_path):
-    clean = digests(stream(sp.open(local).take(range(64))))
-    assert digests(stream(sp.open(url, cache_dir=tmp_path).take(range(64)))) == clean
+    clean = digests(shuffled_stream(sp.open(local).take(range(64))))
+    assert digests(shuffled_stream(sp.open(url, cache_dir=tmp_path).take(range(64)))) == clean
     for path, size in cached(tmp_path).items():
         if harm == "deleted":
             os.unlink(path)
         else:
             os.truncate(path, size // 2)
             os.truncate(path, size if harm == "zeroed" else size // 2)
-    assert digests(stream(sp.open(url, cache_dir=tmp_path).take(range(64)))) == clean
+    assert digests(shuffled_stream(sp.open(url, cache_dir=tmp_path).take(range(64)))) == clean
 
 
 def test_the_cache_folder_can_be_removed_between_epochs(url, proxy, clean, tmp_path):
     data = sp.open(url, cache_dir=tmp_path / "cache")
-    assert digests(stream(data)) == clean
+    assert digests(shuffled_stream(data)) == clean
     shutil.rmtree(tmp_path / "cache")
-    assert digests(stream(data)) == clean
+    assert digests(shuffled_stream(data)) == clean
 
 
 def test_two_jobs_share_a_cache_and_leave_nothing_else(job, clean, tmp_path):
@@ -229,7 +225,7 @@ def test_a_job_killed_whole_leaves_a_cache_that_the_next_uses(
     proxy.reset()
     abandoned = leftovers(tmp_path / "tmp")
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    assert digests(stream(sp.open(url, cache_dir=tmp_path / "cache"))) == clean
+    assert digests(shuffled_stream(sp.open(url, cache_dir=tmp_path / "cache"))) == clean
     assert 0 < proxy.shard_bytes() < total - 500_000
     assert abandoned and eventually(lambda: not any(path.exists() for path in abandoned))
 
@@ -245,7 +241,7 @@ def test_a_killed_trainer_leaves_no_process_and_no_temporary_cache(job, proxy, t
 def test_a_killed_helper_is_replaced(url, proxy, clean, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # which gives this test a helper of its own
     before = set(psutil.Process().children())
-    batches = iter(stream(sp.open(url, cache_dir=tmp_path / "cache", cache_size="4MB")))
+    batches = iter(shuffled_stream(sp.open(url, cache_dir=tmp_path / "cache", cache_size="4MB")))
     first = next(batches)
     (helper,) = set(psutil.Process().children()) - before
     helper.kill()

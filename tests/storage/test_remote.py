@@ -14,19 +14,14 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.errors import DamagedSampleError, StorageError
-from tests.conftest import ROOT
 from tests.corpora import contents, librispeech_archive, librispeech_tree, noise_samples
-from tests.helpers import digests
+from tests.helpers import digests, shuffled_stream
+from tests.project import BLOCK, ROOT
 from tests.proxy import Proxy, make_certificate
 from tests.remote import KEY, SECRET, cloud_variables
-from tests.test_docs import BLOCK
 from tests.webserver import WebServer
 
 COUNT, SHARD = 96, 500_000
-
-
-def stream(data, **options):
-    return sp.Stream(data, batch_size=8, shuffle=True, **options)
 
 
 def failure(function, kind=StorageError):
@@ -45,7 +40,7 @@ def local(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clean(local):
-    batches = digests(stream(sp.open(local)))
+    batches = digests(shuffled_stream(sp.open(local)))
     assert len(batches) == 12
     return batches
 
@@ -91,7 +86,7 @@ def impatient(monkeypatch):
 def test_a_bucket_gives_the_batches_of_a_disk(executor, url, clean, cold):
     data = cold(url)
     assert data[3]["number"] == 3  # so that a request comes before the fork
-    assert digests(executor(stream(data))) == clean
+    assert digests(executor(shuffled_stream(data))) == clean
 
 
 def test_a_pattern_opens_buckets_and_disks_together(url, local):
@@ -134,10 +129,15 @@ def test_converting_between_buckets_gives_the_bytes_of_a_disk(
 def test_the_web_gets_password_and_query_which_no_message_shows(web, clean, cold):
     url = f"http://reader:hunter22@127.0.0.1:{web.port}/site/data?signature=sesame99"
     data = cold(url)
-    assert digests(stream(data)) == clean
+    assert digests(shuffled_stream(data)) == clean
     login = base64.b64encode(b"reader:hunter22").decode()
     assert all(login in r.head and r.target.endswith("?signature=sesame99") for r in web.requests)
-    shown = [repr(data), repr(stream(data)), str(stream(data).state_dict()), str(data.info)]
+    shown = [
+        repr(data),
+        repr(shuffled_stream(data)),
+        str(shuffled_stream(data).state_dict()),
+        str(data.info),
+    ]
     shown.append(failure(lambda: sp.open(url.replace("data?", "none?")), sp.ShardpipeError))
     assert "no dataset" in shown[-1]
     shown.append(failure(lambda: sp.open(url.replace("data?", "{data?")), sp.ShardpipeError))
@@ -155,7 +155,7 @@ def test_https_needs_a_certificate_that_is_trusted(web, clean, cold, tmp_path, m
         message = failure(lambda: sp.open(url))
         assert "Certificate" in message and "retrying" not in message
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        assert digests(stream(cold(url))) == clean
+        assert digests(shuffled_stream(cold(url))) == clean
 
 
 @pytest.mark.parametrize("scheme", ["gs", "az"])
@@ -169,7 +169,7 @@ def test_google_and_azure_work_against_a_mock(scheme, web, local, clean, cold, t
     url = f"{scheme}://site/new"
     sp.write(noise_samples(COUNT), url, shard_size=SHARD, storage_options=options)
     assert contents(tmp_path / "site" / "new").items() >= contents(local).items()
-    assert digests(stream(cold(url, storage_options=options))) == clean
+    assert digests(shuffled_stream(cold(url, storage_options=options))) == clean
 
 
 def test_other_schemes_go_through_fsspec(local, clean, cold, tmp_path):
@@ -177,7 +177,7 @@ def test_other_schemes_go_through_fsspec(local, clean, cold, tmp_path):
     sp.write(noise_samples(8), url)
     sp.write(noise_samples(COUNT), url, shard_size=SHARD, overwrite=True)
     assert contents(tmp_path / "out") == contents(local)
-    assert digests(stream(cold(url))) == clean
+    assert digests(shuffled_stream(cold(url))) == clean
     assert "unheard" in failure(lambda: sp.open("unheard://a/b"))
 
 
@@ -220,7 +220,7 @@ def test_credentials_that_end_soon_are_renewed(url, keyless, tmp_path, monkeypat
 def test_keys_in_options_are_used_and_never_shown(minio, bucket):
     wrong = {"key": KEY, "secret": "mistyped-secret", "endpoint_url": minio.endpoint}
     data = sp.write(noise_samples(8), bucket, storage_options=wrong | {"secret": SECRET})
-    shown = [repr(data), repr(stream(data)), str(stream(data).state_dict())]
+    shown = [repr(data), repr(shuffled_stream(data)), str(shuffled_stream(data).state_dict())]
     shown.append(str(minio.contents(bucket)))
     shown.append(failure(lambda: sp.open(bucket, storage_options=wrong)))
     assert "403" in shown[-1]
@@ -240,7 +240,7 @@ def test_passing_faults_leave_the_batches_as_they_were(fault, url, proxy, clean,
         return fault if is_new else None
 
     proxy.fault = first_time
-    assert digests(stream(cold(url), max_errors=COUNT)) == clean
+    assert digests(shuffled_stream(cold(url), max_errors=COUNT)) == clean
     assert sum(target.endswith(".tar") for _, target in seen) >= 4
 
 
@@ -267,7 +267,7 @@ def test_a_store_that_is_away_is_waited_for_and_the_wait_is_logged(url, proxy, c
     assert data[0]["number"] == 0  # so that the index is loaded and connections are open
     timer = proxy.go_away(float(os.environ.get("SHARDPIPE_TEST_OUTAGE_SECONDS", 7)))
     try:
-        assert digests(stream(data)) == clean
+        assert digests(shuffled_stream(data)) == clean
     finally:
         timer.join()
     assert f"Waiting for {url}/shard-" in caplog.text and "Connection refused" in caplog.text
@@ -279,14 +279,16 @@ def test_a_store_that_is_away_is_waited_for_and_the_wait_is_logged(url, proxy, c
 )
 def test_lasting_faults_are_errors_whatever_max_errors(fault, words, url, proxy, cold, impatient):
     proxy.fault = lambda request: fault if request.target.endswith("000001.tar") else None
-    with sp.Loader(stream(cold(url), max_errors=COUNT), num_workers=1) as loader:
+    with sp.Loader(shuffled_stream(cold(url), max_errors=COUNT), num_workers=1) as loader:
         message = failure(lambda: list(loader))
     assert words in message and f"{url}/shard-000001.tar" in message
 
 
 def test_a_server_that_ignores_ranges_is_named(web, cold):
     web.fault = lambda request: "ignore range"
-    message = failure(lambda: list(stream(cold(f"{web.endpoint}/site/data"), max_errors=COUNT)))
+    message = failure(
+        lambda: list(shuffled_stream(cold(f"{web.endpoint}/site/data"), max_errors=COUNT))
+    )
     assert "ignores range requests" in message
 
 
@@ -298,7 +300,7 @@ def test_a_shard_replaced_during_the_run_is_no_mere_damage(size, url, minio, col
     (tmp_path / "one").mkdir()
     shutil.copy(tmp_path / "new" / "shard-000000.tar", tmp_path / "one")
     minio.upload(tmp_path / "one", url)
-    message = failure(lambda: list(stream(data, max_errors=COUNT)))
+    message = failure(lambda: list(shuffled_stream(data, max_errors=COUNT)))
     assert f"{url}/shard-000000.tar was replaced" in message
 
 
@@ -314,9 +316,9 @@ def test_damage_in_the_store_counts_as_on_a_disk(minio, bucket, local, cold, tmp
     shard = shutil.copytree(local, tmp_path / "data") / "shard-000000.tar"
     shard.write_bytes(shard.read_bytes()[:5000] + b"damage" + shard.read_bytes()[5006:])
     data = cold(minio.upload(shard.parent, bucket))
-    assert "'s0'" in failure(lambda: list(stream(data)), DamagedSampleError)
-    expected = digests(stream(sp.open(shard.parent), max_errors=1))
-    assert digests(stream(data, max_errors=1)) == expected
+    assert "'s0'" in failure(lambda: list(shuffled_stream(data)), DamagedSampleError)
+    expected = digests(shuffled_stream(sp.open(shard.parent), max_errors=1))
+    assert digests(shuffled_stream(data, max_errors=1)) == expected
 
 
 def test_the_manuals_example_runs(minio, bucket, tmp_path, monkeypatch, capsys):

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import torch
 
-from tests.conftest import ROOT, TORCHRUN
 from tests.corpora import librispeech_tree
 from tests.helpers import eventually, is_running, numbered
+from tests.project import ROOT, TORCHRUN
 from tests.trainers.runs import EPOCHS, SAMPLES, STEPS
 
 SETTINGS = {
