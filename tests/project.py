@@ -1,9 +1,12 @@
 """Where the project's files are, and how to read its pages."""
 
+import os
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+#: Lets another process import the tests' helpers, and the same shardpipe as this one.
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 #: Arguments to Python that start a job of two ranks.
 TORCHRUN = [str(ROOT / "tests/bin/torchrun"), "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
 TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]

@@ -21,7 +21,7 @@ from shardpipe.storage import locate
 from tests.convert.ray_tasks import fail, read_elsewhere, read_or_die_once
 from tests.corpora import contents, librispeech_archive, librispeech_tree
 from tests.helpers import eventually
-from tests.project import ROOT
+from tests.project import PYTHONPATH, ROOT
 
 # Without the first, Ray finds its own address by opening a socket towards a public DNS server.
 STAY_LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -56,7 +56,7 @@ def cluster():
         with log.open("w") as output:
             head = subprocess.Popen(
                 [sys.executable, "-c", RAY_WITHOUT_REPORTS, *options.split()],
-                env=os.environ | {"HOME": home, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"},
+                env=os.environ | {"HOME": home, "PYTHONPATH": PYTHONPATH, "PYTHONUNBUFFERED": "1"},
                 stdout=output,
                 stderr=output,
             )

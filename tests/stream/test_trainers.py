@@ -13,7 +13,7 @@ import torch
 
 from tests.corpora import librispeech_tree
 from tests.helpers import eventually, is_running, numbered
-from tests.project import ROOT, TORCHRUN
+from tests.project import PYTHONPATH, TORCHRUN
 from tests.trainers.runs import EPOCHS, SAMPLES, STEPS
 
 SETTINGS = {
@@ -22,7 +22,7 @@ SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": PYTHONPATH,
 }
 TRAINERS = {
     "ddp": "pytorch",
