@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import updated
+from shardpipe.dataset.sample import LIST, updated
+from shardpipe.errors import UsageError
+from shardpipe.vision.overlays import LeftBehind, overlays_of
 
 Boxes = NDArray[np.float32]
 
@@ -17,7 +19,10 @@ _PER_BOX = ("labels", "iscrowd", "difficult", "area", "annotation_id", "segmenta
 
 def boxes_of(sample: Mapping[str, Any]) -> Boxes:
     """Return a sample's boxes as `[n, 4]`; none if it has no such field."""
-    return np.asarray(sample.get("boxes", ()), np.float32).reshape(-1, 4)
+    boxes = sample.get("boxes", ())
+    if (form := getattr(getattr(boxes, "format", None), "name", "XYXY")) != "XYXY":
+        raise UsageError(f"'boxes' are {form}. Convert them to XYXY first.")
+    return np.asarray(boxes, np.float32).reshape(-1, 4)
 
 
 def box_fields(
@@ -28,17 +33,33 @@ def box_fields(
         return {}
     fields: dict[str, Any] = {"boxes": torch.from_numpy(boxes.astype(np.float32))}
     if kept is not None:
+        overlays = overlays_of(sample)
+        for name, overlay in overlays.items():
+            if overlay.per_box:
+                fields[name] = overlay.like(overlay.value.numpy()[kept])
         for name in _PER_BOX:
+            if name in overlays:
+                continue
             if isinstance(values := sample.get(name), torch.Tensor):
                 fields[name] = values[torch.from_numpy(kept)]
             elif values is not None:
-                fields[name] = [values[place] for place in kept.tolist()]
+                same_type = LeftBehind if isinstance(values, LeftBehind) else list
+                fields[name] = same_type([values[place] for place in kept.tolist()])
     return fields
 
 
 @dataclass(frozen=True, kw_only=True)
 class DropBoxes:
-    """Leave out the boxes of crowds, of difficult objects, and those without area."""
+    """Leave out boxes, with their labels, flags, masks and keypoints.
+
+    Args:
+        crowds: Whether to leave out those marked `iscrowd`.
+        difficult: Whether to leave out those marked `difficult`.
+        empty: Whether to leave out those without area.
+
+    Example:
+        >>> stream = sp.Stream(data, transform=sp.vision.DropBoxes(difficult=False))
+    """
 
     crowds: bool = True
     difficult: bool = True
@@ -51,4 +72,5 @@ class DropBoxes:
             if unwanted and name in sample:
                 dropped |= np.asarray(sample[name], bool)
         kept = np.flatnonzero(~dropped)
-        return updated(sample, box_fields(sample, boxes[kept], kept))
+        lists = {name: LIST for name, overlay in overlays_of(sample).items() if overlay.listed}
+        return updated(sample, box_fields(sample, boxes[kept], kept), lists)

@@ -1,6 +1,6 @@
 """The random choices of SSD's geometric augmentation, apart from any pixels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,15 @@ class Window(NamedTuple):
     def shift(self, boxes: Boxes) -> Boxes:
         """Return the boxes as seen from this window."""
         return boxes - np.array([self.left, self.top] * 2, np.float32)
+
+    def cut(self, masks: NDArray[Any]) -> NDArray[Any]:
+        """Return `[..., H, W]` as seen from this window, with zeros beyond the image."""
+        result = np.zeros((*masks.shape[:-2], self.height, self.width), masks.dtype)
+        rows = slice(max(self.top, 0), self.top + self.height)
+        seen = masks[..., rows, max(self.left, 0) : self.left + self.width]
+        corner = result[..., max(-self.top, 0) :, max(-self.left, 0) :]
+        corner[..., : seen.shape[-2], : seen.shape[-1]] = seen
+        return result
 
 
 def draw_canvas(rng: np.random.Generator, width: int, height: int, most: float) -> Window:

@@ -1,24 +1,38 @@
-"""Transforms that move pixels, and `boxes` with them."""
+"""Transforms that move pixels, and boxes, masks and keypoints with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import LIST, STACK, context, updated
+from shardpipe.dataset.sample import LIST, STACK, Batching, context
 from shardpipe.errors import UsageError
 from shardpipe.stream.options import chance, whole_number
 from shardpipe.vision import draws
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.colour import MEAN
+from shardpipe.vision.overlays import after_move, overlays_of, with_visibility
 from shardpipe.vision.pixels import image_of, interleaved, planar
+
+_Move = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class Resize:
-    """Resize to `(height, width)`, bilinearly, as torchvision does. Images are then stacked."""
+    """Resize to `(height, width)`, bilinearly, as torchvision does. Images are then stacked.
+
+    Masks take the nearest pixel, so they gain no new values.
+
+    Args:
+        size: The height and the width.
+        antialias: Whether to smooth an image that gets smaller.
+
+    Example:
+        >>> stream = sp.Stream(data, batch_size=8, transform=sp.vision.Resize((300, 300)))
+    """
 
     size: Sequence[int]
     antialias: bool = True
@@ -43,12 +57,25 @@ class Resize:
         scale = np.array([self.size[1] / image.shape[2], self.size[0] / image.shape[1]] * 2)
         fields = box_fields(sample, boxes_of(sample) * scale)
         fields["image"] = planar(interleaved(resized)) if is_rgb else resized
-        return updated(sample, fields, {"image": STACK})
+        return _moved(
+            sample,
+            fields,
+            STACK,
+            masks=lambda masks: _nearest(masks, self.size),
+            points=lambda points: points * scale[:2].astype(np.float32),
+        )
 
 
 @dataclass(frozen=True)
 class RandomFlip:
-    """Mirror left to right, with the chance `p`."""
+    """Mirror left to right. Keypoints keep their order: left and right joints are not swapped.
+
+    Args:
+        p: The chance of mirroring.
+
+    Example:
+        >>> stream = sp.Stream(data, transform=sp.vision.RandomFlip())
+    """
 
     p: float = 0.5
 
@@ -58,16 +85,29 @@ class RandomFlip:
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         image = image_of(sample, self)
         if context().rng.random() >= self.p:
-            return updated(sample, {})
+            return _moved(sample, {}, None)
         boxes = draws.mirrored(boxes_of(sample), image.shape[2])
-        return updated(sample, {"image": image.flip(2), **box_fields(sample, boxes)})
+        return _moved(
+            sample,
+            {"image": image.flip(2), **box_fields(sample, boxes)},
+            None,
+            masks=lambda masks: masks[..., ::-1].copy(),
+            # As in torchvision, a keypoint names a pixel, while a box's corner lies between two.
+            points=lambda points: points * (-1, 1) + (image.shape[2] - 1, 0),
+        )
 
 
 @dataclass(frozen=True)
 class RandomExpand:
-    """With the chance `p`, place the image on a canvas up to `max_ratio` times as wide and high.
+    """Place the image on a larger canvas. Masks are 0 around it.
 
-    `fill` is the canvas's RGB colour from 0 to 1.
+    Args:
+        p: The chance of expanding.
+        max_ratio: The canvas is up to this many times as wide and high as the image.
+        fill: The canvas's RGB colour from 0 to 1.
+
+    Example:
+        >>> stream = sp.Stream(data, transform=sp.vision.RandomExpand(max_ratio=2))
     """
 
     p: float = 0.5
@@ -87,7 +127,6 @@ class RandomExpand:
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         pixels, rng = interleaved(image_of(sample, self, uint8=True)), context().rng
-        fields = {}
         if rng.random() < self.p:
             height, width, _ = pixels.shape
             window = draws.draw_canvas(rng, width, height, self.max_ratio)
@@ -96,14 +135,19 @@ class RandomExpand:
             canvas[-window.top :, -window.left :][:height, :width] = pixels
             fields = box_fields(sample, window.shift(boxes_of(sample)))
             fields["image"] = torch.from_numpy(canvas).permute(2, 0, 1)
-        return updated(sample, fields, {"image": LIST})
+            return _moved(sample, fields, LIST, window.cut, lambda points: points - window[:2])
+        return _moved(sample, {}, LIST)
 
 
 @dataclass(frozen=True)
 class RandomCrop:
     """SSD's crop: none, any, or one that overlaps some box by an IoU of 0.1, 0.3, 0.7 or 0.9.
 
-    It keeps the boxes whose centres are inside, at least one, and cuts them to the crop.
+    It keeps the boxes whose centres are inside, at least one, and cuts them to the crop. Keypoints
+    outside it become unlabelled, if they have a visibility. An image without boxes is not cropped.
+
+    Example:
+        >>> stream = sp.Stream(data, transform=sp.vision.RandomCrop())
     """
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,4 +155,47 @@ class RandomCrop:
         _, height, width = image.shape
         window, boxes, kept = draws.draw_crop(context().rng, width, height, boxes_of(sample))
         image = image[:, window.top :, window.left :][:, : window.height, : window.width]
-        return updated(sample, {"image": image, **box_fields(sample, boxes, kept)}, {"image": LIST})
+        fields = {"image": image, **box_fields(sample, boxes, kept)}
+        if kept is None:
+            return _moved(sample, fields, LIST)
+        return _moved(sample, fields, LIST, window.cut, lambda xy: xy - window[:2], crops=True)
+
+
+def _moved(
+    sample: Mapping[str, Any],
+    fields: dict[str, Any],
+    layout: Batching | None,
+    masks: _Move = np.asarray,
+    points: _Move = np.asarray,
+    *,
+    crops: bool = False,
+) -> dict[str, Any]:
+    """Return the sample with new `fields`, and with these functions applied to its overlays.
+
+    Transforms come here even if they draw no change, so that errors and layouts are not random.
+    """
+    overlays = overlays_of(sample, sample["image"].shape[1:])
+    for name, overlay in overlays.items():
+        size = fields.get("image", sample["image"]).shape[1:]
+        array = fields.get(name, overlay.value).numpy()  # removing boxes may have shortened it
+        if overlay.kind == "mask":
+            array = masks(array)
+        elif overlay.kind == "points":
+            places = points(array[..., :2]).astype(array.dtype)
+            array = with_visibility(places, array, size if crops else None)
+        else:
+            raise UsageError(
+                f"The built-in transforms cannot move {name!r}, a {type(overlay.value).__name__}. "
+                "Use vision.Torchvision, which can, or remove the field."
+            )
+        fields[name] = overlay.like(array, size)
+    return after_move(sample, fields, overlays, layout)
+
+
+def _nearest(masks: NDArray[Any], size: Sequence[int]) -> NDArray[Any]:
+    """Resize by the pixels that torch picks. Its own kernel would round large integers."""
+    for axis, length in zip((-2, -1), size, strict=True):
+        places = torch.arange(masks.shape[axis], dtype=torch.float32)[None, None]
+        picked = torch.nn.functional.interpolate(places, length, mode="nearest")[0, 0]
+        masks = masks.take(picked.long().numpy(), axis)
+    return masks

@@ -1,0 +1,142 @@
+"""Find the fields, other than `boxes`, that lie on the image and must move with it."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipe.dataset.sample import LIST, Batching, updated
+from shardpipe.errors import UsageError
+
+Kind = Literal["mask", "points", "boxes", "image"]
+
+_PLAIN = frozenset([torch.Tensor, str, int, bool])
+_BY_NAME: dict[str, Kind] = {"mask": "mask", "masks": "mask", "keypoints": "points"}
+_BY_TYPE: dict[str, Kind] = {
+    "Mask": "mask",
+    "KeyPoints": "points",
+    "BoundingBoxes": "boxes",
+    "Image": "image",
+    "Video": "image",
+}
+
+
+class LeftBehind(list[Any]):
+    """COCO's raw values, once a transform may have moved the image without them."""
+
+
+class Overlay(NamedTuple):
+    """The value of one such field."""
+
+    kind: Kind
+    value: torch.Tensor
+    per_box: bool
+    #: Whether it is batched as a list. Unlike `per_box`, that never depends on a sample's counts.
+    listed: bool
+
+    def like(self, array: NDArray[Any], size: Sequence[int] | None = None) -> torch.Tensor:
+        """Return an array as this value's type, on an image of a new `size` if one is given."""
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        if type(self.value) is torch.Tensor:
+            return tensor
+        tensor = tensor.as_subclass(type(self.value))
+        vars(tensor).update(vars(self.value))
+        if size and "canvas_size" in vars(tensor):
+            vars(tensor)["canvas_size"] = tuple(size)
+        return tensor
+
+
+def overlays_of(sample: Mapping[str, Any], size: Sequence[int] | None = None) -> dict[str, Overlay]:
+    """Return a sample's overlays by name. With a `size`, check that they fit such an image."""
+    found = {}
+    for name, value in sample.items():
+        if type(value) in _PLAIN and name not in _BY_NAME:  # most fields, so it must be quick
+            continue
+        if kind := _kind(name, value):
+            tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+            per_box = "boxes" in sample and _is_per_box(name, kind, tensor, len(sample["boxes"]))
+            found[name] = Overlay(kind, tensor, per_box, _is_listed(name, kind, tensor, sample))
+            if size:
+                _check_fit(name, found[name], size)
+    return found
+
+
+def after_move(
+    sample: Mapping[str, Any],
+    fields: Mapping[str, Any],
+    overlays: Mapping[str, Overlay],
+    layout: Batching | None,
+) -> dict[str, Any]:
+    """Return the result of a geometric transform. `layout` is how it has images batched."""
+    batching = {"image": layout} if layout else {}
+    for name, overlay in overlays.items():
+        if overlay.listed:
+            batching[name] = LIST
+        elif layout and overlay.kind != "points":
+            batching[name] = layout
+    result = updated(sample, fields, batching)
+    for name in ("segmentation", "keypoints"):
+        if isinstance(result.get(name), list):
+            result[name] = LeftBehind(result[name])
+    return result
+
+
+def inside(points: NDArray[Any], size: Sequence[int]) -> NDArray[np.bool_]:
+    """Tell which keypoints are in an image of `size`."""
+    # Not from 0: a flip takes a point within the last pixel to between -1 and 0.
+    return np.asarray(((points[..., :2] > -1) & (points[..., :2] < (size[1], size[0]))).all(-1))
+
+
+def with_visibility(
+    places: NDArray[Any], points: NDArray[Any], size: Sequence[int] | None
+) -> NDArray[Any]:
+    """Return keypoints at new `places`. Unlabelled ones, and those outside `size`, become zeros."""
+    if points.shape[-1] == 2:
+        return places
+    result = np.concatenate([places, points[..., 2:]], axis=-1)
+    result[(points[..., 2] == 0) | (~inside(places, size) if size else False)] = 0
+    return result
+
+
+def _kind(name: str, value: Any) -> Kind | None:
+    if isinstance(value, torch.Tensor):
+        if type(value) is not torch.Tensor and name not in ("image", "boxes"):
+            # If there is a value of these types, torchvision is imported already.
+            tv_tensors = sys.modules.get("torchvision.tv_tensors")
+            for type_name, kind in _BY_TYPE.items():
+                if isinstance(value, getattr(tv_tensors, type_name, ())):
+                    return kind
+    elif name not in _BY_NAME or not hasattr(value, "__array_interface__"):  # NumPy's or PIL's
+        return None
+    # A flat `mask` belongs to a sequence, such as a caption's tokens.
+    return _BY_NAME[name] if name in _BY_NAME and np.ndim(value) > 1 else None
+
+
+def _is_per_box(name: str, kind: Kind, value: torch.Tensor, count: int) -> bool:
+    if name in ("masks", "keypoints") and value.ndim == 3 and len(value) != count:
+        raise UsageError(f"{name!r} has {len(value)} entries for {count} boxes. Give one per box.")
+    if kind == "image" or (name == "mask" and (type(value) is torch.Tensor or len(value) == 1)):
+        return False
+    return len(value) == count and (value.ndim > 2 or kind == "boxes" or name == "keypoints")
+
+
+def _is_listed(name: str, kind: Kind, value: torch.Tensor, sample: Mapping[str, Any]) -> bool:
+    if kind == "points":
+        return value.ndim > 2 or "boxes" in sample
+    return kind == "boxes" or (kind == "mask" and name != "mask" and value.ndim > 2)
+
+
+def _check_fit(name: str, overlay: Overlay, size: Sequence[int]) -> None:
+    kind, value = overlay.kind, overlay.value
+    if kind == "points" and value.shape[-1] not in (2, 3):
+        raise UsageError(f"{name!r} is {list(value.shape)}. Reshape it to [n, K, 2] or [n, K, 3].")
+    own = value.shape[-2:] if kind in ("mask", "image") else getattr(value, "canvas_size", size)
+    if tuple(own) != tuple(size):
+        raise UsageError(
+            f"{name!r} is for an image of {list(own)}, but the image is {list(size)}. Transform "
+            "them together. If the field does not lie on the image, make it a plain tensor with "
+            "another name."
+        )
