@@ -1,9 +1,10 @@
-"""Transforms and collators for images, which move boxes with the pixels."""
+"""Transforms and collators for images, which move boxes, masks and keypoints with the pixels."""
 
 from shardpipe.vision.boxes import DropBoxes
 from shardpipe.vision.colour import Normalize, RandomColour
 from shardpipe.vision.geometry import RandomCrop, RandomExpand, RandomFlip, Resize
-from shardpipe.vision.interop import ModelInputs, Torchvision
+from shardpipe.vision.interop import Torchvision
+from shardpipe.vision.model_inputs import ModelInputs
 
 __all__ = [
     "DropBoxes",
