@@ -1,6 +1,7 @@
 """Transforms and collators for images, which move boxes, masks and keypoints with the pixels."""
 
 from shardpipe.vision.boxes import DropBoxes
+from shardpipe.vision.coco import Keypoints, Masks
 from shardpipe.vision.colour import Normalize, RandomColour
 from shardpipe.vision.geometry import RandomCrop, RandomExpand, RandomFlip, Resize
 from shardpipe.vision.interop import Torchvision
@@ -8,6 +9,8 @@ from shardpipe.vision.model_inputs import ModelInputs
 
 __all__ = [
     "DropBoxes",
+    "Keypoints",
+    "Masks",
     "ModelInputs",
     "Normalize",
     "RandomColour",

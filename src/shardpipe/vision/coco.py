@@ -1,0 +1,102 @@
+"""Turn COCO's raw `segmentation` and `keypoints` into tensors, which then move with the image."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.sample import LIST, updated
+from shardpipe.errors import DataError, UsageError
+from shardpipe.stream.options import whole_number
+from shardpipe.vision.overlays import LeftBehind
+from shardpipe.vision.pixels import size_of
+from shardpipe.vision.segmentation import rasterize
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Replace `segmentation` by `masks`: uint8 `[n, H, W]`, equal to pycocotools' `annToMask`.
+
+    A box without a segmentation gets an empty mask.
+
+    Raises:
+        UsageError: If `segmentation` is not selected, or a geometric transform came first.
+        DataError: If a segmentation is malformed, or is for an image of another size.
+
+    Example:
+        >>> data = data.select_fields(["image", "boxes", "labels", "segmentation"])
+        >>> stream = sp.Stream(data, transform=[sp.vision.Masks(), sp.vision.RandomFlip()])
+    """
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        segmentations, size = _raw(sample, "segmentation", self), size_of(sample, self)
+        masks = np.empty((len(segmentations), *size), np.uint8)
+        for place, segmentation in enumerate(segmentations):
+            try:
+                masks[place] = rasterize(segmentation, *size)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise DataError(
+                    f"The segmentation of box {place} is invalid: {error}. Correct the annotation."
+                ) from None
+        fields = {"masks": torch.from_numpy(masks)}
+        return updated(sample, fields, {"masks": LIST}, drop=["segmentation"])
+
+
+@dataclass(frozen=True)
+class Keypoints:
+    """Make COCO's `keypoints` a float32 tensor `[n, count, 3]` of x, y and visibility.
+
+    A box without keypoints gets zeros, which mean unlabelled.
+
+    Args:
+        count: The number of keypoints of one object. COCO's people have 17.
+
+    Raises:
+        UsageError: If `keypoints` is not selected, or a geometric transform came first.
+        DataError: If a box has another number of keypoints.
+
+    Example:
+        >>> data = data.select_fields(["image", "boxes", "labels", "keypoints"])
+        >>> stream = sp.Stream(data, transform=[sp.vision.Keypoints(), sp.vision.RandomCrop()])
+    """
+
+    count: int = 17
+
+    def __post_init__(self) -> None:
+        whole_number("count", self.count, 1)
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        lists = _raw(sample, "keypoints", self)
+        points = np.zeros((len(lists), self.count, 3), np.float32)
+        for place, numbers in enumerate(lists):
+            try:
+                if numbers:
+                    points[place] = np.array(numbers, np.float32).reshape(self.count, 3)
+            except (TypeError, ValueError):
+                raise DataError(
+                    f"The keypoints of box {place} are not 3 numbers for each of {self.count} "
+                    f"points: {numbers!r:.200}. Give Keypoints the count that your objects have."
+                ) from None
+        return updated(sample, {"keypoints": torch.from_numpy(points)}, {"keypoints": LIST})
+
+
+def _raw(sample: Mapping[str, Any], field: str, user: object) -> list[Any]:
+    """Return a field's raw values, if they still describe the image as far as can be told."""
+    values, name = sample.get(field), type(user).__name__
+    if not isinstance(values, list):
+        raise UsageError(
+            f"{name} needs COCO's {field!r} as a list. Name that field in select_fields(), and use "
+            f"{name} only once."
+        )
+    is_resized = {"image", "height", "width"} <= sample.keys() and size_of(sample, user) != (
+        sample["height"],
+        sample["width"],
+    )
+    if isinstance(values, LeftBehind) or is_resized:
+        raise UsageError(
+            f"{field!r} is in the stored image's coordinates, but an earlier transform may have "
+            f"moved the image. Put {name}() first."
+        )
+    return values
