@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -20,7 +21,11 @@ def convert(*arguments: object) -> None:
 def contenders(
     make_stream: Callable[[Path], Any], worker_counts: tuple[int, ...] = WORKER_COUNTS
 ) -> dict[str, Contender]:
-    """Return `Loader`, with a worker a core and no sweep, and `Stream` under a stock `DataLoader`."""
+    """Return `Loader`, with a worker a core and no sweep, and `Stream` under a stock `DataLoader`.
+
+    If `SHARDPIPE_PREVIOUS` names the `src` folder of another commit, its `Loader` races too.
+    """
+    previous = os.environ.get("SHARDPIPE_PREVIOUS")
 
     def open_loader(folder: Path, workers: int) -> Epochs:
         import shardpipe as sp
@@ -35,7 +40,16 @@ def contenders(
         loader = DataLoader(stream, None, num_workers=workers, persistent_workers=workers > 0)
         return lambda epoch: stream.set_epoch(epoch) or loader
 
-    return {
+    def open_previous(folder: Path, workers: int) -> Epochs:
+        sys.path.insert(0, previous)
+        import shardpipe as sp
+
+        if not Path(sp.__file__).is_relative_to(previous):
+            sys.exit(f"SHARDPIPE_PREVIOUS must be an absolute path to a src folder, not {previous}")
+        return open_loader(folder, workers)
+
+    others = {"previous": Contender(open_previous, "shardpipe", (CORES,))} if previous else {}
+    return others | {
         "shardpipe": Contender(open_loader, "shardpipe", (CORES,), ("shardpipe.stream",)),
         "shardpipe-dataloader": Contender(
             open_stream, "shardpipe", worker_counts, ("shardpipe.stream",)

@@ -63,25 +63,22 @@ def _in_memory(corpus: Path) -> list[Sample]:
 
 def open_limit(folder: Path, workers: int) -> Epochs:
     """shardpipe's gather on bytes in memory, with no reads and no checksums."""
-    import torch
-
-    from shardpipe.dataset.reading import ArrayColumn
+    from shardpipe.dataset.fetching import StoredArrays
     from shardpipe.format import npy
     from shardpipe.format.manifest import Field
+    from shardpipe.stream.joining import join
 
     stored = {"input_ids": "uint16", "labels": "uint8"}
     fields = {n: Field(n, "array", "pad", "int64", t, (None,)) for n, t in stored.items()}
-    members = [{n: npy.encode(r[n].astype(t)) for n, t in stored.items()} for r in records(folder)]
-    payloads = {name: [each[name] for each in members] for name in FIELDS}
-    columns = {
-        name: ArrayColumn(each, np.array(list(map(len, each))), fields[name], ())
-        for name, each in payloads.items()
-    }
-    runs = [slice(n, min(n + BATCH_SIZE, len(members))) for n in range(0, len(members), BATCH_SIZE)]
+    arrays = list(records(folder))
+    payloads = {n: [npy.encode(each[n].astype(t)) for each in arrays] for n, t in stored.items()}
+    lengths = np.array([len(each["input_ids"]) for each in arrays])
+    runs = [slice(n, min(n + BATCH_SIZE, len(arrays))) for n in range(0, len(arrays), BATCH_SIZE)]
 
     def kernels(run: slice) -> Sample:
-        batch = {n: torch.from_numpy(each.padded(run, 0, np.empty)) for n, each in columns.items()}
-        return batch | {"input_ids_lengths": columns["input_ids"].lengths[run]}
+        columns = {n: StoredArrays(payloads[n][run], lengths[run], fields[n]) for n in stored}
+        batch = {name: join(name, each, 0)[0] for name, each in columns.items()}
+        return batch | {"input_ids_lengths": lengths[run]}
 
     def collate(made: list[Sample]) -> Sample:
         rows = (zip(b["input_ids"], b["labels"], b["input_ids_lengths"], strict=True) for b in made)

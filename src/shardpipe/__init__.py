@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from shardpipe.dataset.mixture import Mixture, mix
     from shardpipe.dataset.opening import open
     from shardpipe.dataset.sample import context
-    from shardpipe.errors import ShardpipeError
+    from shardpipe.errors import ShardpipeError, Skip
     from shardpipe.stream.collate import Collate
     from shardpipe.stream.loader import Loader
     from shardpipe.stream.stream import Stream
@@ -25,6 +25,7 @@ __all__ = [
     "Loader",
     "Mixture",
     "ShardpipeError",
+    "Skip",
     "Stream",
     "context",
     "mix",
@@ -42,6 +43,7 @@ _HOMES = {
     "Loader": "stream.loader",
     "Mixture": "dataset.mixture",
     "ShardpipeError": "errors",
+    "Skip": "errors",
     "Stream": "stream.stream",
     "context": "dataset.sample",
     "mix": "dataset.mixture",

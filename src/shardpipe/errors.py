@@ -30,4 +30,22 @@ class TransformError(ShardpipeError):
 
 
 class WorkerError(ShardpipeError):
-    """A worker process died or could not start."""
+    """A worker process died, hung or could not start."""
+
+
+class UndecodableError(ValueError):
+    """A member does not decode. Whoever knows the shard and key words the error for the user."""
+
+
+class Skip(Exception):
+    """Raise this in a transform or a decoder to leave the sample out.
+
+    The number of steps does not change: the batch is shorter or, with `drop_last=True`, another
+    sample fills the place. Skips are counted in `Loader.stats()`, and not against `max_errors`.
+
+    Example:
+        >>> def captioned(sample):
+        ...     if not sample["txt"].strip():
+        ...         raise sp.Skip
+        ...     return sample
+    """

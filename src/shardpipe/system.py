@@ -9,6 +9,7 @@ import multiprocessing
 import multiprocessing.context
 import multiprocessing.reduction
 import os
+import resource
 import signal
 import sys
 import tempfile
@@ -38,6 +39,21 @@ def ranks_on_node() -> int:
     names = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
     values = (os.environ.get(name, "") for name in names)
     return next((int(value) for value in values if value.isdigit() and int(value)), 1)
+
+
+def descriptor_allowance() -> int:
+    """Return how many descriptors one cache of open files or mappings may hold, by `ulimit -n`."""
+    return max(2, min(_limit(resource.RLIMIT_NOFILE) // 4, 256))
+
+
+def largest_file() -> int:
+    """Return the bytes that `ulimit -f` allows a file, a `SharedFile` included."""
+    return _limit(resource.RLIMIT_FSIZE)
+
+
+def _limit(kind: int) -> int:
+    limit = resource.getrlimit(kind)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def process_context(method: str | None = None) -> Any:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from shardpipe.plan import draws
-from shardpipe.plan.batches import Layout
+from shardpipe.plan.batches import Sizing
 from shardpipe.plan.mixing import Blend
 from shardpipe.plan.order import BLOCK_BYTES, cut_blocks, shuffled
 from shardpipe.plan.planner import Planner
@@ -35,7 +35,7 @@ def layouts(draw, drop_last=False):
     budget = draw(st.none() | st.integers(LONGEST, 6 * LONGEST).map(float))
     size = draw(st.integers(1, 9) if budget is None else st.none() | st.integers(1, 9))
     split = draw(st.sampled_from(["strided", "strided", "contiguous"]))
-    return Layout(draw(st.integers(1, 7)), size, budget, budget and "length", drop_last, split)
+    return Sizing(draw(st.integers(1, 7)), size, budget, budget and "length", drop_last, split)
 
 
 @st.composite
@@ -56,10 +56,10 @@ orders = st.fixed_dictionaries(
 
 def steps_of(planner, position, stop=None):
     """Every rank's steps from a position on."""
-    epoch = planner.epoch(position.epoch, position.layout, position.history)
+    epoch = planner.epoch(position.epoch, position.sizing, position.history)
     return [
         epoch.step(rank, step)
-        for rank in range(position.layout.world_size)
+        for rank in range(position.sizing.world_size)
         for step in range(position.step, epoch.stop if stop is None else stop)
     ]
 
@@ -68,62 +68,62 @@ def real(steps, what="positions"):
     return [each for step in steps for each in getattr(step, what)[: step.real].tolist()]
 
 
-def assert_within_limits(steps, lengths, layout):
+def assert_within_limits(steps, lengths, sizing):
     for step in steps:
-        assert 0 < len(step.positions) <= (layout.batch_size or 10**9)
-        if layout.budget:
-            assert len(step.positions) * max(lengths[i] for i in step.positions) <= layout.budget
+        assert 0 < len(step.positions) <= (sizing.batch_size or 10**9)
+        if sizing.budget:
+            assert len(step.positions) * max(lengths[i] for i in step.positions) <= sizing.budget
 
 
 @many
 @given(corpora(), layouts(), orders, st.integers(0, 3))
-def test_every_sample_comes_once_in_equal_steps(lengths, layout, order, epoch):
+def test_every_sample_comes_once_in_equal_steps(lengths, sizing, order, epoch):
     planner = planner_for(lengths, **order)
-    steps = steps_of(planner, Position(epoch, 0, layout))
+    steps = steps_of(planner, Position(epoch, 0, sizing))
 
     assert sorted(real(steps)) == list(range(len(lengths)))
-    assert len(steps) == layout.world_size * planner.steps(layout)
-    assert_within_limits(steps, lengths, layout)
+    assert len(steps) == sizing.world_size * planner.steps(sizing)
+    assert_within_limits(steps, lengths, sizing)
     fillers = sum(len(step.positions) - step.real for step in steps)
-    if layout.split == "strided":
+    if sizing.split == "strided":
         assert fillers == max(0, len(steps) - len(lengths))
 
 
 @many
 @given(corpora(), layouts(drop_last=True), orders)
-def test_drop_last_gives_full_batches_without_repeats(lengths, layout, order):
+def test_drop_last_gives_full_batches_without_repeats(lengths, sizing, order):
     planner = planner_for(lengths, **order)
-    steps = steps_of(planner, Position(0, 0, layout))
+    steps = steps_of(planner, Position(0, 0, sizing))
 
     assert len(set(real(steps))) == sum(len(step.positions) for step in steps)
-    assert len(steps) == layout.world_size * planner.steps(layout)
-    assert_within_limits(steps, lengths, layout)
-    if layout.budget is None:
-        assert all(step.real == layout.batch_size for step in steps)
-        assert len(lengths) - len(real(steps)) < layout.batch_size * layout.world_size
+    assert len(steps) == sizing.world_size * planner.steps(sizing)
+    assert_within_limits(steps, lengths, sizing)
+    if sizing.budget is None:
+        assert all(step.real == sizing.batch_size for step in steps)
+        assert len(lengths) - len(real(steps)) < sizing.batch_size * sizing.world_size
 
 
 @pytest.mark.parametrize(("size", "budget"), [(8, None), (None, 200.0)])
 def test_drop_last_leaves_no_sample_out_of_every_epoch(size, budget):
     lengths = [1, 2, 40, *range(20, 30)] + [25] * 90
-    planner, layout = planner_for(lengths), Layout(2, size, budget, "length", True, "strided")
-    epochs = [set(real(steps_of(planner, Position(e, 0, layout)))) for e in range(30)]
+    planner, sizing = planner_for(lengths), Sizing(2, size, budget, "length", True, "strided")
+    epochs = [set(real(steps_of(planner, Position(e, 0, sizing)))) for e in range(30)]
 
     assert all(len(seen) < len(lengths) for seen in epochs)
     assert set.union(*epochs) == set(range(len(lengths)))
 
 
 @given(corpora(), layouts())
-def test_without_shuffling_ranks_take_turns_or_blocks(lengths, layout):
-    planner, count, world = planner_for(lengths, shuffle=False), len(lengths), layout.world_size
-    epoch, block = planner.epoch(3, layout), -(-count // world)
+def test_without_shuffling_ranks_take_turns_or_blocks(lengths, sizing):
+    planner, count, world = planner_for(lengths, shuffle=False), len(lengths), sizing.world_size
+    epoch, block = planner.epoch(3, sizing), -(-count // world)
     for rank in range(world):
         lane = [epoch.step(rank, step) for step in range(epoch.stop)]
-        if layout.split == "strided":
+        if sizing.split == "strided":
             assert real(lane) == list(range(rank, count, world))
             continue
         assert real(lane) == list(range(count))[rank * block : (rank + 1) * block]
-        if layout.budget is None:
+        if sizing.budget is None:
             everything = np.concatenate([step.positions for step in lane]).tolist()
             assert everything == real(lane) + [0] * (block - len(real(lane)))
 
@@ -134,13 +134,13 @@ def test_resizing_within_an_epoch_loses_and_repeats_nothing(lengths, order, size
     assume(not mixed or len(lengths) > 1)
     blend = Blend([1, len(lengths) - 1], [1, 3], 57) if mixed else None
     position, seen = Position(1), []
-    for layout in sizes:
+    for sizing in sizes:
         planner = planner_for(lengths, **order, blend=blend)  # a new process each time
-        position = planner.resize(position, layout)
+        position = planner.resize(position, sizing)
         stop = planner.bounds(position)[1]
-        until = stop if layout is sizes[-1] else data.draw(st.integers(position.step, stop))
+        until = stop if sizing is sizes[-1] else data.draw(st.integers(position.step, stop))
         steps = steps_of(planner, position, until)
-        assert_within_limits(steps, lengths, layout)
+        assert_within_limits(steps, lengths, sizing)
         seen += real(steps, "slots")
         position = replace(position, step=until)
 
@@ -156,17 +156,17 @@ def test_resizing_within_an_epoch_loses_and_repeats_nothing(lengths, order, size
     orders,
 )
 def test_mixtures_keep_their_shares_and_steps_and_finish_each_pass(
-    pool, sources, epoch_size, layout, order
+    pool, sources, epoch_size, sizing, order
 ):
     sizes, weights = zip(*sources, strict=True)
     lengths = list(itertools.islice(itertools.cycle(pool), sum(sizes)))
     blend = Blend(sizes, weights, epoch_size)
     planner, counts = planner_for(lengths, **order, blend=blend), Counter()
     for epoch in range(5):
-        steps = steps_of(planner, Position(epoch, 0, layout))
-        assert len(steps) == layout.world_size * planner.steps(layout)
-        assert_within_limits(steps, lengths, layout)
-        if layout.drop_last:
+        steps = steps_of(planner, Position(epoch, 0, sizing))
+        assert len(steps) == sizing.world_size * planner.steps(sizing)
+        assert_within_limits(steps, lengths, sizing)
+        if sizing.drop_last:
             assert all(step.real == len(step.positions) for step in steps)
             continue
         assert sorted(real(steps, "slots")) == list(range(epoch_size))
@@ -181,8 +181,8 @@ def test_mixtures_keep_their_shares_and_steps_and_finish_each_pass(
 def test_a_large_source_of_a_mixture_finishes_each_pass(budget):
     lengths = np.random.default_rng(0).integers(1, LONGEST, 5003)
     planner = planner_for(lengths, window_blocks=64, blend=Blend([3, 5000], [1, 1], 4000))
-    layout = Layout(3, 16, budget, "length", False, "strided")
-    counts = Counter(i for e in range(5) for i in real(steps_of(planner, Position(e, 0, layout))))
+    sizing = Sizing(3, 16, budget, "length", False, "strided")
+    counts = Counter(i for e in range(5) for i in real(steps_of(planner, Position(e, 0, sizing))))
 
     assert {counts[position] for position in range(3, 5003)} == {2}
 
@@ -191,9 +191,9 @@ def test_a_large_source_of_a_mixture_finishes_each_pass(budget):
 def test_rounding_does_not_cost_a_large_mixture_its_last_batch(fitting):
     size = 10_000_000 // fitting * fitting + 1
     planner = Planner(size, 0, None, lambda _: np.ones(size), Blend([size], [1], size))
-    layout = Layout(1, None, float(fitting), "length", False, "strided")
+    sizing = Sizing(1, None, float(fitting), "length", False, "strided")
 
-    assert planner.steps(layout) == size // fitting + 1
+    assert planner.steps(sizing) == size // fitting + 1
 
 
 @many
@@ -205,15 +205,15 @@ def test_rounding_does_not_cost_a_large_mixture_its_last_batch(fitting):
     layouts(),
     orders,
 )
-def test_fractional_and_zero_lengths_keep_the_promises(values, dtype, budget, size, layout, order):
+def test_fractional_and_zero_lengths_keep_the_promises(values, dtype, budget, size, sizing, order):
     lengths = np.array(values, dtype)
-    layout = replace(layout, batch_size=size, budget=budget, length="length")
+    sizing = replace(sizing, batch_size=size, budget=budget, length="length")
     blocks = [cut_blocks([np.full(len(values), BLOCK_BYTES // 3)], 1)] if order["shuffle"] else None
-    steps = steps_of(Planner(len(values), 0, blocks, lambda _: lengths), Position(0, 0, layout))
+    steps = steps_of(Planner(len(values), 0, blocks, lambda _: lengths), Position(0, 0, sizing))
 
     assert sorted(real(steps)) == list(range(len(values)))
-    assert_within_limits(steps, lengths.tolist(), layout)
-    if layout.split == "strided":
+    assert_within_limits(steps, lengths.tolist(), sizing)
+    if sizing.split == "strided":
         assert sum(not step.real for step in steps) == max(0, len(steps) - len(values))
 
 
@@ -241,8 +241,8 @@ def test_draws_are_splitmix64():
 def pinned_plans():
     lengths = [1 + i * 7 % LONGEST for i in range(18)]
     fixed, budget = (
-        Layout(2, 4, None, None, False, "strided"),
-        Layout(2, None, 90.0, "length", False, "strided"),
+        Sizing(2, 4, None, None, False, "strided"),
+        Sizing(2, None, 90.0, "length", False, "strided"),
     )
     blend = Blend([3, 15], [1, 2], 12)
     cases = {
@@ -254,9 +254,9 @@ def pinned_plans():
         "mixed buckets": (planner_for(lengths, blend=blend), budget),
     }
     plans = {}
-    for name, (planner, layout) in cases.items():
-        start = Position(1, 0, layout)
-        resized = planner.resize(replace(start, step=1), replace(layout, world_size=3))
+    for name, (planner, sizing) in cases.items():
+        start = Position(1, 0, sizing)
+        resized = planner.resize(replace(start, step=1), replace(sizing, world_size=3))
         for label, position in ((name, start), (f"{name}, resized", resized)):
             batches = (step.positions for step in steps_of(planner, position))
             plans[label] = "|".join(" ".join(map(str, batch)) for batch in batches)
@@ -288,10 +288,10 @@ PINNED = {
 
 @many
 @given(corpora(), st.booleans().flatmap(layouts), orders, st.data())
-def test_what_a_resize_takes_as_consumed_is_what_the_ranks_were_given(lengths, layout, order, data):
+def test_what_a_resize_takes_as_consumed_is_what_the_ranks_were_given(lengths, sizing, order, data):
     planner = planner_for(lengths, **order)
-    assume(planner.steps(layout))
-    epoch, taken = planner.epoch(0, layout), data.draw(st.integers(1, planner.steps(layout)))
-    given = [epoch.positions(rank, 0, taken) for rank in range(layout.world_size)]
+    assume(planner.steps(sizing))
+    epoch, taken = planner.epoch(0, sizing), data.draw(st.integers(1, planner.steps(sizing)))
+    given = [epoch.positions(rank, 0, taken) for rank in range(sizing.world_size)]
 
     assert sorted(np.concatenate([*epoch.batches.consumed(taken)])) == sorted(np.concatenate(given))

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from shardpipe.convert.conversion import Settings, convert
 from shardpipe.convert.engines import LocalWorkers
-from shardpipe.recipes.bert_kpe import _scratch
 from shardpipe.sources.keyphrase import kp20k, openkp
 from shardpipe.sources.keyphrase.source import keyphrase_source
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import locate
+from shardpipe.stream import memory
 from tests.helpers import numbered, plain
 from tests.keyphrase_reference import cached_record, prepared, reference_batch
 from tests.text_corpora import CLASSES, PAGES, jsonl, keyphrase_converter, word_piece_tokenizer
@@ -185,8 +185,9 @@ def test_the_large_items_are_made_on_the_loaders_device(run):
         assert ours.is_meta and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
 
 
-def test_scratch_leaves_a_worker_as_its_shape_unless_written_to():
-    scratch = _scratch((4, 100, 768), allocate=None)
+def test_scratch_leaves_a_worker_as_its_shape_unless_written_to(monkeypatch):
+    monkeypatch.setattr(memory, "get_worker_info", object)
+    scratch = memory.zeros((4, 100, 768), torch.device("cpu"))
     assert len(pickle.dumps(scratch)) < 200
     scratch[1, 2] = 1
     assert pickle.loads(pickle.dumps(scratch)).sum() == 768

@@ -22,7 +22,7 @@ def segments(convert, tmp_path):
 def test_the_recipe_joins_frames_and_puts_channels_first(segments, frame_size, workers):
     data, arrays, pairs = segments
     stream = sp.recipes.voice_conversion(data, train=False, batch_size=10, frame_size=frame_size)
-    assert stream._maker._by_columns
+    assert not stream._pipeline.stages.by_sample
     loader = sp.Loader(stream, num_workers=workers)
     endless = loader.forever()
     batches = [next(endless) for _ in range(10)]

@@ -76,7 +76,7 @@ def test_whole_columns_give_what_single_samples_give(
         for each in (None, dict)
     )
 
-    assert fast._maker._by_columns and plain(list(fast)) == plain(list(slow))
+    assert "features" in fast._pipeline.stages.arrays and plain(list(fast)) == plain(list(slow))
 
 
 def test_an_undeclared_array_is_stacked_and_a_mismatch_names_the_option(tmp_path):

@@ -428,7 +428,7 @@ def hasty_threads():
 
 
 def test_threads_can_share_a_dataset(tmp_path, monkeypatch, hasty_threads):
-    monkeypatch.setattr("shardpipe.storage.local._OPEN_FILES", 2)
+    monkeypatch.setattr("shardpipe.system.descriptor_allowance", lambda: 2)
     data = numbered(tmp_path, 40, shard_size=1)
     orders = [np.random.default_rng(seed).permutation(40) for seed in range(100)]
     for order, samples in zip(orders, hasty_threads.map(data.__getitems__, orders), strict=True):

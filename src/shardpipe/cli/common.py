@@ -55,7 +55,7 @@ def progress(
 
 def plural(count: int, noun: str) -> str:
     """Word a count: "1 shard", "2,048 shards"."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_amount(count: float) -> str:

@@ -33,7 +33,7 @@ def info(datasets: Datasets, index: IndexFolder = None, as_json: AsJson = False)
 
 def _lines(summary: "Summary") -> Iterator[str]:
     for each in summary.datasets:
-        count = f", {plural(each.samples, 'sample')}" * (len(summary.datasets) > 1)
+        count = f", {plural(each.samples, 'sample')}" if len(summary.datasets) > 1 else ""
         yield f"{each.path} ({each.kind}{count})"
     facts = [plural(summary.samples, "sample")]
     if segments := summary.segments:
@@ -62,8 +62,9 @@ def _lines(summary: "Summary") -> Iterator[str]:
 
 def _field(name: str, field: "FieldSummary") -> list[str]:
     shape = ", ".join("*" if size is None else str(size) for size in field.shape or ())
-    value = f"{field.dtype or ''} {f'[{shape}]' * bool(shape)}".strip()
-    return [name, field.codec, value, _LAYOUTS[field.layout] + ", on request" * field.optional]
+    value = f"{field.dtype or ''} {f'[{shape}]' if shape else ''}".strip()
+    on_request = ", on request" if field.optional else ""
+    return [name, field.codec, value, _LAYOUTS[field.layout] + on_request]
 
 
 def _histogram(histogram: "Histogram") -> Iterator[str]:
@@ -76,7 +77,7 @@ def _histogram(histogram: "Histogram") -> Iterator[str]:
         itertools.pairwise(histogram.edges), histogram.counts, strict=True
     ):
         last = high - 1 if isinstance(histogram.max, int) else high
-        span = _number(low) + f" - {_number(last)}" * (last != low)
+        span = _number(low) if last == low else f"{_number(low)} - {_number(last)}"
         rows.append([span, f"{count:,}", "#" * math.ceil(_BAR * count / most)])
     yield from table(rows, ">><")
 

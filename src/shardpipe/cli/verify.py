@@ -44,7 +44,7 @@ def _lines(verdict: "Verdict") -> Iterator[str]:
         yield f"{file.file}: {file.cause}"
         yield from (f"  sample {sample.key!r}: {sample.cause}" for sample in file.samples)
     checked = (
-        f"Checked{' and decoded' * verdict.decoded} {plural(verdict.samples, 'sample')}, "
+        f"Checked{' and decoded' if verdict.decoded else ''} {plural(verdict.samples, 'sample')}, "
         f"{byte_amount(verdict.bytes)} in {plural(verdict.shards, 'shard')}"
     )
     if verdict.ok:

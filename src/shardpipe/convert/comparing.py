@@ -16,8 +16,8 @@ from shardpipe.format.manifest import (
     Field,
     Items,
     Manifest,
-    Part,
     Shard,
+    TableFile,
     list_attachments,
     readable_manifest,
 )
@@ -95,7 +95,7 @@ class Comparison:
             yield shard.path, rows.slice(0, shard.samples)
             rows = rows.slice(shard.samples)
 
-    def _read(self, part: Part | Attachment) -> bytes:
+    def _read(self, part: TableFile | Attachment) -> bytes:
         data = (self._folder / part.path).read() if part.path in self._files else b""
         if xxhash.xxh3_64_hexdigest(data) != part.xxh3:
             raise self._broken(part.path, "damaged")

@@ -170,8 +170,10 @@ class _Conversion:
                 self._advance(size)
                 continue
             self._in_flight.append(size)
-            if source.carry and self._settings.workers_are_remote:
-                pieces = [piece._replace(payload=source.carry(piece.payload)) for piece in pieces]
+            if source.embed_bytes and self._settings.workers_are_remote:
+                pieces = [
+                    piece._replace(payload=source.embed_bytes(piece.payload)) for piece in pieces
+                ]
             yield ShardTask(
                 source=source.name,
                 name=shard_name(number),

@@ -47,7 +47,8 @@ class LocalWorkers:
                 "--workers or, when converting, a smaller --shard-size."
             ) from None
         except BaseException:
-            for process in list(pool._processes.values()):  # else their shards are waited for
+            # Otherwise their shards are waited for.
+            for process in list(pool._processes.values()):  # noqa: SLF001
                 process.terminate()
             raise
         finally:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from shardpipe.adoption.adopt import KIND, adopt
+from shardpipe.adoption.scan import Scan, scan_file
 from shardpipe.dataset import shards
 from shardpipe.dataset.opening import is_shard
 from shardpipe.errors import DataError
-from shardpipe.format.adopt import KIND, adopt
 from shardpipe.format.manifest import MANIFEST_NAME, Manifest, is_inside, readable_manifest
-from shardpipe.format.scan import Scan, scan_file
 from shardpipe.sources.source import Workers
 from shardpipe.storage import Location
 

@@ -63,6 +63,17 @@ class Columns:
             self._shared = None
             pa.default_memory_pool().release_unused()
 
+    def unshared(self) -> dict[str, NDArray[Any]]:
+        """Return the loaded arrays, unless they are in shared memory already."""
+        return self._arrays if self._shared is None else {}
+
+    def move_to(self, memory: "_Memory", placement: _Placement) -> None:
+        """Keep the loaded arrays in shared memory from now on."""
+        for name, array in memory.arrays(placement).items():
+            array[:] = self._arrays[name]
+            self._arrays[name] = array
+        self._shared = memory, placement
+
     def _read(self, wanted: list[str]) -> dict[str, NDArray[Any]]:
         arrays: dict[str, NDArray[Any]] = {}
         key_bytes, key_sizes = bytearray(), []
@@ -105,17 +116,14 @@ def share(tables: Iterable[Columns]) -> None:
     placements: dict[Columns, _Placement] = {}
     size = 0
     for columns in dict.fromkeys(tables):
-        for name, array in columns._arrays.items() if columns._shared is None else ():
+        for name, array in columns.unshared().items():
             placements.setdefault(columns, {})[name] = size, array.dtype.str, len(array)
             size += array.nbytes + 64 - array.nbytes % 64
-    if not size:
+    if not 0 < size <= system.largest_file():  # too large, and each worker loads its own
         return
     memory = _Memory(system.SharedFile(size))
     for columns, placement in placements.items():
-        for name, array in memory.arrays(placement).items():
-            array[:] = columns._arrays[name]
-            columns._arrays[name] = array
-        columns._shared = memory, placement
+        columns.move_to(memory, placement)
 
 
 class _Memory:

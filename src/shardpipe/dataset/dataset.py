@@ -3,17 +3,21 @@
 import copy
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardpipe.dataset.view import View
-from shardpipe.errors import UsageError
-from shardpipe.format import index
+from shardpipe.adoption.scan import kind_of
+from shardpipe.dataset.view import Decoder, View
+from shardpipe.errors import Skip, UndecodableError, UsageError
+from shardpipe.format import index, npy
+from shardpipe.format.manifest import TRUSTED_CODEC, Field
 
 _READ_AT_ONCE = 16
+_DECODERS = ["bytes", "raw", "pil"]
+_TAKES = {"raw": ("image", "audio", "bytes", "array"), "pil": ("image", "bytes")}
 
 
 class Dataset:
@@ -35,18 +39,27 @@ class Dataset:
         return {"_view": self._view}
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        return self.__getitems__([position])[0]
+        for sample in self.__getitems__([position]):
+            return sample
+        raise Skip(f"A decoder skipped sample {self._view.key(self._position(position))!r}.")
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
-        from shardpipe.dataset.reading import Reading  # imports torch
+        from shardpipe.dataset.fetching import Fetched  # imports torch
 
         if not len(positions):
             return []
-        reading = Reading(self._view, np.array([self._position(each) for each in positions]))
-        samples = [reading.sample(place) for place in range(len(positions))]
-        if reading.damage:
-            raise reading.damage[min(reading.damage)]
-        return [sample for sample in samples if sample is not None]
+        fetched = Fetched(self._view, np.array([self._position(each) for each in positions]))
+        samples: list[dict[str, Any]] = []
+        for place in range(len(positions)):
+            if place in fetched.damage:
+                raise fetched.damage[place]
+            try:
+                samples.append(fetched.sample(place))
+            except Skip:
+                continue
+            except UndecodableError as error:
+                raise fetched.undecodable(place, error) from error.__cause__
+        return samples
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for start in range(0, len(self), _READ_AT_ONCE):
@@ -126,21 +139,69 @@ class Dataset:
     def select_fields(self, names: Iterable[str]) -> "Dataset":
         """Read only these fields. This is also how optional fields are asked for."""
         wanted = {names} if isinstance(names, str) else set(names)
-        known = {
-            name: field for p in self._view.parts for name, field in p.store.manifest.fields.items()
-        }
         implied = {"__key__", "__index__", "__filler__"}
-        if any(name in wanted and field.codec == "audio" for name, field in known.items()):
+        if any(name in wanted and field.codec == "audio" for name, field in self._fields().items()):
             implied.add("sample_rate")
-        if unknown := sorted(wanted - implied - set(known)):
-            raise UsageError(f"There is no field {unknown[0]!r}. The fields are {list(known)}.")
+        self._check_fields(sorted(wanted - implied))
         parts = [
-            part._replace(
-                fields={n: f for n, f in part.store.manifest.fields.items() if n in wanted}
-            )
+            part._replace(fields={n: f for n, f in part.store.fields.items() if n in wanted})
             for part in self._view.parts
         ]
         return Dataset(View(parts, self._view.positions))
+
+    def require(self, *fields: str) -> "Dataset":
+        """Keep the samples that have all of these fields. Only the index is read.
+
+        Raises:
+            ShardpipeError: If the dataset has no field of such a name.
+
+        Example:
+            >>> captioned = data.require("image", "txt")
+        """
+        self._check_fields(fields)
+        kept = np.ones(len(self), bool)
+        for name in fields:
+            kept &= self._view.has_field(name)
+        return self if kept.all() else self.where(kept)
+
+    def decode(self, mapping: Mapping[str, Decoder]) -> "Dataset":
+        """Choose how some fields are decoded.
+
+        Args:
+            mapping: For each field, one of the following. `"bytes"` gives the member as it is
+                stored. `"raw"` gives a tensor with the stored channels and depth: `[C, H, W]` for
+                an image, and float32 `[channels, N]` for audio. `"pil"` gives a Pillow image.
+                A function gets the member's bytes. It may raise `Skip`; if it raises anything
+                else, the sample counts as damaged.
+
+        Raises:
+            ShardpipeError: If a field or a decoder is unknown, or the two do not go together.
+
+        Example:
+            >>> photos = data.decode({"image": "pil", "txt": lambda data: data.decode("latin-1")})
+        """
+        if not isinstance(mapping, Mapping):
+            raise UsageError('decode() maps fields to decoders, as in decode({"image": "pil"}).')
+        self._check_fields(mapping)
+        parts = []
+        for part in self._view.parts:
+            chosen = dict(part.decoders)
+            for name, field in part.store.fields.items():
+                if name in mapping:
+                    chosen[name] = _checked_decoder(name, field, mapping[name])
+                    if chosen[name] == "raw" and npy.holds_array(field):
+                        del chosen[name]  # arrays keep their shape and type anyway
+            parts.append(part._replace(decoders=chosen))
+        return Dataset(View(parts, self._view.positions))
+
+    def _fields(self) -> dict[str, Field]:
+        return {n: field for part in self._view.parts for n, field in part.store.fields.items()}
+
+    def _check_fields(self, names: Iterable[str]) -> None:
+        known = list(self._fields())
+        for name in names:
+            if name not in known:
+                raise UsageError(f"There is no field {name!r}. The fields are {known}.")
 
     def _position(self, position: int) -> int:
         if isinstance(position, str | slice):
@@ -155,8 +216,27 @@ class Dataset:
         return f"The columns are {', '.join(described)}."
 
 
+def _checked_decoder(name: str, field: Field, decoder: Any) -> Decoder:
+    if not callable(decoder) and not (isinstance(decoder, str) and decoder in _DECODERS):
+        raise UsageError(
+            f"The decoder of {name!r} is {decoder!r}. Use one of {_DECODERS}, or a function."
+        )
+    if field.codec == npy.ROWS_CODEC and decoder != "raw":
+        raise UsageError(f"{name!r} holds segments, which are always arrays. Use a transform.")
+    kind = "array" if npy.holds_array(field) else field.codec
+    if kind in ("webdataset", TRUSTED_CODEC):
+        kind = kind_of(field.member)
+    if decoder in ("raw", "pil") and kind not in _TAKES[decoder]:
+        raise UsageError(
+            f"The field {name!r} is stored as {field.member!r}, which {decoder!r} cannot decode. "
+            "Use 'bytes' or a function."
+        )
+    chosen: Decoder = decoder
+    return chosen
+
+
 def view_of(data: Dataset) -> View:
     """Return what a dataset reads, for the packages above this one."""
     if not isinstance(data, Dataset):
         raise UsageError(f"Expected a dataset from shardpipe.open(), not a {type(data).__name__}.")
-    return data._view
+    return data._view  # noqa: SLF001

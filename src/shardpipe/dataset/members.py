@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.adoption.scan import INTEGERS, kind_of, npy_header
 from shardpipe.format import image
-from shardpipe.format.scan import INTEGERS, kind_of, npy_header
 
 MAX_UNPACKED_BYTES = 512 << 20
 
@@ -53,8 +53,9 @@ def _decode(data: bytes, extension: str, trusted: bool) -> Any:
         return _tensors(pickle.loads(data))
     if trusted and kind == "pth":
         return _tensors(torch.load(io.BytesIO(data), map_location="cpu", weights_only=False))
-    if kind == "image":
-        return torch.from_numpy(image.decode(data)).permute(2, 0, 1)
+    if kind == "image":  # such as a depth map, which 8 bits would ruin
+        deep = image.decode_deep(data)
+        return torch.from_numpy(image.decode(data) if deep is None else deep).permute(2, 0, 1)
     if kind == "audio":
         return decode_mono(data)
     return data

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from shardpipe.dataset import shards
 from shardpipe.dataset.dataset import Dataset
-from shardpipe.dataset.store import Store
+from shardpipe.dataset.store import Store, open_store
 from shardpipe.dataset.view import Part, View
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format.manifest import (
@@ -66,7 +66,7 @@ def view_of_stores(stores: list[Store]) -> View:
     """Return a view of all samples and of the fields that are not optional."""
     parts, first = [], 0
     for store in stores:
-        fields = {name: each for name, each in store.manifest.fields.items() if not each.optional}
+        fields = {name: each for name, each in store.fields.items() if not each.optional}
         parts.append(Part(store, fields, first))
         first += store.size
     return View(parts)
@@ -164,7 +164,7 @@ def _dataset_or_shards(place: Location, index: Location | None) -> Store | list[
     manifest = read_manifest(folder) if index is None else shards.require_index(index)
     if manifest is not None:
         shards.check_fresh(folder, manifest.shards, whole=True)
-        return Store(index or folder, manifest, folder)
+        return open_store(index or folder, manifest, folder)
     if files := _foreign_shards(folder):
         return files
     raise DataError(f"There is no dataset at {folder}: {_why_not(folder)}")

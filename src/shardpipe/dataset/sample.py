@@ -2,13 +2,16 @@
 
 import functools
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from shardpipe.format.manifest import Layout
+
+Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
 
 class Batching(NamedTuple):
@@ -28,22 +31,31 @@ class Sample(dict[str, Any]):
 
 
 class Context:
-    """The occurrence of a sample that is being transformed."""
+    """The occurrence of a sample, or the batch, that a function is working on.
+
+    `epoch`, `progress` and `rng` are for users. The rest is for the pipeline and built-in stages.
+    """
 
     def __init__(
-        self, seed: int, epoch: int, progress: float, batching: dict[str, Batching]
+        self,
+        seed: int,
+        epoch: int,
+        progress: float,
+        batching: dict[str, Batching],
+        allocate: Allocate = np.empty,
     ) -> None:
         #: The epoch, counted from 0.
         self.epoch = epoch
         #: The share of this epoch's steps that come before this sample's, from 0 to below 1.
         self.progress = progress
-        self._seed = seed
-        self._batching = batching
+        self.seed = seed
+        self.batching = batching
+        self.allocate = allocate
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
         """Random numbers that depend on the seed, the epoch and this occurrence alone."""
-        return np.random.Generator(np.random.PCG64(self._seed))
+        return np.random.Generator(np.random.PCG64(self.seed))
 
 
 CURRENT: ContextVar[Context | None] = ContextVar("shardpipe.context", default=None)
@@ -60,7 +72,7 @@ def context() -> Context:
 def batching_of(sample: Mapping[str, Any]) -> Mapping[str, Batching]:
     """Return what is declared about the fields of a sample."""
     current = CURRENT.get()
-    return current._batching if current else getattr(sample, "batching", {})
+    return current.batching if current else getattr(sample, "batching", {})
 
 
 def updated(
@@ -82,5 +94,5 @@ def updated(
     if batching:
         result.batching = {**result.batching, **batching}
         if current := CURRENT.get():
-            current._batching.update(batching)
+            current.batching.update(batching)
     return result

@@ -11,13 +11,14 @@ import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
 
-from shardpipe.dataset.store import Store
+from shardpipe.adoption.adopt import adopt
+from shardpipe.adoption.scan import compressed, scan_file
+from shardpipe.dataset.store import Store, open_store
 from shardpipe.errors import DataError, StorageError, UsageError
-from shardpipe.format.adopt import adopt
 from shardpipe.format.index import StoredTable, decode_table
 from shardpipe.format.manifest import WORK_FOLDER, Manifest, Shard, read_manifest
-from shardpipe.format.scan import compressed, scan_file
 from shardpipe.storage import Location, Stat
+from shardpipe.storage.location import first_and_more
 
 MAX_UNINDEXED_BYTES = 1 << 30
 COMPRESSED = (".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz", ".tar.zst")
@@ -186,7 +187,7 @@ def _subset(index: Location, manifest: Manifest, folder: Location, paths: list[s
     shards = [manifest.shards[numbers[path]] for path in paths]
     check_fresh(folder, shards)
     if shards == manifest.shards:
-        return Store(index, manifest, folder)
+        return open_store(index, manifest, folder)
     if manifest.items:
         raise UsageError(f"{index} is a dataset of segments. Open the folder, not some shards.")
     starts = [0, *itertools.accumulate(shard.samples for shard in manifest.shards)]
@@ -196,13 +197,13 @@ def _subset(index: Location, manifest: Manifest, folder: Location, paths: list[s
     table = _Spans(StoredTable(index, manifest.index), spans)
     fingerprint = xxhash.xxh3_128_hexdigest(f"{manifest.fingerprint}{spans}".encode())
     manifest = replace(manifest, shards=shards, samples=table.rows, fingerprint=fingerprint)
-    return Store(index, manifest, folder, table)
+    return open_store(index, manifest, folder, table)
 
 
 def _index_now(files: Sequence[Location]) -> Store:
     check_finished(files)
     check_uncompressed(files)
-    label = f"{files[0]}{f' (and {len(files) - 1:,} more)' * (len(files) > 1)}"
+    label = first_and_more(files)
     local = all(file.path is not None for file in files)
     common = common_folder(files)
     if not (local and common) or total_size(files) > MAX_UNINDEXED_BYTES:
@@ -219,7 +220,7 @@ def _index_now(files: Sequence[Location]) -> Store:
         parts = [decode_table(Path(scratch, part.path).read_bytes()) for part in manifest.index]
     for what, count in notes.items():
         log.warning("%s: %s: %d", label, what, count)
-    return Store(folder, manifest, table=_InMemory(pa.concat_tables(parts)))
+    return open_store(folder, manifest, table=_InMemory(pa.concat_tables(parts)))
 
 
 def total_size(files: Sequence[Location]) -> int:

@@ -1,7 +1,7 @@
 """A sequence of positions in some stores: what a `Dataset` is, and what a `Stream` reads."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,13 +15,16 @@ from shardpipe.dataset.sample import LIST, STACK, Batching
 from shardpipe.dataset.store import Store
 from shardpipe.errors import UsageError
 from shardpipe.format import npy
-from shardpipe.format.manifest import Field, Length, Manifest
+from shardpipe.format.manifest import Field, Length
 from shardpipe.plan.draws import Ints, compact
 from shardpipe.storage.location import Ranges
 
 _CHUNK = 1 << 18
 #: Keys of `info` that give numbers in the samples their meaning.
 _MEANINGS = ("classes", "tokenizer")
+
+#: The name of a codec, or a user's function of a member's bytes.
+Decoder = str | Callable[[bytes], Any]
 
 
 class Part(NamedTuple):
@@ -31,10 +34,19 @@ class Part(NamedTuple):
     fields: Mapping[str, Field]  # those selected
     first_index: int  # the `__index__` of its first sample
     source: int | None = None  # its `__source__` in a mixture
+    decoders: Mapping[str, Decoder] = {}  # chosen by the user, in place of the fields' own codecs
 
     @property
     def members(self) -> list[str]:
         return list(dict.fromkeys(field.member for field in self.fields.values()))
+
+    def batching(self, name: str) -> Batching:
+        """Return how a field is batched."""
+        field, decoder = self.fields[name], self.decoders.get(name)
+        if decoder is None:
+            return Batching(field.layout, field.pad)
+        # Bytes and PIL images make a list anyway, and a transform's tensors of them are stacked.
+        return LIST if decoder == "raw" else STACK
 
 
 class View:
@@ -54,8 +66,7 @@ class View:
 
     def __getstate__(self) -> dict[str, Any]:
         if system.is_spawning():
-            stores = [part.store for part in self.parts]
-            columns.share(each for s in stores for each in (s.columns, s.items) if each)
+            columns.share(each for part in self.parts for each in part.store.tables)
         return self.__dict__
 
     @classmethod
@@ -106,7 +117,12 @@ class View:
     def key(self, position: int) -> str:
         """Return one position's key."""
         part, _, own = next(self.locate(np.array([position])))
-        return part.store.columns.keys(part.store.rows(own))[0]
+        return part.store.keys(own)[0]
+
+    def has_field(self, name: str) -> NDArray[np.bool_]:
+        """Tell for each position whether its sample has a field."""
+        found = np.concatenate([part.store.has_field(name) for part in self.parts])
+        return found if self.positions is None else found[self.positions]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -125,15 +141,27 @@ class View:
         result: dict[str, Batching] = {}
         first: dict[str, Field] = {}
         for part in self.parts:
-            items = part.store.manifest.items
             for name, field in part.fields.items():
-                own = STACK if items and name == items.field else Batching(field.layout, field.pad)
+                own = part.batching(name)
                 shape, known = first.setdefault(name, field).shape, result.setdefault(name, own)
                 if own != known or (own.layout == "stack" and shape != field.shape):
                     ragged = (shape or ())[1:] != (field.shape or ())[1:]
                     listed = ragged or "list" in (own.layout, known.layout)
                     result[name] = LIST if listed else Batching("pad", known.pad or own.pad)
         return result
+
+    def plain_arrays(self) -> list[str]:
+        """List the fields that all parts store as the same kind of array, and decode as that."""
+
+        def storage(part: Part, name: str) -> tuple[Any, ...] | None:
+            field = part.fields.get(name)
+            if field is None or name in part.decoders or field.dtype == "bfloat16":
+                return None
+            row = npy.row_shape(field)
+            return None if row is None else (field.member, field.dtype, field.stored, row)
+
+        kinds = {name: {storage(part, name) for part in self.parts} for name in self.batching}
+        return [name for name, found in kinds.items() if len(found) == 1 and None not in found]
 
     def used_parts(self) -> list[Part]:
         """Return the parts that have some of the positions."""
@@ -164,7 +192,7 @@ class View:
                     f"{part.store.folder} has no column of numbers named {name!r}. Use one of "
                     f"{usable}."
                 )
-        each_part = [part.store.numbers(name, slice(None)) for part in self.parts]
+        each_part = [part.store.numbers(name) for part in self.parts]
         values = each_part[0] if len(each_part) == 1 else np.concatenate(each_part)
         return values if self.positions is None else values[self.positions]
 
@@ -196,14 +224,13 @@ class View:
         """Announce positions that will be read soon, in the order of need."""
         for part, _, own in self.locate(positions):
             if part.store.reader.prefetch_bytes and part.members and len(own):
-                rows = part.store.rows(own)
-                each = [part.store.ranges(rows, member) for member in part.members]
+                each = [part.store.locate(own, member).checked for member in part.members]
                 ranges = [np.stack(column, axis=1).ravel() for column in zip(*each, strict=True)]
                 part.store.reader.prefetch(Ranges(*(column[ranges[2] > 0] for column in ranges)))
 
 
 def _check_compatible(first: Store, other: Store) -> None:
-    for what, (ours, theirs) in _meanings(first.manifest, other.manifest):
+    for what, (ours, theirs) in _meanings(first, other):
         if ours != theirs:
             raise UsageError(
                 f"{first.folder} and {other.folder} cannot be read together: they have different "
@@ -212,26 +239,20 @@ def _check_compatible(first: Store, other: Store) -> None:
             )
 
 
-def _meanings(*manifests: Manifest) -> Iterator[tuple[str, list[Any]]]:
+def _meanings(*stores: Store) -> Iterator[tuple[str, list[Any]]]:
+    manifests = [store.manifest for store in stores]
     for key in _MEANINGS:
         yield (
             key if key.endswith("s") else f"{key}s",
             [_meaning(each.info.get(key)) for each in manifests],
         )
     yield "length units", [each.length and each.length.unit for each in manifests]
-    yield "segments", [_segment(each) for each in manifests]
+    yield "segments", [store.segment_form for store in stores]
 
 
 def _meaning(value: Any) -> Any:
     """A tokenizer's name does not matter, as long as its ids mean the same."""
     return value.get("vocabulary", value) if isinstance(value, dict) else value
-
-
-def _segment(manifest: Manifest) -> tuple[Any, ...] | None:
-    if manifest.items is None:
-        return None
-    field = manifest.fields[manifest.items.field]
-    return manifest.items.field, manifest.items.length, npy.row_shape(field), field.dtype
 
 
 def _brief(value: object) -> str:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from shardpipe.format import index
-from shardpipe.format.manifest import Part
+from shardpipe.format.manifest import TableFile
 
 
 class Assembler:
@@ -22,9 +22,9 @@ class Assembler:
         # A hash per column, so that where shards and parts end makes no difference.
         self._hashes: defaultdict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
 
-    def write(self, name: str, tables: Iterable[pa.Table], schema: pa.Schema) -> list[Part]:
+    def write(self, name: str, tables: Iterable[pa.Table], schema: pa.Schema) -> list[TableFile]:
         """Write the tables as `name-NNNNN.parquet`. No table is split between parts."""
-        parts: list[Part] = []
+        parts: list[TableFile] = []
         pending: list[pa.Table] = []
         rows = 0
         for table in tables:
@@ -42,7 +42,7 @@ class Assembler:
             msgspec.json.encode([columns, description], order="sorted")
         )
 
-    def _write_part(self, name: str, number: int, tables: list[pa.Table]) -> Part:
+    def _write_part(self, name: str, number: int, tables: list[pa.Table]) -> TableFile:
         table = pa.concat_tables(tables).combine_chunks()
         for column in table.column_names:
             if not column.startswith(index.member_column("", "offset")):
@@ -50,7 +50,7 @@ class Assembler:
         data = index.encode_table(table)
         path = f"{name}-{number:05d}.parquet"
         (self._scratch / path).write_bytes(data)
-        return Part(path, table.num_rows, len(data), xxhash.xxh3_64_hexdigest(data))
+        return TableFile(path, table.num_rows, len(data), xxhash.xxh3_64_hexdigest(data))
 
     def _hash(self, name: str, column: pa.ChunkedArray) -> None:
         if pa.types.is_string(column.type):

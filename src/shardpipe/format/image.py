@@ -6,15 +6,21 @@ Bad input raises `ValueError` with a short cause, to which callers add the file 
 import functools
 import io
 import struct
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 MAX_PIXELS = 1 << 28
 """The most pixels in one image: 16,384 x 16,384."""
 
 _PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+#: For each colour type of PNG, where its channels are among OpenCV's blue, green, red and alpha.
+_PNG_CHANNELS = {0: [0], 2: [2, 1, 0], 4: [0, 3], 6: [2, 1, 0, 3]}
+_MAYBE_DEEP = (b"II", b"MM", b"P2", b"P3", b"P5", b"P6")  # TIFF, PGM and PPM
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # Pillow knows more formats, and reads some of them by starting other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
@@ -33,15 +39,43 @@ def read_size(data: bytes | memoryview) -> tuple[int, int]:
 def decode(data: bytes | memoryview) -> NDArray[np.uint8]:
     """Return uint8 RGB `[H, W, 3]`, whatever the file's colours and depth. Alpha is dropped."""
     width, height = read_size(data)
-    cv2 = opencv()
-    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-    try:
-        pixels: NDArray[np.uint8] | None = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    except cv2.error:
-        pixels = None
+    pixels = _imdecode(data, opencv().IMREAD_COLOR_RGB | opencv().IMREAD_IGNORE_ORIENTATION)
     if pixels is None or pixels.shape != (height, width, 3):
         raise ValueError("is a cut or damaged image")
     return pixels
+
+
+def decode_raw(data: bytes) -> NDArray[Any]:
+    """Return `[H, W, C]` with the file's own channels and depth. A palette image gives its ids."""
+    pixels = decode_deep(data)
+    if pixels is None:
+        pixels = np.array(_load(data))
+    return np.atleast_3d(pixels.astype(np.uint8) if pixels.dtype == bool else pixels)
+
+
+def decode_deep(data: bytes) -> NDArray[Any] | None:
+    """Return `[H, W, C]` of an image with more than 8 bits a channel; None for any other."""
+    is_png = data[:16] == _PNG
+    if data[24:25] != b"\x10" if is_png else not data.startswith(_MAYBE_DEEP):
+        return None
+    read_size(data)
+    pixels = _imdecode(data, opencv().IMREAD_UNCHANGED)  # Pillow has no 16-bit colour
+    if pixels is None or pixels.itemsize == 1:
+        return None
+    pixels = np.atleast_3d(pixels)
+    channels = _PNG_CHANNELS[data[25]] if is_png else [2, 1, 0, 3][: pixels.shape[2]]
+    return pixels[..., channels] if pixels.shape[2] > 2 else pixels
+
+
+def decode_pil(data: bytes, *, rgb: bool) -> "Image":
+    """Return a Pillow image: in RGB if asked or if it is a JPEG, else in the file's own mode."""
+    from PIL import Image
+
+    image = _load(data)
+    if image.mode == "RGB" or not (rgb or image.format == "JPEG"):
+        return image
+    # Pillow would clip deeper values, where `decode` scales them.
+    return Image.fromarray(decode(data)) if image.mode[0] in "IF" else image.convert("RGB")
 
 
 @functools.cache
@@ -51,6 +85,27 @@ def opencv() -> Any:
 
     cv2.setNumThreads(0)  # its pool of threads does not survive a fork
     return cv2
+
+
+def _imdecode(data: bytes | memoryview, flags: int) -> NDArray[Any] | None:
+    cv2 = opencv()
+    try:
+        pixels: NDArray[Any] | None = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error:
+        return None
+    return pixels
+
+
+def _load(data: bytes) -> "Image":
+    from PIL import Image
+
+    read_size(data)
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image.load()
+    except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise ValueError(f"is a cut or damaged image ({error})") from None
+    return image
 
 
 def _plain_size(data: bytes | memoryview) -> tuple[int, int] | None:

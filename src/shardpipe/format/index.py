@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError
-from shardpipe.format.manifest import Part
+from shardpipe.format.manifest import TableFile
 from shardpipe.storage import Location
 from shardpipe.storage.location import Ranges
 
@@ -56,7 +56,7 @@ def string_buffers(column: pa.ChunkedArray) -> tuple[NDArray[np.int64], NDArray[
 class StoredTable:
     """A table whose parts are checked against the manifest each time they are read."""
 
-    def __init__(self, folder: Location, parts: Sequence[Part]) -> None:
+    def __init__(self, folder: Location, parts: Sequence[TableFile]) -> None:
         self.rows = sum(part.rows for part in parts)
         self._folder = folder
         self._parts = parts
@@ -77,7 +77,7 @@ class StoredTable:
                 raise self._damaged(part, f"it has {table.num_rows:,} rows, not {part.rows:,}")
             yield table
 
-    def _read(self, part: Part) -> bytes:
+    def _read(self, part: TableFile) -> bytes:
         # As a range, so that a remote part is fetched once per node, however often it is read.
         reader = self._folder.reader([part.path], [part.xxh3])
         whole = Ranges(*np.array([[0], [0], [part.bytes]]))
@@ -86,7 +86,7 @@ class StoredTable:
             raise self._damaged(part, "its checksum is not the manifest's")
         return data
 
-    def _damaged(self, part: Part, cause: str) -> DataError:
+    def _damaged(self, part: TableFile, cause: str) -> DataError:
         return DataError(
             f"{self._folder / part.path} is damaged, or was replaced after the dataset was opened: "
             f"{cause}. Open the dataset again, or copy or convert it again."

@@ -65,7 +65,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
     end: Count | None = None  # in another writer's shard, where the end marker starts
 
 
-class Part(Struct, frozen=True):
+class TableFile(Struct, frozen=True):
     """One Parquet file of a table."""
 
     path: str
@@ -87,7 +87,7 @@ class Items(Struct, frozen=True):
 
     field: str
     length: Annotated[int, Meta(gt=0)]
-    parts: list[Part]
+    parts: list[TableFile]
 
 
 class Manifest(Struct, kw_only=True):
@@ -103,7 +103,7 @@ class Manifest(Struct, kw_only=True):
     info: dict[str, Any] = {}
     options: dict[str, Any] = {}
     items: Items | None = None
-    index: list[Part]
+    index: list[TableFile]
     shards: list[Shard]
     attachments: list[Attachment] = []
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from shardpipe.format.manifest import Field
 
 HEADER_BYTES = 128
+#: The codec of a run of rows of a stored array, without the header. No manifest names it.
+ROWS_CODEC = "rows"
 _MAGIC = b"\x93NUMPY\x01\x00" + (HEADER_BYTES - 10).to_bytes(2, "little")
 
 
@@ -21,6 +24,11 @@ def encode(array: NDArray[Any]) -> bytes:
     if len(header) > HEADER_BYTES:
         raise ValueError(f"an array of {array.ndim} dimensions has too many")
     return header + array.tobytes()
+
+
+def holds_array(field: Field) -> bool:
+    """Tell whether a field is stored as an array, by any writer."""
+    return field.codec in ("array", ROWS_CODEC) or field.member.rpartition(".")[2] == "npy"
 
 
 @functools.cache
@@ -35,9 +43,15 @@ def stored_dtype(field: Field) -> np.dtype[Any]:
 @functools.cache
 def row_shape(field: Field) -> tuple[int, ...] | None:
     """Return the shape after the first axis, if the field is an array that always has the same."""
-    if field.codec != "array" or not field.shape or not all(field.shape[1:]):
+    if field.codec not in ("array", ROWS_CODEC) or not field.shape or not all(field.shape[1:]):
         return None
     return tuple(size for size in field.shape[1:] if size)
+
+
+@functools.cache
+def row_bytes(field: Field) -> int:
+    """Return the stored size of one row of a field that has a `row_shape`."""
+    return stored_dtype(field).itemsize * math.prod(row_shape(field) or ())
 
 
 def decode(data: bytes, field: Field) -> NDArray[Any]:

@@ -68,4 +68,4 @@ def _type(field: Field) -> str:
 
 
 def _names(names: list[str]) -> str:
-    return f"the field{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"
+    return f"the field{'s' if len(names) > 1 else ''} {', '.join(map(repr, names))}"

@@ -146,9 +146,9 @@ class _Brief(reprlib.Repr):
         listed = [
             f"{each:.5g}" if isinstance(each, float | complex) else str(each) for each in first
         ]
-        more = ["…"] * (tensor.numel() > len(first))
+        more = ["…"] if tensor.numel() > len(first) else []
         kind = str(tensor.dtype).removeprefix("torch.")
         return " ".join([f"{kind}{list(tensor.shape)}", *listed, *more])
 
     def repr_bytes(self, data: bytes, level: int) -> str:
-        return f"{len(data):,} bytes: {data[:24]!r}{'…' * (len(data) > 24)}"
+        return f"{len(data):,} bytes: {data[:24]!r}{'…' if len(data) > 24 else ''}"

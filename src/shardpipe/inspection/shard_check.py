@@ -50,7 +50,7 @@ def check_shard(task: ShardTask) -> DamagedFile | None:
     members = _Members(task)
     with contextlib.ExitStack() as stack:
         if task.decode:
-            from shardpipe.stream.callables import one_thread
+            from shardpipe.dataset.calls import one_thread
 
             stack.enter_context(one_thread())
         stream = stack.enter_context(file.open())
@@ -137,7 +137,7 @@ class _Members:
             elif found != xxh3:
                 self._faults.setdefault(row, f"the checksum of its {extension!r} is wrong")
             elif self._decode:
-                from shardpipe.dataset.decode import decode_fields
+                from shardpipe.dataset.codecs import decode_fields
 
                 try:
                     decode_fields(self._fields[extension], lambda _: data, {})

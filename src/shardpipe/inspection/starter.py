@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from shardpipe.adoption.adopt import KIND
 from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.dataset.opening import expand
 from shardpipe.dataset.view import View
-from shardpipe.format.adopt import KIND
 from shardpipe.format.index import member_column
 from shardpipe.storage import locate
 
@@ -48,14 +48,15 @@ class Starter:
         if self._keyphrases:
             stream = f"sp.recipes.bert_kpe(data, train={self._train}, batch_size={self.batch_size})"
         else:
-            more = f", transform={self.transform}" * bool(self.transform)
-            more += ", collate_fn=list" * (not self._uniform)
+            more = f", transform={self.transform}" if self.transform else ""
+            more += "" if self._uniform else ", collate_fn=list"
             stream = f"sp.Stream(data, batch_size={self.batch_size}, shuffle=True{more})"
         lines = [
             "import shardpipe as sp",
             "",
-            f"data = sp.open({arguments})" + "  # add the URL's credentials" * secret,
-            f"stream = {stream}" + "  # the samples differ in their fields" * (not self._uniform),
+            f"data = sp.open({arguments})" + ("  # add the URL's credentials" if secret else ""),
+            f"stream = {stream}"
+            + ("" if self._uniform else "  # the samples differ in their fields"),
             "for batch in sp.Loader(stream):",
             "    ...  # your training step",
         ]

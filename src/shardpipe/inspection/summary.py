@@ -120,11 +120,8 @@ def _one(store: Store) -> OneDataset:
 def _fields(stores: list[Store], layouts: dict[str, Any]) -> dict[str, FieldSummary]:
     fields: dict[str, FieldSummary] = {}
     for store in stores:
-        items = store.manifest.items
         for name, field in store.manifest.fields.items():
-            shape, layout = field.shape, layouts.get(name, field.layout)
-            if items and shape and name == items.field:
-                shape = (items.length, *shape[1:])
+            shape, layout = store.fields[name].shape, layouts.get(name, field.layout)
             own = FieldSummary(field.codec, field.dtype, shape, layout, field.optional)
             known = fields.setdefault(name, own)
             if known.shape is None or shape is None or len(known.shape) != len(shape):

@@ -9,10 +9,10 @@ import numpy as np
 from msgspec import Struct
 
 from shardpipe import system
+from shardpipe.convert.transform import load_transform
 from shardpipe.dataset import opening
 from shardpipe.inspection.starter import Starter
 from shardpipe.stream.loader import Loader
-from shardpipe.stream.offline import load_transform
 from shardpipe.stream.stream import Stream
 
 _MOST_WORKERS = 32

@@ -12,10 +12,10 @@ from msgspec import Struct
 from shardpipe.convert.engines import LocalWorkers
 from shardpipe.dataset import opening, shards
 from shardpipe.dataset.dataset import view_of
-from shardpipe.dataset.store import Store
+from shardpipe.dataset.store import Store, open_store
 from shardpipe.errors import DataError
 from shardpipe.format.index import MEMBER_COLUMNS, StoredTable, encode_table, member_column
-from shardpipe.format.manifest import Manifest, Part, read_attachment, read_manifest
+from shardpipe.format.manifest import Manifest, TableFile, read_attachment, read_manifest
 from shardpipe.inspection.shard_check import DamagedFile, ShardTask, check_shard
 from shardpipe.sources.source import Progress
 from shardpipe.storage import Location, locate
@@ -46,7 +46,7 @@ def verify(
     targets = _targets(urls, index)
     named = [s for store, paths in targets for s in store.manifest.shards if s.path in paths]
     if decode:
-        import shardpipe.dataset.decode  # noqa: F401  # once, for all forked workers
+        import shardpipe.dataset.codecs  # noqa: F401  # once, for all forked workers
 
         for target in targets:
             opening.check_codecs(target.store)
@@ -80,7 +80,7 @@ def _targets(urls: Sequence[str], index: str | None) -> list[_Target]:
         else:
             return _opened(urls, index)
         if folder not in found:
-            found[folder] = _Target(Store(apart or folder, manifest, folder), set())
+            found[folder] = _Target(open_store(apart or folder, manifest, folder), set())
         found[folder].paths.update(paths if path is None else [path])
         if path is None:
             with contextlib.suppress(DataError):  # only its warning of unlisted shards is wanted
@@ -142,7 +142,7 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
 
 
 def _read_part(
-    folder: Location, part: Part, columns: list[str], damaged: list[DamagedFile]
+    folder: Location, part: TableFile, columns: list[str], damaged: list[DamagedFile]
 ) -> pa.Table | None:
     file = folder / part.path
     if (status := file.stat()) is None:

@@ -16,8 +16,8 @@ Split = Literal["strided", "contiguous"]
 _CHUNK = 1 << 16
 
 
-class Layout(msgspec.Struct, frozen=True, array_like=True):
-    """The options that may change when a run is resumed."""
+class Sizing(msgspec.Struct, frozen=True, array_like=True):
+    """The world size and batch limits: the options that may change when a run is resumed."""
 
     world_size: int
     batch_size: int | None
@@ -39,9 +39,9 @@ class Batches(ABC):
 
     steps: int
 
-    def __init__(self, order: Order, layout: Layout) -> None:
+    def __init__(self, order: Order, sizing: Sizing) -> None:
         self.order = order
-        self._layout = layout
+        self._sizing = sizing
 
     @abstractmethod
     def span(self, rank: int, start: int, stop: int) -> Span:
@@ -49,7 +49,7 @@ class Batches(ABC):
 
     def consumed(self, taken: int) -> Iterator[Ints]:
         """Yield the samples of every rank's first steps, in any order."""
-        for rank in range(self._layout.world_size):
+        for rank in range(self._sizing.world_size):
             for start in range(0, taken, 1 << 14):
                 yield self.span(rank, start, min(start + (1 << 14), taken)).samples
 
@@ -61,25 +61,29 @@ class Batches(ABC):
         """Return the size of a batch with its fillers."""
         return max(size, 1)
 
+    @abstractmethod
+    def capacity(self, samples: Ints) -> Ints:
+        """Return for each sample the size of the largest batch that it may be in."""
 
-def steps_for(batches: int, layout: Layout) -> int:
+
+def steps_for(batches: int, sizing: Sizing) -> int:
     """Return the steps that each rank takes to get through so many batches."""
-    return batches // layout.world_size if layout.drop_last else -(-batches // layout.world_size)
+    return batches // sizing.world_size if sizing.drop_last else -(-batches // sizing.world_size)
 
 
-def fixed_steps(samples: int, layout: Layout) -> int:
+def fixed_steps(samples: int, sizing: Sizing) -> int:
     """Return the steps for batches of a fixed size."""
-    size = layout.batch_size or 1
-    return steps_for(samples // size if layout.drop_last else -(-samples // size), layout)
+    size = sizing.batch_size or 1
+    return steps_for(samples // size if sizing.drop_last else -(-samples // size), sizing)
 
 
 class _Dealt(Batches):
     """Samples are dealt to the ranks first; each rank cuts its lane without reordering it."""
 
-    def __init__(self, order: Order, layout: Layout, *, shuffle: bool) -> None:
-        super().__init__(order, layout)
-        self._in_blocks = layout.split == "contiguous"
-        self._stride = 1 if shuffle or self._in_blocks else layout.world_size
+    def __init__(self, order: Order, sizing: Sizing, *, shuffle: bool) -> None:
+        super().__init__(order, sizing)
+        self._in_blocks = sizing.split == "contiguous"
+        self._stride = 1 if shuffle or self._in_blocks else sizing.world_size
         self._dealt = order.size
 
     @abstractmethod
@@ -88,9 +92,9 @@ class _Dealt(Batches):
     def _lane(self, rank: int) -> tuple[int, int]:
         """Return where a rank's samples start in the order, and how many there are."""
         if self._in_blocks:
-            block = -(-self._dealt // self._layout.world_size)
+            block = -(-self._dealt // self._sizing.world_size)
             return rank * block, max(0, min(block, self._dealt - rank * block))
-        share, extra = divmod(self._dealt, self._layout.world_size)
+        share, extra = divmod(self._dealt, self._sizing.world_size)
         first = rank * share + min(rank, extra) if self._stride == 1 else rank
         return first, share + (rank < extra)
 
@@ -107,12 +111,12 @@ class _Dealt(Batches):
 class FixedBatches(_Dealt):
     """Batches of `batch_size`. A lane that is a batch short splits its last one."""
 
-    def __init__(self, order: Order, layout: Layout, *, shuffle: bool) -> None:
-        super().__init__(order, layout, shuffle=shuffle)
-        self._size = layout.batch_size or 1
-        self.steps = fixed_steps(order.size, layout)
-        if layout.drop_last:
-            self._dealt = self.steps * self._size * layout.world_size
+    def __init__(self, order: Order, sizing: Sizing, *, shuffle: bool) -> None:
+        super().__init__(order, sizing, shuffle=shuffle)
+        self._size = sizing.batch_size or 1
+        self.steps = fixed_steps(order.size, sizing)
+        if sizing.drop_last:
+            self._dealt = self.steps * self._size * sizing.world_size
 
     def _edges(self, rank: int, start: int, stop: int) -> Ints:
         count = self._lane(rank)[1]
@@ -125,6 +129,9 @@ class FixedBatches(_Dealt):
     def window_steps(self, rank: int) -> Ints:
         return -((self._lane(rank)[0] - self.order.edges) // (self._size * self._stride))
 
+    def capacity(self, samples: Ints) -> Ints:
+        return np.full(len(samples), self._size)
+
     def filled_size(self, step: int, size: int) -> int:
         if not self._in_blocks:
             return max(size, 1)
@@ -134,23 +141,27 @@ class FixedBatches(_Dealt):
 class GreedyBatches(_Dealt):
     """Each batch takes the next samples of its lane for as long as the budget allows."""
 
-    def __init__(self, order: Order, layout: Layout, capacity: Callable[[Ints], Ints]) -> None:
-        super().__init__(order, layout, shuffle=False)
-        self._lanes = [self._cut(rank, capacity) for rank in range(layout.world_size)]
-        self.steps = (min if layout.drop_last else max)(map(len, self._lanes))
+    def __init__(self, order: Order, sizing: Sizing, capacity: Callable[[Ints], Ints]) -> None:
+        super().__init__(order, sizing, shuffle=False)
+        self._capacity = capacity
+        self._lanes = [self._cut(rank) for rank in range(sizing.world_size)]
+        self.steps = (min if sizing.drop_last else max)(map(len, self._lanes))
         self._lane_edges: dict[int, Ints] = {}
 
-    def _cut(self, rank: int, capacity: Callable[[Ints], Ints]) -> Ints:
+    def capacity(self, samples: Ints) -> Ints:
+        return self._capacity(samples)
+
+    def _cut(self, rank: int) -> Ints:
         sizes, size, room, count = [], 0, self.order.size, self._lane(rank)[1]
         for start in range(0, count, _CHUNK):
-            for fits in capacity(self._take(rank, start, min(start + _CHUNK, count))).tolist():
+            for fits in self.capacity(self._take(rank, start, min(start + _CHUNK, count))).tolist():
                 if fits < room or not size:
                     room = fits
                 if size >= room:
                     sizes.append(size)
                     size, room = 0, fits
                 size += 1
-        if size and (size == room or not self._layout.drop_last):
+        if size and (size == room or not self._sizing.drop_last):
             sizes.append(size)
         return np.array(sizes, np.int64)
 
@@ -170,22 +181,22 @@ class BucketBatches(Batches):
     """
 
     def __init__(
-        self, order: Order, layout: Layout, buckets: Buckets, steps: int | None = None
+        self, order: Order, sizing: Sizing, buckets: Buckets, steps: int | None = None
     ) -> None:
-        super().__init__(order, layout)
+        super().__init__(order, sizing)
         self._of, self._sizes = buckets.of, buckets.batch_sizes
         windows, width = len(order.edges) - 1, len(self._sizes)
         self._seen = np.zeros((windows + 1, width), np.int64)
         for window in range(windows):
             self._seen[window + 1] = np.bincount(self._of[order.members(window)], minlength=width)
         self._seen.cumsum(axis=0, out=self._seen)
-        total = count_batches(self._seen[-1], self._sizes, drop_last=layout.drop_last)
+        total = count_batches(self._seen[-1], self._sizes, drop_last=sizing.drop_last)
         # Batches due before each window; those never filled are due in one more, at the end.
         self._due = np.append((self._seen // self._sizes).sum(axis=1), total)
         self._kept: dict[int, tuple[Ints, Ints]] = {}
-        self.steps = steps_for(total, layout) if steps is None else steps
-        self._whole = min(total, self.steps * layout.world_size)
-        self._extra = self.steps * layout.world_size - self._whole
+        self.steps = steps_for(total, sizing) if steps is None else steps
+        self._whole = min(total, self.steps * sizing.world_size)
+        self._extra = self.steps * sizing.world_size - self._whole
         self._tail: tuple[int, Ints, Ints] | None = None
 
     def span(self, rank: int, start: int, stop: int) -> Span:
@@ -199,6 +210,9 @@ class BucketBatches(Batches):
         steps: Ints = self._due - rank * self.steps
         return steps
 
+    def capacity(self, samples: Ints) -> Ints:
+        return self._sizes[self._of[samples]]
+
     def consumed(self, taken: int) -> Iterator[Ints]:
         batch_of, due = self._numbered()
         first = self._split_tail()[0]
@@ -206,7 +220,7 @@ class BucketBatches(Batches):
         used[due[:first]] = np.arange(first) % self.steps < taken
         for start in range(0, len(batch_of), _CHUNK):
             yield np.flatnonzero(used[batch_of[start : start + _CHUNK]]) + start
-        for rank in range(self._layout.world_size):
+        for rank in range(self._sizing.world_size):
             if (start := max(first - rank * self.steps, 0)) < taken:
                 yield self.span(rank, start, taken).samples
 

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,12 +16,12 @@ from shardpipe.plan.batches import (
     BucketBatches,
     FixedBatches,
     GreedyBatches,
-    Layout,
+    Sizing,
     fixed_steps,
     steps_for,
 )
 from shardpipe.plan.buckets import Buckets, Lengths, capacity, count_batches, make_buckets
-from shardpipe.plan.draws import Ints, derive
+from shardpipe.plan.draws import Ints, derive, permutations, permute
 from shardpipe.plan.mixing import Blend
 from shardpipe.plan.order import Blocks, Listed, Order, shuffled, without
 from shardpipe.plan.state import MAX_RESIZES, History, Position, malformed
@@ -29,6 +29,8 @@ from shardpipe.plan.state import MAX_RESIZES, History, Position, malformed
 _STEPS_AT_ONCE = 64
 _SLOW_TO_PLAN = 100_000  # samples
 _ORDER, _MIX = 0, 1
+_NEAR_STEPS = 64  # before and after a step, whose samples are in the cache or on their way
+_MOST_FAR_TRIES = 10_000
 
 
 class Step(NamedTuple):
@@ -40,10 +42,11 @@ class Step(NamedTuple):
 
 
 class Epoch:
-    """An epoch under one layout. What is left after a resize takes the epoch's last steps."""
+    """An epoch under one sizing. What is left after a resize takes the epoch's last steps."""
 
-    def __init__(self, batches: Batches, whole_steps: int, drawn: Ints | None) -> None:
+    def __init__(self, batches: Batches, whole_steps: int, size: int, drawn: Ints | None) -> None:
         self.batches = batches
+        self._size = size
         self.first = max(0, whole_steps - batches.steps)
         self.stop = self.first + batches.steps
         self.drawn = drawn
@@ -68,6 +71,27 @@ class Epoch:
         """Return the positions that these steps read, in order."""
         span = self.batches.span(rank, start - self.first, stop - self.first)
         return self._positions(span.samples)
+
+    def stand_ins(self, rank: int, step: int, size: int, key: int) -> Iterator[tuple[int, int]]:
+        """Yield positions that could fill a place in a batch, each with its `Batches.capacity`.
+
+        First come some from the rank's nearby steps in the same window that fit a batch of `size`,
+        the longest first, and then any of the whole epoch.
+        """
+        batches, step = self.batches, step - self.first
+        cuts = batches.window_steps(rank)
+        start = max(cuts[cuts <= step].max(initial=0), step - _NEAR_STEPS)
+        stop = min(cuts[cuts > step].min(initial=batches.steps), step + _NEAR_STEPS)
+        near = batches.span(rank, int(start), int(stop)).samples
+        near = near[permutations(derive(key, 0), len(near))[0]]
+        room = batches.capacity(near)
+        order = np.argsort(room, kind="stable")
+        order = order[room[order] >= size][: 32 + 8 * size]
+        yield from zip(self._positions(near[order]).tolist(), room[order].tolist(), strict=True)
+        # A small epoch is gone through several times, since a transform may skip at random.
+        turns = np.arange(min(4 * self._size, _MOST_FAR_TRIES)) % self._size
+        far = permute(derive(key, 1), self._size, turns)
+        yield from zip(self._positions(far).tolist(), batches.capacity(far).tolist(), strict=True)
 
     def stretches(self, rank: int, longest: int) -> list[int]:
         """Cut a rank's steps into stretches, at windows where it can, to keep blocks whole."""
@@ -107,10 +131,10 @@ class Planner:
         self._blocks = blocks
         self._lengths = lengths
         self._blend = blend
-        self._in_order = blocks is None and blend is None  # then all epochs are the same
-        self._buckets: dict[Layout, Buckets] = {}
-        self._steps: dict[Layout, int] = {}
-        self._epochs: dict[tuple[int, Layout, History], Epoch | None] = {}
+        self.in_order = blocks is None and blend is None  # then all epochs are the same
+        self._buckets: dict[Sizing, Buckets] = {}
+        self._steps: dict[Sizing, int] = {}
+        self._epochs: dict[tuple[int, Sizing, History], Epoch | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_epochs": {}}
@@ -118,43 +142,43 @@ class Planner:
     def __deepcopy__(self, _: object) -> Self:
         return copy.copy(self)  # its arrays never change
 
-    def steps(self, layout: Layout) -> int:
+    def steps(self, sizing: Sizing) -> int:
         """Return the steps of a whole epoch, which are the same in all."""
-        if layout not in self._steps:
-            if layout.budget is None:
-                steps = fixed_steps(self.size, layout)
-            elif self._in_order:
-                batches = self._batches(Listed(self.size), layout, None, None)
-                self._epochs[0, layout, ()] = Epoch(batches, batches.steps, None)
+        if sizing not in self._steps:
+            if sizing.budget is None:
+                steps = fixed_steps(self.size, sizing)
+            elif self.in_order:
+                batches = self._batches(Listed(self.size), sizing, None, None)
+                self._epochs[0, sizing, ()] = Epoch(batches, batches.steps, self.size, None)
                 steps = batches.steps
             else:
-                buckets, drop = self.buckets(layout), layout.drop_last
+                buckets, drop = self.buckets(sizing), sizing.drop_last
                 if self._blend:
                     count = self._blend.batch_bound(buckets, drop_last=drop)
                 else:
                     count = count_batches(buckets.counts, buckets.batch_sizes, drop_last=drop)
-                steps = steps_for(count, layout)
-            self._steps[layout] = steps
-        return self._steps[layout]
+                steps = steps_for(count, sizing)
+            self._steps[sizing] = steps
+        return self._steps[sizing]
 
-    def prepare(self, layout: Layout) -> None:
+    def prepare(self, sizing: Sizing) -> None:
         """Do the work that needs no world size now, so that forked workers share the result."""
-        if layout.budget is not None and not self._in_order:
-            self.buckets(layout)
+        if sizing.budget is not None and not self.in_order:
+            self.buckets(sizing)
 
-    def buckets(self, layout: Layout) -> Buckets:
-        """Return the length buckets of a layout with a budget."""
-        assert layout.budget is not None and layout.length is not None
-        key = replace(layout, world_size=1)
+    def buckets(self, sizing: Sizing) -> Buckets:
+        """Return the length buckets of a sizing with a budget."""
+        assert sizing.budget is not None and sizing.length is not None
+        key = replace(sizing, world_size=1)
         if key not in self._buckets:
-            lengths, limit = self._lengths(layout.length), layout.batch_size or self.size
-            self._buckets[key] = make_buckets(lengths, layout.budget, limit, all_fill=key.drop_last)
+            lengths, limit = self._lengths(sizing.length), sizing.batch_size or self.size
+            self._buckets[key] = make_buckets(lengths, sizing.budget, limit, all_fill=key.drop_last)
         return self._buckets[key]
 
-    def epoch(self, epoch: int, layout: Layout, history: History = ()) -> Epoch:
+    def epoch(self, epoch: int, sizing: Sizing, history: History = ()) -> Epoch:
         """Plan an epoch, or what `history` has left of it."""
-        self.steps(layout)
-        key = 0 if self._in_order else epoch, layout, history
+        self.steps(sizing)
+        key = 0 if self.in_order else epoch, sizing, history
         plan = self._epochs.get(key)
         if plan is None:
             plan = self._plan(*key)
@@ -164,10 +188,10 @@ class Planner:
             self._epochs = {**later, key: plan}
         return plan
 
-    def plan_ahead(self, epoch: int, layout: Layout) -> None:
+    def plan_ahead(self, epoch: int, sizing: Sizing) -> None:
         """Start planning a large epoch in the background, so that it begins without a pause."""
-        key = epoch, layout, ()
-        if self._in_order or self.size < _SLOW_TO_PLAN or key in self._epochs:
+        key = epoch, sizing, ()
+        if self.in_order or self.size < _SLOW_TO_PLAN or key in self._epochs:
             return
         self._epochs[key] = None
 
@@ -177,11 +201,11 @@ class Planner:
 
         threading.Thread(target=work, daemon=True).start()
 
-    def resize(self, position: Position, layout: Layout) -> Position:
-        """Return the same place in the epoch, counted under another layout."""
-        epoch, history, old = position.epoch, position.history, position.layout
-        if old is None or old == layout:
-            return replace(position, layout=layout)
+    def resize(self, position: Position, sizing: Sizing) -> Position:
+        """Return the same place in the epoch, counted under another sizing."""
+        epoch, history, old = position.epoch, position.history, position.sizing
+        if old is None or old == sizing:
+            return replace(position, sizing=sizing)
         if taken := position.step - self.bounds(position)[0]:
             history = (*history, (old, taken))
         if len(history) > MAX_RESIZES:
@@ -189,19 +213,19 @@ class Planner:
                 f"This epoch has been resumed at {MAX_RESIZES} different sizes, which is the limit. "
                 f"Finish it at world size {old.world_size} with the batch limits it had."
             )
-        moved = Position(epoch, 0, layout, history)
+        moved = Position(epoch, 0, sizing, history)
         return replace(moved, step=self.bounds(moved)[0])
 
     def bounds(self, position: Position) -> tuple[int, int]:
         """Return the first step of a position's epoch, and the one after its last."""
-        assert position.layout is not None
+        assert position.sizing is not None
         if not position.history:
-            return 0, self.steps(position.layout)
-        epoch = self.epoch(position.epoch, position.layout, position.history)
+            return 0, self.steps(position.sizing)
+        epoch = self.epoch(position.epoch, position.sizing, position.history)
         return epoch.first, epoch.stop
 
-    def _plan(self, epoch: int, layout: Layout, history: History) -> Epoch:
-        original = history[0][0] if history else layout
+    def _plan(self, epoch: int, sizing: Sizing, history: History) -> Epoch:
+        original = history[0][0] if history else sizing
         drawn = None
         order: Order = Listed(self.size)
         if self._blend:
@@ -215,18 +239,20 @@ class Planner:
             if taken > batches.steps:
                 raise malformed(f"it counts {taken:,} steps where there are {batches.steps:,}")
             order, steps = without(order, batches.consumed(taken), self.size), None
-        return Epoch(self._batches(order, layout, drawn, steps), self.steps(layout), drawn)
+        return Epoch(
+            self._batches(order, sizing, drawn, steps), self.steps(sizing), self.size, drawn
+        )
 
     def _batches(
-        self, order: Order, layout: Layout, drawn: Ints | None, steps: int | None
+        self, order: Order, sizing: Sizing, drawn: Ints | None, steps: int | None
     ) -> Batches:
-        if layout.budget is None or layout.length is None:
-            return FixedBatches(order, layout, shuffle=self._blocks is not None)
-        if self._in_order:
-            lengths, budget = self._lengths(layout.length), layout.budget
-            limit = layout.batch_size or self.size
-            return GreedyBatches(order, layout, lambda some: capacity(lengths[some], budget, limit))
-        buckets = self.buckets(layout)
+        if sizing.budget is None or sizing.length is None:
+            return FixedBatches(order, sizing, shuffle=self._blocks is not None)
+        if self.in_order:
+            lengths, budget = self._lengths(sizing.length), sizing.budget
+            limit = sizing.batch_size or self.size
+            return GreedyBatches(order, sizing, lambda some: capacity(lengths[some], budget, limit))
+        buckets = self.buckets(sizing)
         if drawn is not None:
             buckets = buckets._replace(of=buckets.of[drawn])
-        return BucketBatches(order, layout, buckets, steps)
+        return BucketBatches(order, sizing, buckets, steps)

@@ -7,22 +7,22 @@ import msgspec
 from msgspec import Meta, Struct
 
 from shardpipe.errors import StateError
-from shardpipe.plan.batches import Layout
+from shardpipe.plan.batches import Sizing
 
 PLAN_VERSION = 1
 MAX_RESIZES = 64
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
-#: The earlier layouts of this epoch, each with the number of steps taken under it.
-History = tuple[tuple[Layout, Count], ...]
+#: The earlier sizings of this epoch, each with the number of steps taken under it.
+History = tuple[tuple[Sizing, Count], ...]
 
 
 class Position(Struct, frozen=True):
-    """The next batch to deliver. `step` counts under `layout`; an epoch's start needs none."""
+    """The next batch to deliver. `step` counts under `sizing`; an epoch's start needs none."""
 
     epoch: Count = 0
     step: Count = 0
-    layout: Layout | None = None
+    sizing: Sizing | None = msgspec.field(default=None, name="layout")  # its name in saved states
     history: Annotated[History, Meta(max_length=MAX_RESIZES)] = ()
 
 
@@ -77,7 +77,7 @@ def parse_state(state: object, identity: Identity) -> Position:
                 f"The state was saved with {name}={was}, and this stream has {name}={now}. "
                 f"Use {name}={was}, {remedy}"
             )
-    _check_layouts(position)
+    _check_sizings(position)
     return position
 
 
@@ -88,13 +88,13 @@ def malformed(cause: str) -> StateError:
     )
 
 
-def _check_layouts(position: Position) -> None:
-    if position.layout is None and (position.step or position.history):
+def _check_sizings(position: Position) -> None:
+    if position.sizing is None and (position.step or position.history):
         raise malformed("it has a step but no layout")
-    for layout in (position.layout, *(layout for layout, _ in position.history)):
-        if layout is not None and not (
-            0 < layout.world_size <= 1 << 24
-            and (layout.batch_size is None or 0 < layout.batch_size < 1 << 62)
-            and (layout.budget is None or (layout.budget > 0 and layout.length is not None))
+    for sizing in (position.sizing, *(sizing for sizing, _ in position.history)):
+        if sizing is not None and not (
+            0 < sizing.world_size <= 1 << 24
+            and (sizing.batch_size is None or 0 < sizing.batch_size < 1 << 62)
+            and (sizing.budget is None or (sizing.budget > 0 and sizing.length is not None))
         ):
-            raise malformed(f"{layout} is impossible")
+            raise malformed(f"{sizing} is impossible")

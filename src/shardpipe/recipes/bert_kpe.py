@@ -1,17 +1,16 @@
 """The batches of BERT-KPE's five keyphrase models."""
 
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import get_worker_info
 
 from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.reading import Allocate
 from shardpipe.errors import UsageError
 from shardpipe.recipes.options import StreamOptions
-from shardpipe.stream.collate import Collate
+from shardpipe.stream import memory
 from shardpipe.stream.options import whole_number
 from shardpipe.stream.stream import Stream
 
@@ -39,13 +38,13 @@ def bert_kpe(
     model_class, widest = _made_for(data, train=train)
     if not train and all(stream_options.get(name) is None for name in ("rank", "world_size")):
         stream_options["rank"], stream_options["world_size"] = 0, 1
-    collate = _Tuples(model_class, widest, whole_number("hidden_size", hidden_size, 0), train=train)
     return Stream(
         data,
         batch_size=whole_number("batch_size", batch_size, 1),
         shuffle=train,
         seed=seed,
-        collate_fn=collate,
+        batch_transform=_SmallItems(model_class, widest, train=train),
+        device_transform=_LargeItems(model_class, whole_number("hidden_size", hidden_size, 0)),
         **stream_options,
     )
 
@@ -76,14 +75,13 @@ def _made_for(data: Dataset, *, train: bool) -> tuple[str, int]:
     return found.pop()
 
 
-class _Tuples(Collate):
-    def __init__(self, model_class: str, widest: int, hidden_size: int, *, train: bool) -> None:
-        super().__init__()
-        self._class, self._widest, self._hidden_size = model_class, widest, hidden_size
-        self._train = train
+class _SmallItems:
+    """Make all of a model's tuple but the two items that can take hundreds of megabytes."""
 
-    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> tuple[Any, ...]:
-        """Make all but the two items that can take hundreds of megabytes."""
+    def __init__(self, model_class: str, widest: int, *, train: bool) -> None:
+        self._class, self._widest, self._train = model_class, widest, train
+
+    def __call__(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         words = batch["valid_ids"].numpy().sum(axis=1)
         if self._class in ("bert2span", "bert2tag"):
             mask, labels, counts = self._by_word(batch, words)
@@ -94,17 +92,6 @@ class _Tuples(Collate):
         head = batch["input_ids"], _ones(batch["input_ids_lengths"].numpy()), batch["valid_ids"]
         tail = *(labels if self._train else [counts.tolist()]), batch["__index__"].tolist()
         return head, mask, tail, int(words.max()), int(counts.max())
-
-    def _on_device(self, batch: Any, allocate: Allocate) -> tuple[Any, ...]:
-        head, mask, tail, most_words, most_phrases = batch
-        shape = (len(mask), most_words, self._hidden_size)
-        if mask.is_cpu:
-            scratch = _scratch(shape, allocate)
-        else:
-            scratch = mask.new_zeros(shape, dtype=torch.float32)
-        if self._class in ("bert2rank", "bert2joint"):
-            mask = _phrase_mask(mask, most_phrases, allocate)
-        return *head, *((scratch, mask) if self._class == "bert2span" else (mask, scratch)), *tail
 
     # Each returns a mask (or mention ids), the labels for training, and the counts for testing.
 
@@ -143,6 +130,25 @@ class _Tuples(Collate):
         return np.concatenate(last_words) < words[:, None], np.cumsum([0, *map(len, last_words)])
 
 
+@dataclass(frozen=True)
+class _LargeItems:
+    """Add the encoder's empty output and the mask of phrases, where the batch has arrived."""
+
+    model_class: str
+    hidden_size: int
+
+    def __call__(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+        head, mask, tail, most_words, most_phrases = batch
+        output = memory.zeros((len(mask), most_words, self.hidden_size), mask.device)
+        if self.model_class in ("bert2rank", "bert2joint"):
+            mask = _phrase_mask(mask, most_phrases)
+        return (
+            *head,
+            *((output, mask) if self.model_class == "bert2span" else (mask, output)),
+            *tail,
+        )
+
+
 def _ones(counts: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy((np.arange(counts.max()) < counts[:, None]).astype(np.int64))
 
@@ -154,35 +160,12 @@ def _spans(batch: dict[str, Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[A
     return rows, first, last
 
 
-def _phrase_mask(mentions: torch.Tensor, phrases: int, allocate: Allocate) -> torch.Tensor:
+def _phrase_mask(mentions: torch.Tensor, phrases: int) -> torch.Tensor:
     if not mentions.is_cpu:
         return mentions[:, None, :] != torch.arange(phrases, device=mentions.device)[:, None]
     numbers = mentions.numpy()
     rows, grams = np.nonzero(numbers >= 0)
-    mask = allocate((len(numbers), phrases, numbers.shape[1]), np.bool_)
-    mask.fill(True)  # nearly all are, and filling is faster than comparing
-    mask[rows, numbers[rows, grams], grams] = False
-    return torch.from_numpy(mask)
-
-
-def _zeros(shape: tuple[int, ...]) -> torch.Tensor:
-    """Unlike `torch.zeros`, this takes pages from the system only as they are written."""
-    return torch.from_numpy(np.zeros(shape, np.float32))
-
-
-class _Scratch(torch.Tensor):
-    """Zeros in a worker. Unless written to, they reach the trainer as their shape alone."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._version:
-            return self.clone().__reduce_ex__(protocol)
-        return _zeros, (tuple(self.shape),)
-
-
-def _scratch(shape: tuple[int, ...], allocate: Allocate) -> torch.Tensor:
-    if allocate is np.empty and get_worker_info() is None:
-        return _zeros(shape)
-    with torch.inference_mode(False):  # a forked worker inherits the mode, which counts no writes
-        return _zeros(shape).as_subclass(_Scratch)
+    mask = memory.empty((len(numbers), phrases, numbers.shape[1]), torch.bool)
+    mask.numpy().fill(True)  # nearly all are, and filling is faster than comparing
+    mask.numpy()[rows, numbers[rows, grams], grams] = False
+    return mask

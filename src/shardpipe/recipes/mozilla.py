@@ -8,7 +8,6 @@ from typing import Any, Literal, Unpack
 import torch
 
 from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.reading import Allocate
 from shardpipe.errors import DataError, UsageError
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.recipes.speech_data import SAMPLE_RATE, check_rate, check_speech, stored_stage
@@ -95,7 +94,8 @@ def mozilla_deepspeech(
         seed=seed,
         drop_last=train,
         transform=[*steps, *stage("features")],
-        collate_fn=_Sparse(),
+        collate_fn=Collate(pad={"features": 0}, lists=["labels"]),
+        batch_transform=_with_sparse_labels,
         **stream_options,
     )
 
@@ -117,20 +117,16 @@ def _warn_once(rate: int) -> None:
     log.warning("Audio at %d Hz is evaluated as if it had 16 kHz. Pass resample=True.", rate)
 
 
-class _Sparse(Collate):
-    def __init__(self) -> None:
-        super().__init__(pad={"features": 0}, lists=["labels"])
-
-    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> Any:
-        ids = batch["__key__"]
-        labels = batch.get("labels") or [torch.empty(0, dtype=torch.int32)] * len(ids)
-        counts = torch.tensor([len(each) for each in labels])
-        filled = torch.arange(int(counts.max())) < counts[:, None]
-        sparse = torch.sparse_coo_tensor(
-            filled.nonzero().T,
-            torch.cat(labels),
-            filled.shape,
-            is_coalesced=True,
-            check_invariants=False,
-        )
-        return ids, (batch["features"], batch["features_lengths"].int()), sparse
+def _with_sparse_labels(batch: dict[str, Any]) -> tuple[Any, ...]:
+    ids = batch["__key__"]
+    labels = batch.get("labels") or [torch.empty(0, dtype=torch.int32)] * len(ids)
+    counts = torch.tensor([len(each) for each in labels])
+    filled = torch.arange(int(counts.max())) < counts[:, None]
+    sparse = torch.sparse_coo_tensor(
+        filled.nonzero().T,
+        torch.cat(labels),
+        filled.shape,
+        is_coalesced=True,
+        check_invariants=False,
+    )
+    return ids, (batch["features"], batch["features_lengths"].int()), sparse

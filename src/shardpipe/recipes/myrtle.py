@@ -1,17 +1,17 @@
 """The DeepSpeech 1 and 2 loaders of MyrtleSoftware/deepspeech."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Unpack
 
-import numpy as np
 import torch
 
 from shardpipe.dataset.dataset import Dataset
-from shardpipe.dataset.reading import Allocate
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.recipes.speech_data import check_rate, check_speech, stored_stage
 from shardpipe.speech.features import MFCC, LogSpectrogram, Normalize, StackContext
 from shardpipe.speech.labels import Alphabet, Labels
+from shardpipe.stream import memory
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.options import Function, functions
 from shardpipe.stream.stream import Stream
@@ -72,30 +72,38 @@ def _stream(
     train: bool,
     steps: list[Function],
     augment: Any,
-    collate: Collate,
+    arrange: Function,
     options: dict[str, Any],
 ) -> Stream:
     steps = [check_rate, _strip, *steps, *(functions("augment", augment) if train else ())]
     ordered = data if train else data.sort_by("duration")
-    return Stream(ordered, shuffle=train, transform=steps, collate_fn=collate, **options)
+    collate = Collate(lists=["features", "labels"])
+    return Stream(
+        ordered,
+        shuffle=train,
+        transform=steps,
+        collate_fn=collate,
+        batch_transform=arrange,
+        **options,
+    )
 
 
 def _strip(sample: Mapping[str, Any]) -> dict[str, Any]:
     return {**sample, "text": sample["text"].strip()}
 
 
-class _TimeFirst(Collate):
-    def __init__(self, *, convolved: bool) -> None:
-        super().__init__(lists=["features", "labels"])
-        self._convolved = convolved
+@dataclass(frozen=True)
+class _TimeFirst:
+    convolved: bool
 
-    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> Any:
+    def __call__(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         features = batch["features"]
         order = sorted(range(len(features)), key=lambda place: -len(features[place]))
         frames = [len(features[place]) for place in order]
-        out = allocate((frames[0], len(order), features[0].shape[1]), np.float32)
+        padded = memory.empty((frames[0], len(order), features[0].shape[1]), torch.float32)
+        out = padded.numpy()
         for column, (place, count) in enumerate(zip(order, frames, strict=True)):
             out[:count, column], out[count:, column] = features[place].numpy(), 0
-        lengths = [int((count - 9) / 2) for count in frames] if self._convolved else frames
-        inputs = torch.from_numpy(out), torch.tensor(lengths, dtype=torch.int32)
+        lengths = [int((count - 9) / 2) for count in frames] if self.convolved else frames
+        inputs = padded, torch.tensor(lengths, dtype=torch.int32)
         return inputs, [batch["labels"][place] for place in order]

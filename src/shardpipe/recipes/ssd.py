@@ -9,12 +9,12 @@ import torch
 
 from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.dataset.mixture import Mixture
-from shardpipe.dataset.reading import Allocate
 from shardpipe.dataset.sample import STACK, context, updated
 from shardpipe.errors import UsageError
 from shardpipe.format.image import opencv
 from shardpipe.recipes.options import StreamOptions
-from shardpipe.stream.collate import Collate, empty
+from shardpipe.stream import memory
+from shardpipe.stream.collate import Collate
 from shardpipe.stream.options import whole_number
 from shardpipe.stream.stream import Stream
 from shardpipe.vision import colour, draws
@@ -70,7 +70,9 @@ def ssd(
         batch_size=batch_size,
         seed=seed,
         transform=_Augment(size, fill, upstream_defects) if train else _Fit(size),
-        collate_fn=_Batch(train, tuple(mean), tuple(std)),
+        collate_fn=Collate(lists=["target", "tone", "height", "width"]),
+        batch_transform=_as_tuple,
+        device_transform=_Shade(tuple(mean), tuple(std)),
         **options,
     )
 
@@ -146,17 +148,19 @@ def _target(boxes: Boxes, labels: Any, width: int, height: int) -> torch.Tensor:
     return torch.from_numpy(target)
 
 
-class _Batch(Collate):
-    def __init__(self, train: bool, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
-        super().__init__(lists=["target", "tone", "height", "width"])
-        self._rest = ["target"] if train else ["target", "height", "width"]
-        self._mean, self._std = mean, std
+def _as_tuple(batch: dict[str, Any]) -> tuple[Any, ...]:
+    sizes = [batch[name] for name in ("height", "width") if name in batch]
+    return batch["image"], batch["tone"], batch["target"], *sizes
 
-    def _on_device(self, batch: Any, allocate: Allocate) -> tuple[Any, ...]:
-        images = batch["image"]
-        if images.is_cpu:
-            out = empty(images.shape, torch.float32, allocate)
-        else:
-            out = torch.empty_like(images, dtype=torch.float32)
-        colour.shade(images, batch["tone"], self._mean, self._std, out)
-        return out, *(batch[name] for name in self._rest)
+
+@dataclass(frozen=True)
+class _Shade:
+    """Apply each image's tone and normalise it, which makes it four times as large."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+        images, tones, *rest = batch
+        out = memory.empty(images.shape, torch.float32, images.device)
+        return colour.shade(images, tones, self.mean, self.std, out), *rest

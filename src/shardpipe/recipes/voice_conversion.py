@@ -8,12 +8,10 @@ import torch
 
 from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.dataset.mixture import Mixture
-from shardpipe.dataset.reading import Allocate
 from shardpipe.errors import UsageError
 from shardpipe.format import npy
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.speech.crop import RandomCrop
-from shardpipe.stream.collate import Collate
 from shardpipe.stream.options import whole_number
 from shardpipe.stream.stream import Stream
 
@@ -77,20 +75,19 @@ def voice_conversion(
         seed=seed,
         drop_last=drop_last,
         transform=None if items else RandomCrop(segment_size),
-        collate_fn=_ChannelsFirst(frame_size),
+        batch_transform=_ChannelsFirst(frame_size),
         **stream_options,
     )
 
 
-class _ChannelsFirst(Collate):
-    def __init__(self, frame_size: int) -> None:
-        super().__init__()
-        self._frame_size = frame_size
+@dataclasses.dataclass(frozen=True)
+class _ChannelsFirst:
+    frame_size: int
 
-    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> torch.Tensor:
+    def __call__(self, batch: dict[str, Any]) -> torch.Tensor:
         segments: torch.Tensor = batch[_FIELD].float()
         count, frames, _ = segments.shape
-        return segments.view(count, frames // self._frame_size, -1).transpose(1, 2)
+        return segments.view(count, frames // self.frame_size, -1).transpose(1, 2)
 
 
 def _check_widths(sources: list[Dataset]) -> None:

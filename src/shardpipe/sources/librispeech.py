@@ -215,7 +215,7 @@ def _source(files: _Files, name: str, folders: _Folders, container: str) -> Sour
         kind="speech",
         pieces=[*bad, *(pieces[key] for key in sorted(pieces))],
         read=functools.partial(_read, files, container),
-        carry=None if files.store == files.origin else functools.partial(_carry, files),
+        embed_bytes=None if files.store == files.origin else functools.partial(_embed_bytes, files),
         options={"audio": container},
         length=Length("duration", "seconds"),
         notes=+Counter({"audio files without a transcript line": unlisted}),
@@ -239,7 +239,7 @@ def _at(place: tuple[str, int]) -> str:
     return f"{place[0]}, line {place[1]}"
 
 
-def _carry(files: _Files, payload: tuple[str, bytes, str, Member, tuple[str, int]]) -> object:
+def _embed_bytes(files: _Files, payload: tuple[str, bytes, str, Member, tuple[str, int]]) -> object:
     key, text, path, entry, place = payload
     if entry.size <= MAX_MEMBER_BYTES:
         entry = entry._replace(content=files.read(path, entry))

@@ -13,31 +13,31 @@ from typing import IO, Any, NamedTuple, Protocol
 import pyarrow as pa
 import xxhash
 
+from shardpipe.adoption.adopt import KIND, adopt
+from shardpipe.adoption.scan import Scan, scan_file
 from shardpipe.dataset import opening, shards
-from shardpipe.dataset.store import Store
+from shardpipe.dataset.store import SegmentStore, Store
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format import index
-from shardpipe.format.adopt import KIND, adopt
 from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment
 from shardpipe.format.record import Record
-from shardpipe.format.scan import Scan, scan_file
 from shardpipe.format.tar import BLOCK, MAX_EXTENSION, Placed, packed_size
 from shardpipe.format.walk import compression
 from shardpipe.sources.scratch import scratch_file
-from shardpipe.sources.source import ItemTable, Piece, Progress, Source, Workers
+from shardpipe.sources.source import ItemTable, Note, Piece, Progress, Source, Workers
 from shardpipe.sources.unpacking import unpack, unpack_output
 from shardpipe.storage import Location, locate
 
 _RUN_BYTES = 4 << 20
 
 
-class Change(Protocol):
-    """Makes another record of a stored one. It is pickled for the workers."""
+class RecordTransform(Protocol):
+    """Makes any number of records of a stored one. It is pickled for the workers."""
 
     options: dict[str, Any]
     stamp: str
 
-    def __call__(self, record: Record, position: int) -> Record: ...
+    def __call__(self, record: Record, position: int) -> list[Record]: ...
 
 
 class _File(NamedTuple):
@@ -74,7 +74,7 @@ def open_source(
     *,
     shard_bytes: int,
     fields: Collection[str] = (),
-    change: Change | None = None,
+    transform: RecordTransform | None = None,
 ) -> Iterator[Source]:
     """Survey what the user typed as SRC. Its scratch files last until the block ends."""
     with contextlib.ExitStack() as stack:
@@ -91,24 +91,24 @@ def open_source(
         stores = [store for store, _ in inputs]
         first = opening.view_of_stores(stores).manifest  # which refuses what cannot be joined
         items = first.items
-        if items and (change or (fields and items.field not in fields)):
+        if items and (transform or (fields and items.field not in fields)):
             raise UsageError(
                 f"{stores[0].folder} is a dataset of segments, which cannot be transformed or lose "
                 f"{items.field!r}. Write its samples anew with shardpipe.write()."
             )
-        chosen = [_chosen(store, fields, copied=change is None) for store in stores]
+        chosen = [_chosen(store, fields, copied=transform is None) for store in stores]
         manifests = [store.manifest for store in stores]
         runs = _runs(inputs, chosen, min(_RUN_BYTES, shard_bytes // 32))
-        stays = first.length and (change is None or first.length.unit == "seconds")
+        stays = first.length and (transform is None or first.length.unit == "seconds")
         yield Source(
             name="The output of pipe:" if src.startswith("pipe:") else inputs[0][1][0].label,
-            kind="samples" if change or first.kind == KIND else first.kind,
-            pieces=(_piece(run, change) for run in runs),
-            carry=_carry,
-            read=functools.partial(_read, change=change),
+            kind="samples" if transform or first.kind == KIND else first.kind,
+            pieces=(_piece(run, transform) for run in runs),
+            embed_bytes=_embed_bytes,
+            read=functools.partial(_read, transform=transform),
             options=_agreed([each.options for each in manifests])
             | ({"fields": sorted(fields)} if fields else {})
-            | (change.options if change else {}),
+            | (transform.options if transform else {}),
             info=_agreed([each.info for each in manifests]),
             length=first.length if stays else None,
             items=ItemTable(items.field, items.length, lambda: _items(stores)) if items else None,
@@ -162,7 +162,9 @@ def _survey(
     def scans() -> Iterator[tuple[str, Scan]]:
         for number, each in enumerate(given):
             if isinstance(each, str):
-                label = f"the pipe: command{f' for shard {number + 1}' * (len(given) > 1)}"
+                label = "the pipe: command"
+                if len(given) > 1:
+                    label += f" for shard {number + 1}"
                 files.append(_File(f"The output of {label}", spool, scratch.tell(), True))
                 scan = unpack_output(each, label, scratch)
             elif plain[number]:
@@ -254,16 +256,16 @@ def _size(sample: _Sample) -> int:
     return packed_size(*(each.size for each in sample.members.values()))
 
 
-def _piece(run: _Run, change: Change | None) -> Piece:
+def _piece(run: _Run, transform: RecordTransform | None) -> Piece:
     content = [
         (sample.key, sample.columns, [(name, each.xxh3) for name, each in sample.members.items()])
         for sample in run.samples
     ]
-    what = repr((content, run.fields, change and (change.stamp, run.position)))
+    what = repr((content, run.fields, transform and (transform.stamp, run.position)))
     return Piece(sum(map(_size, run.samples)), xxhash.xxh3_128_hexdigest(what.encode()), run)
 
 
-def _carry(run: _Run) -> _Run:
+def _embed_bytes(run: _Run) -> _Run:
     return run._replace(payloads=list(_payloads(run))) if run.file.spooled else run
 
 
@@ -279,10 +281,10 @@ def _payloads(run: _Run) -> Iterator[dict[str, bytes]]:
             yield dict(sorted((member, read(stream, placed)) for member, placed in in_order))
 
 
-def _read(run: _Run, change: Change | None) -> Iterator[Record | DataError]:
+def _read(run: _Run, transform: RecordTransform | None) -> Iterator[Record | Note | DataError]:
     for number, members in enumerate(run.payloads or _payloads(run)):
         sample = run.samples[number]
-        record = Record(sample.key, members, run.fields, sample.columns)
+        records = [Record(sample.key, members, run.fields, sample.columns)]
         try:
             for member, payload in members.items():
                 if xxhash.xxh3_64_intdigest(payload) != sample.members[member].xxh3:
@@ -290,8 +292,8 @@ def _read(run: _Run, change: Change | None) -> Iterator[Record | DataError]:
                         f"the checksum of its {member!r} is not the one in the index. Copy the "
                         "shard again"
                     )
-            if change:
-                record = change(record, run.position + number)
+            if transform:
+                records = transform(records[0], run.position + number)
             elif lacking := [n for n, field in run.fields.items() if field.member not in members]:
                 raise ValueError(
                     f"it lacks {lacking[0]!r}, and all samples of a dataset need the same fields. "
@@ -300,14 +302,16 @@ def _read(run: _Run, change: Change | None) -> Iterator[Record | DataError]:
         except ValueError as error:
             yield DataError(f"{run.file.label}, sample {sample.key!r}: {str(error).rstrip('.')}.")
         else:
-            yield record
+            yield from records
+            if not records:
+                yield Note("samples that the transform skipped")
 
 
 def _items(stores: list[Store]) -> Iterator[pa.Table]:
     first = 0
     for store in stores:
-        assert store.items is not None
-        for part in store.items.table.scan(["row", "start"]):
+        assert isinstance(store, SegmentStore)
+        for part in store.segments.table.scan(["row", "start"]):
             yield part.set_column(
                 0, "row", pa.array(index.to_numpy(part["row"], missing=0) + first)
             )

@@ -67,7 +67,7 @@ class Source:
     items: ItemTable | None = None
     attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says
     # Puts into a payload what only this machine can read, for a worker on another.
-    carry: Callable[[Any], Any] | None = None
+    embed_bytes: Callable[[Any], Any] | None = None
     total_bytes: int | None = None  # for the progress bar; summed here if `pieces` is a list
     notes: Counter[str] = field(default_factory=Counter)
 

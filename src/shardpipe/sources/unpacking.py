@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
+from shardpipe.adoption.scan import Scan, scan
 from shardpipe.errors import DataError
-from shardpipe.format.scan import Scan, scan
 from shardpipe.format.tar import BLOCK
 from shardpipe.format.walk import compression
 from shardpipe.sources.scratch import append

@@ -121,16 +121,16 @@ class _Dtype:
         if not re.fullmatch(r"[biufcSU]\d{1,9}", code):
             held = "Python objects" if code.startswith("O") else f"the type {code[:20]!r}"
             raise _RefusedError(f"holds a NumPy array of {held}")
-        self._real = np.dtype(code)
+        self.real = np.dtype(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._real = self._real.newbyteorder(state[1])
+        self.real = self.real.newbyteorder(state[1])
 
 
 def _real(dtype: _Dtype) -> np.dtype[Any]:
     if type(dtype) is not _Dtype:
         raise TypeError("an array has no type")
-    return dtype._real
+    return dtype.real
 
 
 class _Array(np.ndarray[Any, Any]):

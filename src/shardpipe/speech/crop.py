@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardpipe.dataset.codecs import Encoded
 from shardpipe.dataset.sample import STACK, context, updated
 from shardpipe.errors import UsageError
 from shardpipe.stream.options import whole_number
@@ -18,18 +19,21 @@ class RandomCrop:
 
     def __post_init__(self) -> None:
         whole_number("length", self.length, 1)
+        object.__setattr__(self, "lazy_fields", {self.field: "array"})  # only the crop is decoded
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         values = sample.get(self.field)
-        if values is None or not getattr(values, "ndim", 0):
+        shape: Any = getattr(values, "shape", ())
+        if values is None or not len(shape):
             raise UsageError(
                 f"RandomCrop needs an array {self.field!r}, but got {list(sample)}. Pass field=."
             )
-        if len(values) < self.length:
+        if shape[0] < self.length:
             raise UsageError(
                 f"RandomCrop needs {self.length:,} rows of {self.field!r}, but there are "
-                f"{len(values):,}. Leave short samples out with data.where(...)."
+                f"{shape[0]:,}. Leave short samples out with data.where(...)."
             )
-        start = int(context().rng.integers(len(values) - self.length, endpoint=True))
-        cropped = values[start : start + self.length]
+        start = int(context().rng.integers(shape[0] - self.length, endpoint=True))
+        rows = slice(start, start + self.length)
+        cropped = values.decode(rows=rows) if isinstance(values, Encoded) else values[rows]
         return updated(sample, {self.field: cropped}, {self.field: STACK})

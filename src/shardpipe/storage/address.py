@@ -36,7 +36,8 @@ class Address(NamedTuple):
 
     def url(self, path: str) -> str:
         """Return the full URL, credentials included, of a path in this store."""
-        user, query = f"{self.user}@" * bool(self.user), f"?{self.query}" * bool(self.query)
+        user = f"{self.user}@" if self.user else ""
+        query = f"?{self.query}" if self.query else ""
         return f"{self.scheme}://{user}{self.host}/{path}{query}"
 
     def join(self, relative: str) -> "Address":

@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shardpipe import system
 from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
 
 TEMPORARY_SUFFIX = ".tmp"
-_OPEN_FILES = 256
 _MAPPED_BELOW = 16 << 10
 _WRITE_BACK_BYTES = 4 << 20
 
@@ -177,7 +178,7 @@ class _KeptDescriptors(Descriptors):
 
     def _count(self, path: str) -> None:
         self._opened.append((weakref.ref(self), path))
-        if len(self._opened) > _OPEN_FILES:
+        while len(self._opened) > system.descriptor_allowance():
             reference, oldest = self._opened.popleft()
             if owner := reference():
                 owner.pop(oldest, None)
@@ -201,6 +202,16 @@ class LocalReader(RangeReader):
     def describe(self, file: int) -> str:
         return self._paths[file]
 
+    def versions(self, files: NDArray[np.integer]) -> NDArray[np.int64]:
+        versions: NDArray[np.int64] = np.zeros(len(self._paths), np.int64)
+        for file in np.bincount(files).nonzero()[0].tolist():
+            try:  # By descriptor, since the path may by now lead to another file than is read.
+                status = os.fstat(self._open[self._paths[file]])
+            except OSError as error:
+                raise self._failure(file, error) from None
+            versions[file] = hash((status.st_ino, status.st_size, status.st_ctime_ns))
+        return versions.take(files)
+
     def read(self, ranges: Ranges) -> list[bytes]:
         small = len(ranges.sizes) > 1 and ranges.sizes.sum() < _MAPPED_BELOW * len(ranges.sizes)
         if not (small and (memories := self._mapped(ranges))):
@@ -222,8 +233,8 @@ class LocalReader(RangeReader):
 
         Touching a mapping past its file's end kills the process, so sizes are checked every time.
         """
-        if len(self._paths) > _OPEN_FILES // 2:  # they would be mapped again and again
-            return None
+        if len(self._paths) > system.descriptor_allowance() // 2:
+            return None  # they would be mapped again and again
         memories = np.empty(len(self._paths), object)
         try:
             for file in np.bincount(ranges.files).nonzero()[0].tolist():

@@ -11,10 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from shardpipe import system
 from shardpipe.errors import StorageError
-
-# Ranges resolved at once, which bounds the descriptors that one read needs.
-_RANGES_AT_ONCE = 128
 
 
 class Stat(NamedTuple):
@@ -30,6 +28,10 @@ class Ranges(NamedTuple):
     files: NDArray[np.integer]
     offsets: NDArray[np.integer]
     sizes: NDArray[np.integer]
+
+    def take(self, places: NDArray[np.integer] | slice) -> "Ranges":
+        """Return some of the ranges."""
+        return Ranges(self.files[places], self.offsets[places], self.sizes[places])
 
 
 class RangeReader(ABC):
@@ -53,6 +55,10 @@ class RangeReader(ABC):
         """Drop any copy of ranges that failed their checksum. Tells whether to read them again."""
         return False
 
+    def versions(self, files: NDArray[np.integer]) -> NDArray[np.int64]:
+        """Return for each file a number that changes when its bytes do; 0 if that is not known."""
+        return np.zeros(len(files), np.int64)
+
     def read(self, ranges: Ranges) -> list[bytes]:
         """Read the ranges. One that passes the end of its file comes back short."""
         data: list[bytes] = []
@@ -71,7 +77,7 @@ class RangeReader(ABC):
         found = np.fromiter(map(xxh3_64_intdigest, data), np.uint64, len(data))
         wrong = []
         for place in (found != hashes).nonzero()[0].tolist():
-            one = Ranges(*(column[place : place + 1] for column in ranges))
+            one = ranges.take(slice(place, place + 1))
             if self.forget(one):  # the fault may be the cache's, or the network's
                 data[place] = self.read(one)[0]
                 if xxh3_64_intdigest(data[place]) == hashes[place]:
@@ -92,8 +98,9 @@ class RangeReader(ABC):
         return counts
 
     def _parts(self, ranges: Ranges) -> Iterator[tuple[Ranges, tuple[list[int], list[int]]]]:
-        for start in range(0, len(ranges.files), _RANGES_AT_ONCE):
-            part = Ranges(*(column[start : start + _RANGES_AT_ONCE] for column in ranges))
+        at_once = system.descriptor_allowance() // 2  # each range may be in a file of its own
+        for start in range(0, len(ranges.files), at_once):
+            part = ranges.take(slice(start, start + at_once))
             descriptors, offsets = self._resolve(part)
             yield part, (descriptors, offsets)
             descriptors.clear()
@@ -161,6 +168,11 @@ class Location(ABC):
         """Write the whole file, as `create` does."""
         with self.create() as file:
             file.write(data)
+
+
+def first_and_more(files: Sequence[Location]) -> str:
+    """Name some files in a message by the first of them."""
+    return f"{files[0]} (and {len(files) - 1:,} more)" if len(files) > 1 else str(files[0])
 
 
 def os_failure(action: str, name: object, error: OSError) -> StorageError:

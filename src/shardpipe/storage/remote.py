@@ -6,7 +6,7 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -87,7 +87,8 @@ class RemoteLocation(Location):
         status = self.stat()
         if status is None:
             raise StorageError(f"Cannot read {self}: it was not found (404). Check the URL.")
-        return io.BufferedReader(_RemoteFile(self, status), 1 << 16)
+        file = _RemoteFile(lambda span: self._call("read", span, status), status.size)
+        return io.BufferedReader(file, 1 << 16)
 
     @contextlib.contextmanager
     def create(self) -> Iterator[BinaryIO]:
@@ -117,9 +118,9 @@ class RemoteLocation(Location):
 class _RemoteFile(io.RawIOBase):
     """Reads ahead further for as long as it is read in order."""
 
-    def __init__(self, location: RemoteLocation, status: Stat) -> None:
-        self._location = location
-        self._status = status
+    def __init__(self, read_span: Callable[[tuple[int, int]], bytes], size: int) -> None:
+        self._read_span = read_span
+        self._size = size
         self._position = self._start = 0
         self._data = b""
 
@@ -130,18 +131,18 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = offset + (0, self._position, self._status.size)[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def readinto(self, buffer: Any, /) -> int:
         position, end = self._position, self._start + len(self._data)
-        if position >= self._status.size:
+        if position >= self._size:
             return 0
         if not self._start <= position < end:
             in_order = 0 <= position - end <= _LEAST_READ
             size = min(max(_LEAST_READ, len(buffer), 2 * len(self._data) * in_order), _MOST_READ)
-            span = position, min(position + size, self._status.size)
-            self._start, self._data = position, self._location._call("read", span, self._status)
+            span = position, min(position + size, self._size)
+            self._start, self._data = position, self._read_span(span)
         data = memoryview(self._data)[position - self._start :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
@@ -204,6 +205,6 @@ class RemoteReader(RangeReader):
 
     def _call(self, operation: str, ranges: Ranges) -> Any:
         files = {number: self._files[number] for number in dict.fromkeys(ranges.files.tolist())}
-        more = f" and {len(files) - 1} more" * (len(files) > 1)
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         waiting_for = f"{self.describe(next(iter(files)))}{more}"
         return self._link.call(waiting_for, operation, self._cache, self._opening, files, ranges)

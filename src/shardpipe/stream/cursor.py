@@ -1,105 +1,109 @@
-"""A stream's position, in memory that it shares with its DataLoader workers.
-
-This is how `set_epoch` reaches persistent workers, and how workers that start at different
-moments agree on where their iteration begins. Ranks that were forked or spawned with one stream
-share the memory too, so each trainer process has an entry of its own.
-"""
+"""`Cursor`: the one owner of a position. A `Stream` has one, and so has each `Loader`."""
 
 import contextlib
-import os
-from collections.abc import Iterator
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from shardpipe import system
-from shardpipe.plan.state import Position
-from shardpipe.stream import ranks
+from shardpipe.errors import StateError
+from shardpipe.plan.state import Position, dump_state
+from shardpipe.stream.schedule import Lane, Schedule
 
-_ITERATIONS_KEPT = 8
-
-
-class _Iteration(msgspec.Struct):
-    token: str
-    start: Position
-    workers: list[int]
+#: Marks the state of a single worker of a `StatefulDataLoader`.
+ONE_WORKER = "one_worker"
 
 
-class _Shared(msgspec.Struct):
+class Start(msgspec.Struct):
+    """Where the latest iteration started or, if none has yet, where the next one will."""
+
     position: Position
-    pending: bool = True  # no iteration has started from `position` yet
-    in_workers: bool = False  # the latest iteration runs in workers
-    iterations: list[_Iteration] = []
+    used: bool = False
+
+    @property
+    def upcoming(self) -> Position:
+        """Where an iteration would start now: a step that was set holds only once."""
+        return Position(self.position.epoch) if self.used else self.position
+
+    def use(self) -> Position | None:
+        """Start an iteration. If its epoch was started before, return where that was."""
+        earlier = self.position if self.used else None
+        self.position, self.used = self.upcoming, True
+        return earlier
 
 
 class Cursor:
-    """Where the next iteration starts."""
+    """Where the next iteration starts, and how far the running one has come."""
 
-    def __init__(self, position: Position, pending: bool = True) -> None:
-        self._file = system.SharedFile()
-        self._trainer = ranks.trainer_id()
-        self._store({self._trainer: _Shared(position, pending)})
+    def __init__(self, schedule: Schedule, position: Position) -> None:
+        self.schedule = schedule
+        #: Changes with every move and iteration, so that an older iterator can tell.
+        self.turn = 0
+        #: Whether a state was ever loaded.
+        self.restored = False
+        self._reached: Position | None = None
+        self._start = Start(position)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if system.is_spawning():
-            return object.__new__, (Cursor,), self.__dict__
-        with self._edit() as shared:
-            return Cursor, (shared.position, shared.pending)
+    def start(self) -> AbstractContextManager[Start]:
+        """Give access to the start, for the length of a `with` block."""
+        return contextlib.nullcontext(self._start)
 
     @property
     def upcoming(self) -> Position:
         """Where an iteration would start now."""
-        with self._edit() as shared:
-            return _upcoming(shared)
+        with self.start() as start:
+            return start.upcoming
 
     @property
-    def start(self) -> Position:
-        """Where the latest iteration started or, if it was set since, where the next one will."""
-        with self._edit() as shared:
-            return shared.position
-
-    @property
-    def in_workers(self) -> bool:
-        """Whether workers have iterated since the position was set."""
-        with self._edit() as shared:
-            return shared.in_workers
+    def position(self) -> Position:
+        """The place after the last batch that was delivered."""
+        return self._reached or self.upcoming
 
     def move(self, position: Position) -> None:
         """Have the next iteration start here."""
-        with self._edit() as shared:
-            shared.position, shared.pending, shared.in_workers = position, True, False
+        with self.start() as start:
+            start.position, start.used = position, False
+        self.reach(None)
+        self.turn += 1
 
-    def begin(self, token: str | None, worker: int) -> tuple[Position, bool]:
-        """Join the iteration with this token, or start it.
+    def begin(self) -> tuple[Position, Lane, Position | None]:
+        """Start an iteration. Returns its position and lane, and the result of `Start.use`."""
+        position, lane = self.schedule.start(self.upcoming)
+        with self.start() as start:
+            earlier = start.use()
+        self.reach(position)
+        self.turn += 1
+        return position, lane, earlier
 
-        Returns its start, and whether this call started an epoch that was started before.
-        """
-        with self._edit() as shared:
-            for iteration in shared.iterations[-1::-1]:
-                if iteration.token == token:
-                    if worker in iteration.workers:
-                        break
-                    iteration.workers.append(worker)
-                    return iteration.start, False
-            start, repeated = _upcoming(shared), not shared.pending
-            shared.position, shared.pending, shared.in_workers = start, False, token is not None
-            if token is not None:
-                latest = _Iteration(token, start, [worker])
-                shared.iterations = [*shared.iterations, latest][-_ITERATIONS_KEPT:]
-            return start, repeated
+    def reach(self, position: Position | None) -> None:
+        """Record how far the running iteration has come."""
+        self._reached = position
 
-    @contextlib.contextmanager
-    def _edit(self) -> Iterator[_Shared]:
-        with self._file.locked():
-            data = os.pread(self._file.fd, os.fstat(self._file.fd).st_size, 0)
-            entries = msgspec.json.decode(data, type=dict[int, _Shared])
-            inherited, self._trainer = entries[self._trainer], ranks.trainer_id()
-            yield entries.setdefault(self._trainer, _Shared(inherited.position, inherited.pending))
-            self._store(entries, len(data))
+    def reach_step(self, step: int) -> None:
+        """Record that the running iteration has delivered all before this step."""
+        self._reached = replace(self.position, step=step)
 
-    def _store(self, entries: dict[int, _Shared], width: int = 0) -> None:
-        os.pwrite(self._file.fd, msgspec.json.encode(entries).ljust(width), 0)
+    def next_epoch(self) -> None:
+        """Finish the running iteration, and have the next one take the following epoch."""
+        with self.start() as start:
+            start.position, start.used = Position(start.position.epoch + 1), False
+        self.reach(None)
 
+    def state(self) -> dict[str, Any]:
+        """Return the position as a saved state."""
+        return dump_state(self.schedule.identity, self.position)
 
-def _upcoming(shared: _Shared) -> Position:
-    return shared.position if shared.pending else Position(shared.position.epoch)
+    def parse(self, state: Mapping[str, Any], *, in_worker: bool = False) -> Position:
+        """Return the position in a saved state, if it can be resumed here."""
+        position = self.schedule.parse(state)
+        if state.get(ONE_WORKER):
+            sizing = self.schedule.sizing
+            if not in_worker or position.sizing not in (None, sizing):
+                raise StateError(
+                    f"The state is one StatefulDataLoader worker's, under {position.sizing}, and "
+                    f"resumes only there; this stream has {sizing}. Resume as it was saved. To "
+                    "change the world size or batch size, save the state of a shardpipe.Loader."
+                )
+        return position

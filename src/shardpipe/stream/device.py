@@ -9,7 +9,7 @@ import torch
 
 from shardpipe.errors import UsageError
 from shardpipe.stream.handover import SlotReader
-from shardpipe.stream.tensors import map_tensors
+from shardpipe.stream.tensors import map_tensors, sparse_parts
 
 
 def parse_device(device: str | int | torch.device) -> torch.device:
@@ -75,7 +75,7 @@ class CudaMover(Mover):
                     return tensor.to(self._device)
             sources.append(tensor)
             moved = tensor.to(self._device, non_blocking=True)
-            for part in (moved._indices(), moved._values()) if moved.is_sparse else (moved,):
+            for part in sparse_parts(moved) if moved.is_sparse else (moved,):
                 part.record_stream(training)
             return moved
 

@@ -1,7 +1,7 @@
 """Hand batches from a worker to the trainer through reused shared memory.
 
 Each worker has one sparse file, cut into slots. A batch's tensors are views of a slot, which is
-used again only when the last of them is gone.
+used again only when the last of them is gone. What does not fit in a slot goes through the pipe.
 """
 
 import contextlib
@@ -12,31 +12,53 @@ import mmap
 import pickle
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from shardpipe.errors import UsageError
-from shardpipe.stream.tensors import SMALL_BYTES
-from shardpipe.system import SharedFile
+from shardpipe import system
+from shardpipe.stream.tensors import SMALL_BYTES, sparse_parts
 
-SLOT_BYTES = 1 << 35
-FILE_BYTES = SLOT_BYTES << 8
-
+_SLOT_BYTES = 1 << 35
 _ALIGNMENT = 64
 # NumPy lacks the other floats, such as bfloat16, but can carry their bits.
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _BITS = {1: torch.uint8, 2: torch.int16}
 
 
+class Slots:
+    """One worker's file, with slots as large as `ulimit -f` allows."""
+
+    def __init__(self, count: int) -> None:
+        size = min(system.largest_file() // count, _SLOT_BYTES)
+        self.slot_bytes = size - size % mmap.ALLOCATIONGRANULARITY
+        self._file = system.SharedFile(count * self.slot_bytes)
+
+    def map(self, slot: int, size: int) -> mmap.mmap:
+        """Map the start of a slot, up to its whole size."""
+        return self._file.map(slot * self.slot_bytes, min(size, self.slot_bytes))
+
+
+class Receipt(NamedTuple):
+    """What a worker says of a slot that it has filled."""
+
+    used: int  # its bytes, from the start
+    pickle: slice | bytes  # where the pickle is in the slot, or the pickle itself
+
+    @property
+    def size(self) -> int:
+        """All the bytes that are handed over."""
+        return self.used + (0 if isinstance(self.pickle, slice) else len(self.pickle))
+
+
 class SlotWriter:
     """A worker's end of one slot."""
 
-    def __init__(self, file: SharedFile, number: int) -> None:
-        self._file = file
-        self._offset = number * SLOT_BYTES
+    def __init__(self, slots: Slots, number: int) -> None:
+        self._slots = slots
+        self._number = number
         self._mappings: list[tuple[NDArray[np.uint8], int]] = []  # with their addresses
         self._used = 0
 
@@ -46,22 +68,19 @@ class SlotWriter:
         del self._mappings[:-1]
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Return an uninitialised array in the slot."""
+        """Return an uninitialised array: in the slot, if it fits."""
         start = self._used
         stop = start + math.prod(shape) * np.dtype(dtype).itemsize
-        if stop > SLOT_BYTES:
-            raise UsageError(
-                f"A batch is over the limit of {SLOT_BYTES >> 30} GiB. Make it smaller."
-            )
+        if stop >= self._slots.slot_bytes:
+            return np.empty(shape, dtype)
         if not self._mappings or stop > len(self._mappings[-1][0]):
-            size = min(max(2 * stop, 64 << 20), SLOT_BYTES)
-            memory = np.frombuffer(self._file.map(self._offset, size), np.uint8)
+            memory = np.frombuffer(self._slots.map(self._number, max(2 * stop, 64 << 20)), np.uint8)
             self._mappings.append((memory, memory.ctypes.data))
         self._used = stop + -stop % _ALIGNMENT
         return np.ndarray(shape, dtype, self._mappings[-1][0], start)
 
-    def dump(self, value: Any) -> tuple[int, int]:
-        """Pickle a value into the slot, after its arrays. Returns where the pickle starts and ends."""
+    def dump(self, value: Any) -> Receipt:
+        """Pickle a value into the slot, after its arrays."""
         buffer = io.BytesIO()
         pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
         pickler.dispatch_table = {
@@ -71,8 +90,13 @@ class SlotWriter:
         }
         pickler.dump(value)
         start, data = self._used, buffer.getbuffer()
+        if not self._has_room(len(data)):
+            return Receipt(start, bytes(data))
         self.allocate((len(data),), np.uint8).data[:] = data
-        return start, start + len(data)
+        return Receipt(self._used, slice(start, start + len(data)))
+
+    def _has_room(self, size: int) -> bool:
+        return self._used + size < self._slots.slot_bytes
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         try:
@@ -81,7 +105,7 @@ class SlotWriter:
             pass
         # Torch's own way keeps every sparse tensor in a list, outside torch.load.
         if tensor.is_sparse:
-            parts = tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()
+            parts = *sparse_parts(tensor), tensor.shape, tensor.is_coalesced()
             return _sparse_tensor, parts
         plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
         if plain and tensor.dtype.is_floating_point and tensor.dtype not in _NUMPY_FLOATS:
@@ -95,41 +119,42 @@ class SlotWriter:
 
     def _place(self, array: NDArray[Any], address: int) -> tuple[Any, ...]:
         """Describe an array by its bytes or its place in the slot, copying it there if need be."""
-        if array.nbytes < SMALL_BYTES:  # so keeping a batch's ids or lengths does not hold its slot
-            return bytearray(array.data), array.shape, None, array.dtype
-        for memory, base in self._mappings:
-            if 0 <= address - base < len(memory):
-                return address - base, array.shape, array.strides, array.dtype
-        offset, copy = self._used, self.allocate(array.shape, array.dtype)
-        copy[...] = array
-        return offset, array.shape, None, array.dtype
+        if (
+            array.nbytes >= SMALL_BYTES
+        ):  # so keeping a batch's ids or lengths does not hold its slot
+            for memory, base in self._mappings:
+                if 0 <= address - base < len(memory):
+                    return address - base, array.shape, array.strides, array.dtype
+            if self._has_room(array.nbytes):
+                offset, copy = self._used, self.allocate(array.shape, array.dtype)
+                copy[...] = array
+                return offset, array.shape, None, array.dtype
+        return bytearray(array.data), array.shape, None, array.dtype
 
 
 class SlotReader:
     """The trainer's end of one slot."""
 
-    def __init__(self, file: SharedFile, number: int) -> None:
+    def __init__(self, slots: Slots, number: int) -> None:
         self.number = number
         self.memory: mmap.mmap | None = None
-        self._file = file
+        self._slots = slots
 
-    def load(self, start: int, stop: int, release: Callable[[], object], *, copy: bool) -> Any:
+    def load(self, receipt: Receipt, release: Callable[[], object], *, copy: bool) -> Any:
         """Unpickle what a worker dumped. `release` is called when nothing uses the slot any more."""
-        if self.memory is None or len(self.memory) < stop:
-            self.memory = self._file.map(
-                self.number * SLOT_BYTES, min(stop + stop // 4, SLOT_BYTES)
-            )
-        lease = np.frombuffer(self.memory, np.uint8)
+        used, data = receipt
+        if used > len(self.memory or b""):
+            self.memory = self._slots.map(self.number, used + used // 4)
+        memory = self.memory or b""
+        lease = np.frombuffer(memory, np.uint8)
         weakref.finalize(lease, release).atexit = False
-        return _Unpickler(self.memory[start:stop], lease, copy).load()
+        return _Unpickler(memory[data] if isinstance(data, slice) else data, lease, copy).load()
 
     def discard(self) -> None:
         """Give the slot's memory back, though batches kept from other slots keep the file open."""
         with (
-            contextlib.suppress(AttributeError, OSError),  # only Linux can
-            self._file.map(
-                self.number * SLOT_BYTES, SLOT_BYTES
-            ) as whole,  # also what was never read
+            contextlib.suppress(AttributeError, OSError, ValueError),  # only Linux can
+            self._slots.map(self.number, _SLOT_BYTES) as whole,  # also what was never read
         ):
             whole.madvise(mmap.MADV_REMOVE)
 

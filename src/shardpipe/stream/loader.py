@@ -1,24 +1,31 @@
 """`Loader`: run a stream ahead of the trainer in worker processes, and keep its place."""
 
 import contextlib
+import math
+import numbers
 import os
+import threading
+import warnings
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Self
 
 import torch
-from msgspec.structs import replace
 
+from shardpipe.dataset import calls
 from shardpipe.errors import UsageError
-from shardpipe.plan.state import Position, dump_state
-from shardpipe.stream import callables, options, ranks
+from shardpipe.stream import options, ranks
+from shardpipe.stream.cursor import Cursor
 from shardpipe.stream.device import CudaMover, Mover, parse_device
-from shardpipe.stream.maker import STAGES, ErrorBudget, Lane, Made
+from shardpipe.stream.meter import STAGES, Meter, watched
 from shardpipe.stream.options import Function, whole_number
-from shardpipe.stream.pool import Pool
-from shardpipe.stream.stream import Stream
+from shardpipe.stream.pipeline import BatchResult, ErrorBudget
+from shardpipe.stream.pool import Pool, PoolOptions
+from shardpipe.stream.schedule import Lane
+from shardpipe.stream.stages import batch_stages
+from shardpipe.stream.stream import Stream, attach
 
 
 class Loader:
@@ -34,6 +41,8 @@ class Loader:
         device: Where the batches' tensors go.
         device_transform: A function from batch to batch, or a list of them, run after the move.
         prefetch: How many batches each worker makes ahead (more, if they are very cheap).
+        timeout: The seconds to wait for one batch before raising; by default, without end. After
+            30 s, a warning names the worker, the step, the sample and the Python stack.
         multiprocessing_context: "fork", "spawn" or "forkserver". By default the program's choice,
             else fork on Linux.
     """
@@ -46,6 +55,7 @@ class Loader:
         device: str | int | torch.device | None = None,
         device_transform: Function | Sequence[Function] | None = None,
         prefetch: int = 2,
+        timeout: float | None = None,
         multiprocessing_context: str | None = None,
     ) -> None:
         if not isinstance(stream, Stream):
@@ -63,17 +73,22 @@ class Loader:
             if num_workers is None
             else whole_number("num_workers", num_workers, 0)
         )
+        if timeout is not None:
+            _check_timeout(timeout, self.num_workers)
+        self._pool_options = PoolOptions(
+            whole_number("prefetch", prefetch, 1, 64), multiprocessing_context, timeout
+        )
         self._device = None if device is None else parse_device(device)
-        self._device_transforms = options.functions("device_transform", device_transform)
-        self._prefetch = whole_number("prefetch", prefetch, 1, 64)
-        self._start_method = multiprocessing_context
-        self._position = stream._cursor.upcoming
-        self._pending = True  # no iteration has started from `_position` yet
-        self._resumed = False
-        self._iteration = 0
+        own = options.functions("device_transform", device_transform)
+        self._device_stages = batch_stages("device_transform", own, 1)
+        self._pipeline, self._agreement, self._cursor = attach(stream)
+        if self._device is not None and self._device.type != "cpu":
+            self._device_stages[:0] = self._pipeline.stages.on_device
+            self._pipeline = self._pipeline.up_to_device()
+        self._home_thread = threading.get_ident()
         self._running = _Running()
-        self._counts: Counter[str] = Counter()
-        self._seconds: Counter[str] = Counter()
+        self._totals: defaultdict[str, float] = defaultdict(int)  # counts, and seconds too
+        self._agreement.check()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_running": _Running()}
@@ -91,75 +106,66 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._position.epoch
+        return self._cursor.position.epoch
 
     @property
     def sampler(self) -> "_Sampler":
         """For trainers that call `loader.sampler.set_epoch`. It never rewinds a resumed run."""
-        return _Sampler(self)
+        return _Sampler(self, self._cursor)
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
         """Choose the next iteration's epoch, and perhaps its first step.
 
         Setting the current epoch changes nothing, so it keeps a restored position.
         """
-        if position := self.dataset._sought(self._position, epoch, step):
-            self._move(position)
+        if position := self._cursor.schedule.seek(self._cursor.position, epoch, step):
+            self._cursor.move(position)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch delivered: small, JSON, the same on all ranks."""
-        return dump_state(self.dataset._identity, self._position)
+        return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next iteration yield what remained, at any world size and batch limits."""
-        position = self.dataset._restored(state)
-        finished = (
-            position.layout and position.step == self.dataset._maker.planner.bounds(position)[1]
-        )
-        self._move(Position(position.epoch + 1) if finished else position)
-        self._resumed = True
+        self._cursor.move(self._cursor.schedule.rolled_over(self._cursor.parse(state)))
+        self._cursor.restored = True
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: the position is read at the first batch, as trainers set it after iter().
-        start = self._position if self._pending else Position(self.epoch)
-        position, lane, stop = self.dataset._start(start)
-        lane = lane._replace(unfinished=self._device is not None and self._device.type != "cpu")
-        self._iteration += 1
-        iteration, process, finished = self._iteration, os.getpid(), False
-        self._position, self._pending = position, False
-        errors = ErrorBudget(self.dataset._maker.max_errors)
+        cursor, totals, process = self._cursor, self._totals, os.getpid()
+        first, lane = self._begin()
+        if first == lane.stop:
+            return cursor.next_epoch()
+        turn, errors, finished = cursor.turn, ErrorBudget(self._pipeline.max_errors), False
         try:
             asked = perf_counter()
-            if position.step < stop:
-                self._prepare(lane, position.step, stop)
-            else:
-                finished, self._position = True, Position(lane.epoch + 1)
-            steps, pool = range(position.step, stop), self._running.pool
-            here = self.dataset._maker.make_here(lane, steps)
-            for step in steps:
-                self._check_current(iteration, process)
+            results = self._results(lane, first)
+            for step in range(first, lane.stop):
+                self._check_current(turn, process)
                 try:
-                    made = pool.take() if pool else self._make_here(here)
+                    result = next(results)
                 finally:  # another thread may have closed or moved it meanwhile
-                    self._check_current(iteration, process)
-                errors.spend(made.damage)
+                    self._check_current(turn, process)
+                errors.spend(result.damage)
                 # Popped as it is yielded: a name for it here would hold its memory a step longer.
-                box = [self._on_device(made.batch, lane, step, stop)]
-                self._counts["batches"] += 1
-                self._counts["samples"] += made.samples
-                self._counts["damaged"] += len(made.damage)
-                del made
-                finished = step + 1 == stop
-                self._position = (
-                    Position(lane.epoch + 1) if finished else replace(position, step=step + 1)
-                )
+                box = [self._to_device(result.batch, lane, step)]
+                totals["batches"] += 1
+                totals["samples"] += result.samples
+                totals["skipped"] += result.skipped
+                totals["damaged"] += len(result.damage)
+                del result
+                if finished := step + 1 == lane.stop:
+                    self._agreement.check()
+                    cursor.next_epoch()
+                else:
+                    cursor.reach_step(step + 1)
                 handed = perf_counter()
-                self._spend("waited", handed - asked)
+                totals["waited"] += handed - asked
                 yield box.pop()
                 asked = perf_counter()
-                self._spend("trainer", asked - handed)
+                totals["trainer"] += asked - handed
         finally:
-            if not finished and iteration == self._iteration:
+            if not finished and turn == cursor.turn:
                 self._running.stop()
 
     def forever(self) -> Iterator[Any]:
@@ -172,83 +178,89 @@ class Loader:
 
         The figures count from the start, or from the last call with `reset`.
         """
-        waited, trainer = float(self._seconds["waited"]), float(self._seconds["trainer"])
+        totals = self._totals
+        waited, trainer = float(totals["waited"]), float(totals["trainer"])
         stats = {
-            **{name: self._counts[name] for name in ("batches", "samples", "damaged")},
+            **{name: int(totals[name]) for name in ("batches", "samples", "skipped", "damaged")},
             "num_workers": self.num_workers,
             "wait_seconds": waited,
             "trainer_seconds": trainer,
             "wait_share": waited / (waited + trainer) if waited else 0.0,
-            "worker_seconds": {s: float(self._seconds[s]) for s in (*STAGES, "handover", "idle")},
+            "worker_seconds": {s: float(totals[s]) for s in (*STAGES, "handover", "idle")},
         }
         if reset:
-            self._counts.clear()
-            self._seconds.clear()
+            totals.clear()
         return stats
 
     def close(self) -> None:
         """End the workers. Iterating again starts new ones."""
-        self._iteration += 1
+        self._cursor.turn += 1
         self._running.stop()
 
-    def _check_current(self, iteration: int, process: int) -> None:
+    def _begin(self) -> tuple[int, Lane]:
+        self._agreement.check()
+        position, lane, earlier = self._cursor.begin()
+        if earlier and (earlier.step or self._cursor.schedule.identity.shuffle):
+            warnings.warn(
+                f"This Loader left epoch {lane.epoch} unfinished and now starts it again from step "
+                "0, so the same samples come again. To go on instead, keep one iterator, such as "
+                "loader.forever(). To start another epoch, call loader.set_epoch(epoch); to start "
+                f"this one again without a warning, loader.set_epoch({lane.epoch}, step=0).",
+                stacklevel=3,
+            )
+        return position.step, lane
+
+    def _check_current(self, turn: int, process: int) -> None:
         if process != os.getpid():  # it would take the parent's batches from the workers
             raise UsageError(
                 "This iterator was started before the process forked. Start a new iteration here."
             )
-        if iteration != self._iteration:
+        if turn != self._cursor.turn:
             raise UsageError(
                 "This iterator's Loader was since closed, moved or iterated anew. Start a new "
                 "iteration, or use a second Loader for a second one at once."
             ) from None
 
-    def _move(self, position: Position) -> None:
-        self._position, self._pending = position, True
-        self._iteration += 1
-
-    def _spend(self, what: str, seconds: float) -> None:
-        self._seconds[what] += seconds  # type: ignore[assignment]
-
-    def _prepare(self, lane: Lane, step: int, stop: int) -> None:
+    def _results(self, lane: Lane, first: int) -> Iterator[BatchResult]:
+        """Start what is not running yet, and return the lane's batches from a step on."""
         if self._running.owner != os.getpid():
             self._running = _Running()
-        running, maker = self._running, self.dataset._maker
+        running, pipeline = self._running, self._pipeline
         if self.num_workers and running.pool is None:
-            maker.planner.epoch(lane.epoch, lane.layout, lane.history)  # once, for all workers
-            running.pool = Pool(
-                maker, self.num_workers, self._prefetch, self._start_method, self._seconds
-            )
+            pipeline.schedule.plan(lane)  # once, for all workers
+            running.pool = Pool(pipeline, self.num_workers, self._pool_options, self._totals)
         if self._device is not None and running.mover is None:
             running.mover = (CudaMover if self._device.type == "cuda" else Mover)(self._device)
             running.release = weakref.finalize(running, _close_mover, running.mover, running.owner)
         if running.pool is not None:
-            running.pool.on_slot = running.mover.pin if running.mover else None
-            running.pool.begin(lane, step, stop, maker.planner.steps(lane.layout))
+            return running.pool.results(lane, first, running.mover.pin if running.mover else None)
+        meter = Meter(self._totals)
+        results = pipeline.run_here(lane, range(first, lane.stop), meter)
+        return watched(results, pipeline.schedule.view, meter)
 
-    def _make_here(self, batches: Iterator[Made]) -> Made:
-        maker = self.dataset._maker
-        maker.seconds = dict.fromkeys(STAGES, 0.0)
-        made = next(batches)
-        self._seconds.update(maker.seconds)
-        return made
-
-    def _on_device(self, batch: Any, lane: Lane, step: int, stop: int) -> Any:
+    def _to_device(self, batch: Any, lane: Lane, step: int) -> Any:
         if self._running.mover is not None:
             batch = self._running.mover.move(batch)
-        if lane.unfinished:
-            batch = self.dataset._maker.finish(batch)
-        for stage, function in enumerate(self._device_transforms, 1):
-            context = self.dataset._maker.batch_context(lane, step, stop, {}, stage)
-            seed = callables.is_users(function)
-            with callables.generators_kept() if seed else contextlib.nullcontext():
-                batch = callables.call(
-                    function,
-                    batch,
-                    context,
-                    seed=seed,
-                    describe=lambda: f"device_transform failed at step {step}",
-                )
+        for stage in self._device_stages:
+            guard: Any = calls.generators_kept if stage.is_users else contextlib.nullcontext
+            trainers = self._home_thread, threading.main_thread().ident
+            if stage.is_users and threading.get_ident() not in trainers:
+                stage, guard = stage._replace(is_users=False), calls.generators_watched
+            with guard():
+                batch = self._pipeline.apply(stage, batch, lane, step, {})
         return batch
+
+
+def _check_timeout(timeout: Any, workers: int) -> None:
+    if isinstance(timeout, bool) or not (
+        isinstance(timeout, numbers.Real) and 0 < float(timeout) <= math.inf
+    ):
+        raise UsageError(f"timeout is {timeout!r}. Give a positive number of seconds, or None.")
+    if not workers:
+        raise UsageError(
+            "timeout needs workers: with num_workers=0, nothing can interrupt a batch that hangs. "
+            "Use num_workers=1 or more, or leave timeout out."
+        )
 
 
 class _Running:
@@ -275,10 +287,11 @@ def _close_mover(mover: Mover, owner: int) -> None:
 
 
 class _Sampler:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, cursor: Cursor) -> None:
         self._loader = loader
+        self._cursor = cursor
 
     def set_epoch(self, epoch: int) -> None:
         # Resumed twice from an epoch's last batch, Lightning counts one epoch too few from then on.
-        if not self._loader._resumed or epoch > self._loader.epoch:
+        if not self._cursor.restored or epoch > self._loader.epoch:
             self._loader.set_epoch(epoch)

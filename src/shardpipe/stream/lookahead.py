@@ -18,7 +18,7 @@ class Lookahead:
         self._step = self._until = 0  # when it last announced, and up to which step
 
     def before(self, lane: object, positions: Ints) -> None:
-        """Have a reading that is not announced fetched at once, not member after member."""
+        """Have samples that were not announced fetched at once, not member after member."""
         if lane != self._lane:
             self._view.prefetch(positions)
 

@@ -8,169 +8,190 @@ import pickle
 import select
 import signal
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from shardpipe import system
 from shardpipe.errors import UsageError, WorkerError
-from shardpipe.stream.handover import FILE_BYTES, SlotReader
-from shardpipe.stream.maker import BatchMaker, Lane, Made
-from shardpipe.stream.worker import Failure, Task, serve
+from shardpipe.stream.handover import SlotReader, Slots
+from shardpipe.stream.meter import TICK_SECONDS, Wait
+from shardpipe.stream.pipeline import BatchResult, Pipeline
+from shardpipe.stream.schedule import Lane
+from shardpipe.stream.worker import Board, Failure, Task, serve
 
 # Cheap batches travel several to a task, so that waking a process costs little per batch.
 _TASK_SECONDS = 0.008
 _TASK_BYTES = 5 << 20
 _TASK_STEPS = 256
-# Once the trainer holds this many slots, further batches are copied out of theirs.
+
+#: The slots that this process's batches are views of, whichever pool they came from. Each costs a
+#: descriptor, so once there are many, further batches are copied out of theirs.
+_held: set[SlotReader] = set()
 _MOST_HELD = 32
-# Each slot's mapping costs the trainer a descriptor.
-_MOST_PENDING = 128
+
+
+class PoolOptions(NamedTuple):
+    """The arguments of a `Loader` that concern its workers."""
+
+    prefetch: int
+    start_method: str | None
+    timeout: float | None
 
 
 class _Worker:
-    def __init__(self, maker: BatchMaker, context: Any) -> None:
-        self._file = system.SharedFile(FILE_BYTES)
+    def __init__(
+        self, pipeline: Pipeline, context: Any, depth: int, board: Board, number: int
+    ) -> None:
+        self.number = number
+        self._slots = Slots(depth + _MOST_HELD + 1)
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(maker, theirs, self._file), daemon=True)
+        arguments = pipeline, theirs, self._slots, board, number
+        self.process = context.Process(target=serve, args=arguments, daemon=True)
         with theirs:
             self.process.start()
         self.free: list[SlotReader] = []
-        self.slots = 0
+        self._slots_made = 0
         self.events = select.poll()
         self.events.register(self.connection, select.POLLIN)
 
     def free_slot(self) -> SlotReader:
         if self.free:
             return self.free.pop()  # the latest, whose pages are the likeliest to be in cache
-        self.slots += 1
-        return SlotReader(self._file, self.slots - 1)
+        self._slots_made += 1
+        return SlotReader(self._slots, self._slots_made - 1)
+
+    def release(self, slot: SlotReader) -> None:
+        _held.discard(slot)
+        if not self.connection.closed:
+            self.free.append(slot)
 
 
 class Pool:
-    """Worker processes that make one lane's batches, then the next epoch's."""
+    """Worker processes that make the batches they are asked for, and those likely to follow."""
 
     def __init__(
         self,
-        maker: BatchMaker,
+        pipeline: Pipeline,
         workers: int,
-        prefetch: int,
-        start_method: str | None,
-        seconds: Counter[str],
+        options: PoolOptions,
+        seconds: defaultdict[str, float],
     ) -> None:
         if multiprocessing.current_process().daemon:
             raise UsageError(
                 "This is a daemonic process, such as a worker of a DataLoader or of a "
                 "multiprocessing.Pool, and may not start workers of its own. Use num_workers=0."
             )
-        #: Called with each slot that has just been read.
-        self.on_slot: Callable[[SlotReader], object] | None = None
+        self._schedule = pipeline.schedule
+        self._timeout = options.timeout
         self._seconds = seconds
-        self._depth = min(workers * prefetch, max(_MOST_PENDING, 2 * workers))
+        most = max(system.descriptor_allowance() // 2, 2 * workers)  # a slot costs a descriptor
+        self._depth = min(workers * options.prefetch, most)
         self._workers: list[_Worker] = []
         self._pending: deque[tuple[Task, _Worker, SlotReader]] = deque()
         self._stale = 0  # how many of the pending tasks nobody wants any more
-        self._ready: deque[Made | Failure] = deque()
+        self._unasked: tuple[Lane, int] | None = None  # the lane and step after the pending tasks
         self._turn = 0
         self._span = 1
-        self._head: tuple[Lane, int] | None = None  # what `take` returns next
-        self._tail: tuple[Lane, int] | None = None  # what is asked for next
-        self._stop = self._whole_steps = 0
-        self._lane: Lane | None = None
-        self._cross_epochs = False
-        self._local = not maker.view.prefetch_bytes
         self.close = weakref.finalize(
             self, _stop_workers, self._workers, self._pending, os.getpid()
         )
-        context = system.process_context(start_method)
+        context = system.process_context(options.start_method)
         try:
-            self._workers.extend(_Worker(maker, context) for _ in range(workers))
+            self._board = Board(workers)
+            for number in range(workers):
+                self._workers.append(_Worker(pipeline, context, self._depth, self._board, number))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             self.close()
             raise UsageError(
-                f"Workers that start by {context.get_start_method()} need a transform and collate_fn "
-                f"that can be pickled: {error}. Define them at the top level of a module, or pass "
-                "multiprocessing_context='fork' or num_workers=0."
+                f"Workers that start by {context.get_start_method()} need transforms, decoders and a "
+                f"collate_fn that can be pickled: {error}. Define them at the top level of a module, "
+                "or pass multiprocessing_context='fork' or num_workers=0."
             ) from None
         except OSError as error:
             self.close()
             raise WorkerError(f"Cannot start a worker: {error}. Use fewer num_workers.") from None
 
-    def begin(self, lane: Lane, step: int, stop: int, whole_steps: int) -> None:
-        """Say what the trainer takes next. Work on anything else is thrown away."""
+    def results(
+        self, lane: Lane, first: int, on_slot: Callable[[SlotReader], object] | None
+    ) -> Iterator[BatchResult]:
+        """Yield a lane's batches from a step on, or raise what a worker raised.
+
+        Work on anything else is thrown away. `on_slot` is called with each slot that was just read.
+        """
         # A single pass over remote shards should not pay for an epoch that never comes.
-        self._cross_epochs = self._local or self._lane is not None
-        if self._head != (lane, step):
-            self._stale = len(self._pending)
-            self._ready.clear()
-            self._head = self._tail = lane, step
-        self._lane, self._stop, self._whole_steps = lane, stop, whole_steps
+        into_next_epoch = self._unasked is not None or not self._schedule.view.prefetch_bytes
+        last_epoch = lane.epoch + 1 if into_next_epoch else lane.epoch
+        wanted = [(task.lane, task.start) for task, _, _ in self._pending][self._stale :]
+        if wanted[:1] != [(lane, first)]:
+            self._stale, self._unasked = len(self._pending), (lane, first)
+        self._dispatch(lane, last_epoch)
+        while True:
+            ready = deque(self._collect(on_slot))
+            self._dispatch(lane, last_epoch)
+            while ready:
+                if isinstance(ready[0], Failure):
+                    raise ready[0].exception()
+                yield ready.popleft()
 
-    def take(self) -> Made:
-        """Return the next batch, or raise what its worker raised."""
-        assert self._head is not None
-        while not self._ready:
-            self._dispatch()
-            self._collect()
-        self._dispatch()
-        self._head = self._after(*self._head, 1)
-        result = self._ready.popleft()
-        if isinstance(result, Failure):
-            raise result.exception()
-        return result.completed()
-
-    def _end_of(self, lane: Lane) -> int:
-        return self._stop if lane == self._lane else self._whole_steps
-
-    def _after(self, lane: Lane, step: int, steps: int) -> tuple[Lane, int]:
-        if step + steps < self._end_of(lane):
-            return lane, step + steps
-        return lane._replace(epoch=lane.epoch + 1, history=()), 0
-
-    def _dispatch(self) -> None:
+    def _dispatch(self, current: Lane, last_epoch: int) -> None:
         while len(self._pending) < self._depth:
-            assert self._tail is not None and self._lane is not None
-            lane, start = self._tail
-            if lane.epoch > self._lane.epoch + self._cross_epochs:
+            assert self._unasked is not None
+            lane, start = self._unasked
+            if lane.epoch > last_epoch:
                 return
             worker = self._workers[self._turn % len(self._workers)]
-            slot = worker.free_slot()
-            stop = min(start + self._span, self._end_of(lane))
-            task = Task(lane, start, stop, slot.number, early=lane != self._lane)
+            slot, stop = worker.free_slot(), min(start + self._span, lane.stop)
+            task = Task(lane, start, stop, slot.number, early=lane != current)
             self._pending.append((task, worker, slot))
-            self._tail = self._after(lane, start, stop - start)
+            self._unasked = (
+                (lane, stop) if stop < lane.stop else (self._schedule.lane_after(lane), 0)
+            )
             self._turn += 1
             try:
                 worker.connection.send_bytes(pickle.dumps(task))
             except OSError:
                 raise _died(worker) from None
 
-    def _collect(self) -> None:
+    def _collect(self, on_slot: Callable[[SlotReader], object] | None) -> list[Any]:
+        """Return the results of the oldest task; none if it is stale."""
         task, worker, slot = self._pending[0]
         try:
-            while not worker.events.poll(250):
-                if not self.close.alive:  # by another thread
-                    raise WorkerError("The Loader's workers were stopped.")
-                for each in self._workers:
-                    if not each.process.is_alive():
-                        raise _died(each)
-            (start, stop), seconds = worker.connection.recv()
+            self._wait_for(worker)
+            receipt, seconds = worker.connection.recv()
         except (EOFError, OSError):
             raise _died(worker) from None
         self._pending.popleft()
         if self._stale:
             self._stale -= 1
             worker.free.append(slot)
-            return
-        self._seconds.update(seconds)
+            return []
+        for stage, spent in seconds.items():
+            self._seconds[stage] += spent
         busy = max(sum(seconds.values()) - seconds["idle"], 1e-6)
-        fitting = (task.stop - task.start) * min(_TASK_SECONDS / busy, _TASK_BYTES / stop)
+        fitting = (task.stop - task.start) * min(_TASK_SECONDS / busy, _TASK_BYTES / receipt.size)
         self._span = max(1, min(int(fitting), 2 * self._span, _TASK_STEPS))
-        held = sum(each.slots - len(each.free) for each in self._workers) - len(self._pending)
-        release = functools.partial(worker.free.append, slot)
-        self._ready.extend(slot.load(start, stop, release, copy=held > _MOST_HELD))
-        if self.on_slot:
-            self.on_slot(slot)
+        _held.add(slot)
+        release = functools.partial(worker.release, slot)
+        results: list[Any] = slot.load(receipt, release, copy=len(_held) > _MOST_HELD)
+        if on_slot:
+            on_slot(slot)
+        return results
+
+    def _wait_for(self, worker: _Worker) -> None:
+        wait, pid = None, worker.process.pid
+        while not worker.events.poll(TICK_SECONDS * 1000):
+            if not self.close.alive:  # by another thread
+                raise WorkerError("The Loader's workers were stopped.")
+            for each in self._workers:
+                if not each.process.is_alive():
+                    raise _died(each)
+            wait = wait or Wait(
+                self._schedule.view, self._board.entry(worker.number), self._timeout
+            )
+            wait.tick(
+                f"Worker {worker.number} (process {pid})", lambda: self._board.ask_for_stack(pid)
+            )
 
 
 def _died(worker: _Worker) -> WorkerError:

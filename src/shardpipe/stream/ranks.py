@@ -1,18 +1,56 @@
 """Find this process's data-parallel rank, and its share of the machine."""
 
+import contextlib
 import multiprocessing
 import os
+from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from shardpipe import system
 from shardpipe.errors import UsageError
+from shardpipe.stream.options import whole_number
 
 _MOST_WORKERS = 16
 
 
-def detect() -> tuple[int, int]:
+class Place:
+    """A stream's rank and world size: those that were given, or else the job's."""
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self._rank = None if rank is None else whole_number("rank", rank, 0)
+        self._world = None if world_size is None else whole_number("world_size", world_size, 1)
+        if self._rank is not None and self._world is not None:
+            _check(self._rank, self._world)
+        self._spawned_from: dict[int, tuple[int, int]] = {}  # that process's rank and world size
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A DataLoader worker will have no process group to ask. But the child may also be a rank
+        # of `torch.multiprocessing.spawn`, which must find its own place.
+        found = {}
+        if system.is_spawning():
+            with contextlib.suppress(UsageError):  # raised again where the answer is needed
+                found[os.getpid()] = _detect()
+        return {**self.__dict__, "_spawned_from": found}
+
+    def find(self) -> tuple[int, int]:
+        """Look both up at each use: an answer kept from before the process group is wrong."""
+        rank, world = self._rank, self._world
+        if rank is None and world == 1:
+            rank = 0
+        if rank is None or world is None:
+            found_rank, found_world = self._spawned_from.get(trainer_id()) or _detect()
+            if rank is None and world != found_world and world is not None:
+                raise UsageError(
+                    f"world_size={world} is not the job's {found_world}. Pass rank= too."
+                )
+            rank, world = found_rank if rank is None else rank, world or found_world
+        _check(rank, world)
+        return rank, world
+
+
+def _detect() -> tuple[int, int]:
     """Return rank and world size from the process group, else from torchrun's variables."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
@@ -33,8 +71,7 @@ def trainer_id() -> int:
     return (parent and parent.pid) or os.getpid()
 
 
-def check(rank: int, world_size: int) -> None:
-    """Refuse a rank outside its world."""
+def _check(rank: int, world_size: int) -> None:
     if not 0 <= rank < world_size:
         raise UsageError(
             f"rank={rank} is outside world_size={world_size}. Ranks count from 0: pass the "

@@ -1,27 +1,31 @@
 """`Stream`: one rank's batches of a dataset, as a PyTorch `IterableDataset`."""
 
 import contextlib
-import os
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe import system
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.dataset.mixture import Mixture
-from shardpipe.errors import StateError, UsageError
-from shardpipe.plan.batches import Layout, Split
-from shardpipe.plan.state import Position, dump_state, malformed, parse_state
-from shardpipe.stream import misuse, options, planning, ranks
+from shardpipe.errors import UsageError
+from shardpipe.plan.batches import Sizing, Split
+from shardpipe.plan.state import Position
+from shardpipe.stream import dataloader, options
+from shardpipe.stream.agreement import Agreement
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.cursor import Cursor
-from shardpipe.stream.maker import BatchMaker, ErrorBudget, Lane
+from shardpipe.stream.meter import Meter
 from shardpipe.stream.options import Function, whole_number
+from shardpipe.stream.pipeline import ErrorBudget, Pipeline
+from shardpipe.stream.ranks import Place
+from shardpipe.stream.schedule import Lane, Schedule
+from shardpipe.stream.stages import Stages, check_same_fields
 
 
 class Stream(IterableDataset[Any]):
@@ -39,10 +43,14 @@ class Stream(IterableDataset[Any]):
         shuffle_window: How many bytes are shuffled at a time; None is all. The default is 512 MiB,
             or all for segments.
         seed: Decides the order and every transform's random numbers. The same on all ranks.
-        drop_last: Whether to give full batches only.
+        drop_last: Whether to give full batches only. The place of a skipped or damaged sample
+            then goes to another, which is marked `__filler__`.
         split: How ranks share an unshuffled epoch: in turns, or in blocks filled at the end.
-        transform: A function from sample to sample, or a list of them.
+        transform: A function from sample to sample, or a list of them. It may raise `Skip`.
         collate_fn: A function from a list of samples to a batch; `Collate()` by default.
+        batch_transform: A function from batch to batch, or a list of them, run in the worker.
+        device_transform: The same, but run last: on the GPU if a `Loader` moves the batches to
+            one, and otherwise in the worker.
         max_errors: How many damaged samples are logged and dropped, per rank and epoch.
         rank: The data-parallel rank; by default the process group's, then torchrun's.
         world_size: The number of data-parallel ranks, with the same defaults.
@@ -62,6 +70,8 @@ class Stream(IterableDataset[Any]):
         split: Split = "strided",
         transform: Function | Sequence[Function] | None = None,
         collate_fn: Function | None = None,
+        batch_transform: Function | Sequence[Function] | None = None,
+        device_transform: Function | Sequence[Function] | None = None,
         max_errors: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -71,53 +81,53 @@ class Stream(IterableDataset[Any]):
         if split not in get_args(Split):
             raise UsageError(f"split is {split!r}. Use 'strided' or 'contiguous'.")
         self._batched = batch_size is not None or max_batch_length is not None
-        if collate_fn is not None and not self._batched:
-            raise UsageError("collate_fn needs batches. Pass batch_size or max_batch_length too.")
+        on_batches = {
+            "collate_fn": collate_fn,
+            "batch_transform": batch_transform,
+            "device_transform": device_transform,
+        }
+        for name, given in on_batches.items():
+            if given is not None and not self._batched:
+                raise UsageError(f"{name} needs batches. Pass batch_size or max_batch_length too.")
         if length is not None and max_batch_length is None:
             raise UsageError("length names what max_batch_length counts. Pass that too.")
-        self._rank = None if rank is None else whole_number("rank", rank, 0)
-        self._world = None if world_size is None else whole_number("world_size", world_size, 1)
-        if self._rank is not None and self._world is not None:
-            ranks.check(self._rank, self._world)
+        place = Place(rank, world_size)
         seed = whole_number("seed", seed, -(1 << 63), (1 << 64) - 1)
         transforms = options.functions("transform", transform)
         (collate,) = options.functions("collate_fn", collate_fn or Collate())
 
-        view, planner, self._identity = planning.make_planner(
-            data, shuffle=bool(shuffle), shuffle_window=shuffle_window, seed=seed
+        sizing = Sizing(1, batch_size, max_batch_length, length, bool(drop_last), split)
+        schedule = Schedule(
+            data, sizing, place, shuffle=bool(shuffle), shuffle_window=shuffle_window, seed=seed
         )
-        if max_batch_length is not None:
-            length = planning.budget_column(view, max_batch_length, length)
-            max_batch_length = float(max_batch_length)
-        self._layout = Layout(1, batch_size, max_batch_length, length, bool(drop_last), split)
-        planner.prepare(self._layout)
         if self._batched and batch_size != 1 and not transforms:
-            planning.same_fields(view, collate)
-        view.load()
-        max_errors = whole_number("max_errors", max_errors, 0)
-        self._maker = BatchMaker(
-            view, planner, seed, transforms, collate if self._batched else None, max_errors
+            check_same_fields(schedule.view, collate)
+        schedule.view.load()
+        stages = Stages(
+            schedule.view,
+            transforms,
+            collate if self._batched else None,
+            options.functions("batch_transform", batch_transform),
+            options.functions("device_transform", device_transform),
         )
-        self._cursor = Cursor(Position())
-        self._moves = self._iterations = 0
-        self._progress: Position | None = None  # of the iteration in this process
-        self._worker_start: Position | None = None  # restored into this DataLoader worker alone
-        self._spawned_from: dict[int, tuple[int, int]] = {}  # that process's rank and world size
+        self._schedule = schedule
+        self._pipeline = Pipeline(schedule, stages, whole_number("max_errors", max_errors, 0))
+        self._cursor = dataloader.SharedCursor(schedule)
+        self._loader_cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
+        self._agreement = Agreement(schedule)
+        self._agreement.check()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A DataLoader worker will have no process group to ask. But the child may also be a rank
-        # of `torch.multiprocessing.spawn`, which must find its own place.
-        found = {}
-        if system.is_spawning():
+        if system.is_spawning():  # a spawned worker does not inherit its callers
+            world_size = 1
             with contextlib.suppress(UsageError):  # raised again where the answer is needed
-                found[os.getpid()] = ranks.detect()
-            world_size = self._world or found.get(os.getpid(), (0, 1))[1]
-            misuse.check_callers(batched=False, world_size=world_size)
-        return {**self.__dict__, "_spawned_from": found}
+                world_size = self._schedule.sizing.world_size
+            dataloader.check_callers(batched=False, world_size=world_size)
+        return {**self.__dict__, "_loader_cursors": weakref.WeakSet()}
 
     def __len__(self) -> int:
         """The steps in a whole epoch: the same on every rank and in every epoch."""
-        return self._steps(self._place()[1])
+        return self._schedule.steps()
 
     @property
     def epoch(self) -> int:
@@ -129,153 +139,96 @@ class Stream(IterableDataset[Any]):
 
         Setting the current epoch changes nothing, so it keeps a restored position.
         """
-        if position := self._sought(self._cursor.upcoming, epoch, step):
-            self._move(position)
+        self._agreement.check()
+        if position := self._schedule.seek(self._cursor.upcoming, epoch, step):
+            self._cursor.move(position)
+        self._warn_of_loaders("set_epoch", epoch, step)
 
     def indices(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Return the `__index__` and `__filler__` of a step of `self.epoch`, reading no sample."""
-        position, lane, stop = self._start(self._cursor.start)
-        epoch = self._maker.planner.epoch(lane.epoch, lane.layout, lane.history)
-        if not epoch.first <= step < stop:
+        """Return the `__index__` and `__filler__` of a step of `self.epoch`, reading no sample.
+
+        They are the plan's, which knows nothing of skipped and damaged samples.
+        """
+        with self._cursor.start() as start:
+            position = start.position
+        lane = self._schedule.start(position)[1]
+        plan = self._schedule.plan(lane)
+        if not plan.first <= step < lane.stop:
             raise IndexError(
-                f"Epoch {position.epoch} has steps {epoch.first} to {stop - 1}, not {step}."
+                f"Epoch {lane.epoch} has steps {plan.first} to {lane.stop - 1}, not {step}."
             )
-        planned = epoch.step(lane.rank, step)
+        planned = plan.step(lane.rank, step)
         fillers = np.arange(len(planned.positions)) >= planned.real
-        return self._maker.view.indices(planned.positions), fillers
+        return self._schedule.view.indices(planned.positions), fillers
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch yielded, as a small dict of JSON's types."""
-        in_worker = get_worker_info() is not None
-        if not in_worker and self._cursor.in_workers:
-            raise UsageError(
-                "This Stream runs in DataLoader workers, so it cannot know how many batches have "
-                "reached you. Use shardpipe.Loader or StatefulDataLoader and save its state, or "
-                "resume with stream.set_epoch(epoch, step=batches_done)."
-            )
-        state = dump_state(
-            self._identity, self._worker_start or self._progress or self._cursor.upcoming
-        )
-        return state | {"one_worker": True} if in_worker else state
+        state = self._cursor.state()
+        self._warn_of_loaders("state_dict", state["epoch"], state["step"])
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next iteration yield what remained, at any world size and batch limits."""
-        position = self._restored(state)
-        if get_worker_info() is None:
-            self._move(position)
-        else:
-            self._worker_start = position
+        self._cursor.restore(state)
+        self._warn_of_loaders("load_state_dict", state["epoch"], state["step"])
 
     def __iter__(self) -> Iterator[Any]:
-        misuse.check_callers(batched=self._batched, world_size=self._place()[1].world_size)
+        dataloader.check_callers(batched=self._batched, world_size=self._schedule.sizing.world_size)
+        self._agreement.check()
         worker = get_worker_info()
-        self._progress = None
         if worker is None:
+            self._cursor.reach(None)
             return self._iterate_here()
         # Workers join at once, so that one which is never asked for a batch has joined too.
-        self._iterations += 1
-        token = f"{worker.seed - worker.id}/{worker.num_workers}/{self._moves}/{self._iterations}"
-        start, self._worker_start = self._worker_start or self._begin(token, worker.id), None
-        self._progress = start
-        return self._iterate(start, worker.id, worker.num_workers)
+        return self._iterate(*self._begin(), worker.id, worker.num_workers)
 
     def _iterate_here(self) -> Iterator[Any]:
-        self._progress = start = self._begin(None, 0)
-        moves = self._moves
-        yield from self._iterate(start, 0, 1)
-        if moves == self._moves:
-            self._progress = Position(start.epoch + 1)
+        # The position is read at the first batch, as trainers set it after iter().
+        first, lane = self._begin()
+        turn = self._cursor.turn
+        yield from self._iterate(first, lane, 0, 1)
+        if turn == self._cursor.turn:
+            self._cursor.reach(Position(lane.epoch + 1))
 
-    def _iterate(self, start: Position, worker: int, workers: int) -> Iterator[Any]:
-        """Worker w takes every step w past a multiple of `workers`, as DataLoader asks in turn."""
-        position, lane, stop = self._start(start)
-        maker, moves = self._maker, self._moves
-        make = maker.make_here if get_worker_info() is None else maker.make_to_send
-        errors = ErrorBudget(maker.max_errors)
-        steps = range(position.step + worker, stop, workers)
-        for step, made in zip(steps, make(lane, steps), strict=True):
-            errors.spend(made.damage)
-            if moves == self._moves:
-                self._progress = replace(position, step=min(step - worker + workers, stop))
-            yield made.batch
-
-    def _begin(self, token: str | None, worker: int) -> Position:
-        start, repeated = self._cursor.begin(token, worker)
-        if repeated and self._identity.shuffle:
+    def _begin(self) -> tuple[int, Lane]:
+        position, lane, earlier = self._cursor.begin()
+        if earlier and self._schedule.identity.shuffle:
             warnings.warn(
-                f"Epoch {start.epoch} of a shuffled Stream starts again, in the same order. Call "
+                f"Epoch {lane.epoch} of a shuffled Stream starts again, in the same order. Call "
                 "stream.set_epoch(epoch) before each epoch, or use shardpipe.Loader.",
                 stacklevel=3,
             )
-        return start
+        return position.step, lane
 
-    def _move(self, position: Position) -> None:
-        self._cursor.move(position)
-        self._progress = None
-        self._moves += 1
+    def _iterate(self, first: int, lane: Lane, worker: int, workers: int) -> Iterator[Any]:
+        """Worker w takes every step w past a multiple of `workers`, as DataLoader asks in turn."""
+        pipeline, turn, in_worker = self._pipeline, self._cursor.turn, bool(get_worker_info())
+        errors = ErrorBudget(pipeline.max_errors)
+        steps = range(first + worker, lane.stop, workers)
+        results = (pipeline.run if in_worker else pipeline.run_here)(lane, steps, Meter())
+        pooled = in_worker and pipeline.stages.takes_columns
+        for step, result in zip(steps, results, strict=True):
+            errors.spend(result.damage)
+            if turn == self._cursor.turn:
+                self._cursor.reach_step(min(step - worker + workers, lane.stop))
+            yield dataloader.pool_small(result.batch) if pooled else result.batch
 
-    # Positions are values, so that each Loader can keep its own with the methods below.
-
-    def _place(self) -> tuple[int, Layout]:
-        """Look the rank up at each use: an answer kept from before the process group is wrong."""
-        rank, world = self._rank, self._world
-        if rank is None and world == 1:
-            rank = 0
-        if rank is None or world is None:
-            found_rank, found_world = self._spawned_from.get(ranks.trainer_id()) or ranks.detect()
-            if rank is None and world != found_world and world is not None:
-                raise UsageError(
-                    f"world_size={world} is not the job's {found_world}. Pass rank= too."
+    def _warn_of_loaders(self, method: str, epoch: int, step: int | None) -> None:
+        """Warn where a call on the stream misses a Loader of it that is somewhere else."""
+        for cursor in [] if get_worker_info() else list(self._loader_cursors):
+            theirs = cursor.position
+            if theirs.epoch != epoch or step not in (None, theirs.step):
+                warnings.warn(
+                    f"stream.{method}() concerns only the Stream's own position. A Loader of this "
+                    f"Stream keeps its own, and is at epoch {theirs.epoch}, step {theirs.step}. "
+                    f"Call loader.{method}() instead.",
+                    stacklevel=3,
                 )
-            rank, world = found_rank if rank is None else rank, world or found_world
-        ranks.check(rank, world)
-        return rank, replace(self._layout, world_size=world)
+                return
 
-    def _steps(self, layout: Layout) -> int:
-        steps = self._maker.planner.steps(layout)
-        if not steps:
-            raise UsageError(
-                f"With drop_last=True, {self._identity.samples:,} samples do not make one full batch "
-                f"for each of {layout.world_size} ranks. Use smaller batches, or drop_last=False."
-            )
-        return steps
 
-    def _start(self, position: Position) -> tuple[Position, Lane, int]:
-        """Return a position under today's layout, this rank's lane, and where the lane ends."""
-        rank, layout = self._place()
-        self._steps(layout)
-        position = self._maker.planner.resize(position, layout)
-        lane = Lane(position.epoch, layout, position.history, rank)
-        return position, lane, self._maker.planner.bounds(position)[1]
-
-    def _sought(self, current: Position, epoch: int, step: int | None) -> Position | None:
-        """Return where `set_epoch` leads; None if that changes nothing."""
-        epoch = whole_number("epoch", epoch, 0)
-        if step is None:
-            return None if epoch == current.epoch else Position(epoch)
-        if epoch == current.epoch and current.history and step:
-            position, _, stop = self._start(current)
-            first = self._maker.planner.bounds(position)[0]
-            return replace(position, step=whole_number("step", step, first, stop))
-        layout = self._place()[1]
-        step = whole_number("step", step, 0, self._steps(layout))
-        return Position(epoch, step, layout if step else None)
-
-    def _restored(self, state: Mapping[str, Any]) -> Position:
-        position = parse_state(state, self._identity)
-        for layout in (position.layout, *(layout for layout, _ in position.history)):
-            if layout is not None and layout.budget is not None:
-                planning.budget_column(self._maker.view, layout.budget, layout.length)
-        if position.layout is not None:
-            first, stop = self._maker.planner.bounds(position)
-            if not first <= position.step <= stop:
-                raise malformed(f"its step is {position.step:,}, outside {first:,} to {stop:,}")
-        if state.get("one_worker") and (
-            get_worker_info() is None or position.layout not in (None, self._place()[1])
-        ):
-            raise StateError(
-                f"The state is one StatefulDataLoader worker's, under {position.layout}, and resumes "
-                f"only there; this stream has {self._place()[1]}. Resume as it was saved. To change "
-                "the world size or batch size, save the state of a shardpipe.Loader."
-            )
-        return position
+def attach(stream: Stream) -> tuple[Pipeline, Agreement, Cursor]:
+    """Return what a new `Loader` needs, with a cursor of its own at the stream's position."""
+    cursor = Cursor(stream._schedule, stream._cursor.upcoming)  # noqa: SLF001
+    stream._loader_cursors.add(cursor)  # noqa: SLF001
+    return stream._pipeline, stream._agreement, cursor  # noqa: SLF001

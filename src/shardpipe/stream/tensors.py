@@ -2,7 +2,6 @@
 
 import copy
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,25 +40,6 @@ def _all_text(values: list[Any] | tuple[Any, ...]) -> bool:
     return isinstance(values[0], str) and set(map(type, values)) == {str}
 
 
-def pool_small(batch: Any) -> Any:
-    """Put small tensors of one type in one storage: `DataLoader` sends a file for each storage."""
-    found: list[torch.Tensor] = []
-    map_tensors(batch, found.append, plain=True)
-    groups: dict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
-    for tensor in filter(_is_small, found):
-        groups[tensor.dtype].append(tensor.flatten())
-    pieces = {
-        dtype: iter(torch.cat(group).split([len(each) for each in group]))
-        for dtype, group in groups.items()
-    }
-
-    def pooled(tensor: torch.Tensor) -> Any:
-        return next(pieces[tensor.dtype]).view(tensor.shape) if _is_small(tensor) else tensor
-
-    return map_tensors(batch, pooled, plain=True)
-
-
-def _is_small(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.is_cpu
-    special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized
-    return plain and not special and tensor.nbytes < SMALL_BYTES
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the indices and values of a COO tensor, coalesced or not."""
+    return tensor._indices(), tensor._values()  # noqa: SLF001

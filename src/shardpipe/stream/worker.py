@@ -1,11 +1,13 @@
 """A Loader's worker process: make the batches that it is asked for, until the trainer goes."""
 
+import faulthandler
 import gc
 import os
 import pickle
+import signal
 import traceback
 from multiprocessing.connection import Connection
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,8 +16,13 @@ import torch
 
 from shardpipe import system
 from shardpipe.errors import ShardpipeError, UsageError, WorkerError
-from shardpipe.stream.handover import SlotWriter
-from shardpipe.stream.maker import BatchMaker, Lane, Made
+from shardpipe.stream.handover import Receipt, Slots, SlotWriter
+from shardpipe.stream.meter import Meter
+from shardpipe.stream.pipeline import BatchResult, Pipeline
+from shardpipe.stream.schedule import Lane
+
+_STACK_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a worker that is starting
+_STACK_SECONDS = 0.25
 
 
 class Task(NamedTuple):
@@ -62,12 +69,41 @@ class Failure(NamedTuple):
         return error
 
 
-def serve(maker: BatchMaker, connection: Connection, file: system.SharedFile) -> None:
+class Board:
+    """Where a pool's workers post their step and position, and their stack when asked for it."""
+
+    def __init__(self, workers: int) -> None:
+        self._size = 16 * workers
+        self._file = system.SharedFile()
+        os.write(self._file.fd, b"\xff" * self._size)  # -1 throughout; stacks are written after it
+
+    def entry(self, worker: int) -> memoryview:
+        """Map one worker's `Meter.doing`."""
+        return memoryview(self._file.map(0, self._size)).cast("q")[2 * worker : 2 * worker + 2]
+
+    def answer_with_stacks(self) -> None:
+        """In a worker, write the stack at a signal, even while native code holds the interpreter."""
+        faulthandler.register(_STACK_SIGNAL, self._file.fd, all_threads=False)
+
+    def ask_for_stack(self, pid: int) -> str:
+        """Return a worker's Python stack."""
+        os.ftruncate(self._file.fd, self._size)
+        os.lseek(self._file.fd, 0, os.SEEK_END)
+        os.kill(pid, _STACK_SIGNAL)
+        sleep(_STACK_SECONDS)
+        stack = os.pread(self._file.fd, 1 << 16, self._size).decode(errors="replace")
+        return stack or "It gives no stack, so it is stopped, starting, or waiting in the kernel."
+
+
+def serve(
+    pipeline: Pipeline, connection: Connection, slots: Slots, board: Board, number: int
+) -> None:
     """Answer each task with where its result is in the slot, and where the time went."""
     system.become_worker()
-    _use_one_thread(blas=maker.computes)
+    board.answer_with_stacks()
+    _use_one_thread(blas=pipeline.stages.runs_users_code or bool(pipeline.stages.transforms))
     gc.freeze()  # or collections would write to, and so copy, every page inherited from the trainer
-    slots: dict[int, SlotWriter] = {}
+    meter, writers = Meter(doing=board.entry(number)), dict[int, SlotWriter]()
     while True:
         waiting = perf_counter()
         try:
@@ -75,24 +111,26 @@ def serve(maker: BatchMaker, connection: Connection, file: system.SharedFile) ->
         except (EOFError, OSError):
             return
         started = perf_counter()
-        maker.seconds = dict.fromkeys(maker.seconds, 0.0)
-        if task.slot not in slots:
-            slots[task.slot] = SlotWriter(file, task.slot)
-        where = _run(maker, task, slots[task.slot])
+        meter.seconds.clear()
+        if task.slot not in writers:
+            writers[task.slot] = SlotWriter(slots, task.slot)
+        receipt = _run(pipeline, task, writers[task.slot], meter)
         busy = perf_counter() - started
-        other = {"handover": busy - sum(maker.seconds.values()), "idle": started - waiting}
+        other = {"handover": busy - sum(meter.seconds.values()), "idle": started - waiting}
         try:
-            connection.send_bytes(pickle.dumps((where, maker.seconds | other)))
+            connection.send_bytes(pickle.dumps((receipt, {**meter.seconds, **other})))
         except OSError:
             return
 
 
-def _run(maker: BatchMaker, task: Task, slot: SlotWriter) -> tuple[int, int]:
+def _run(pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter) -> Receipt:
     slot.clear()
-    results: list[Made | Failure] = []
+    results: list[BatchResult | Failure] = []
     try:
         steps = range(task.start, task.stop)
-        results.extend(maker.draft(task.lane, steps, slot.allocate, look_ahead=not task.early))
+        results.extend(
+            pipeline.run(task.lane, steps, meter, slot.allocate, look_ahead=not task.early)
+        )
     except Exception as error:
         results.append(Failure.of(error))
     try:
@@ -100,7 +138,7 @@ def _run(maker: BatchMaker, task: Task, slot: SlotWriter) -> tuple[int, int]:
     except Exception as error:
         unfit: Any = UsageError(
             f"A batch cannot be sent from the worker: {error}. Return only what can be pickled "
-            "from transform and collate_fn, or use num_workers=0."
+            "from your functions, or use num_workers=0."
         )
         return slot.dump([Failure.of(unfit)])
 

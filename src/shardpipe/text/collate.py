@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.dataset.reading import Allocate
 from shardpipe.errors import UsageError
+from shardpipe.stream import memory
 from shardpipe.stream.collate import Collate
 
 IGNORED_LABEL = -100
@@ -27,16 +27,16 @@ class ModelInputs(Collate):
         super().__init__(pad={"labels": IGNORED_LABEL, "label": IGNORED_LABEL})
         self._keep = [keep] if isinstance(keep, str) else list(keep)
 
-    def _finish(self, batch: dict[str, Any], allocate: Allocate) -> dict[str, Any]:
+    def __call__(self, samples: Any) -> dict[str, Any]:
+        batch = super().__call__(samples)
         for name in ("input_ids", "input_ids_lengths", *self._keep):
             if name not in batch:
                 raise UsageError(f"ModelInputs needs {name!r}, but the batch has {list(batch)}.")
         ids = batch["input_ids"].long()
         mask = batch.get("attention_mask")
         if mask is None:
-            real = allocate(tuple(ids.shape), np.int64)
-            np.less(np.arange(ids.shape[1]), batch["input_ids_lengths"].numpy()[:, None], out=real)
-            mask = torch.from_numpy(real)
+            mask, lengths = memory.empty(ids.shape, torch.int64), batch["input_ids_lengths"].numpy()
+            np.less(np.arange(ids.shape[1]), lengths[:, None], out=mask.numpy())
         elif not torch.equal(
             batch.get("attention_mask_lengths", batch["input_ids_lengths"]),
             batch["input_ids_lengths"],

@@ -44,7 +44,6 @@ class Torchvision:
     same_size: bool = False
 
     runs_users_code = True
-    _runs_users_code = True
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         from torchvision import tv_tensors

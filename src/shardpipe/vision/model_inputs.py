@@ -34,7 +34,7 @@ class ModelInputs(Collate):
     def __init__(self) -> None:
         super().__init__(lists=[*_NEEDED, *_PASSED, "mask", "masks", "keypoints"])
 
-    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> tuple[list[Any], list[Any]]:
+    def __call__(self, samples: Any) -> tuple[list[Any], list[Any]]:
         batch = super().__call__(samples)
         if missing := [name for name in _NEEDED if name not in batch]:
             raise UsageError(f"ModelInputs needs {missing}, but the batch has {list(batch)}.")

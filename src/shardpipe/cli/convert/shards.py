@@ -42,11 +42,11 @@ def shards(
     from shardpipe.sources.shards import open_source
     from shardpipe.storage import locate
 
-    target, change = locate(out), None
+    target, function = locate(out), None
     if transform is not None:
-        from shardpipe.stream.offline import OfflineTransform  # imports torch
+        from shardpipe.convert.transform import OfflineTransform  # imports torch
 
-        change = OfflineTransform(transform, trust_pickle=trust_pickle)
+        function = OfflineTransform(transform, trust_pickle=trust_pickle)
     with open_source(
         src,
         target,
@@ -54,7 +54,7 @@ def shards(
         job.progress,
         shard_bytes=job.settings.shard_bytes,
         fields=set(fields.replace(",", " ").split()),
-        change=change,
+        transform=function,
     ) as source:
         if source.items and job.settings.max_errors:
             raise UsageError(

@@ -20,6 +20,7 @@ from shardpipe.sources.deepspeech.clip import Clip
 from shardpipe.sources.deepspeech.storing import Target, choose_target
 from shardpipe.sources.source import Note, Piece, Progress, Source, Workers
 from shardpipe.storage import Location
+from shardpipe.storage.location import first_and_more
 
 _HEADERS_PER_TASK = 256
 _PIECES_PER_SHARD = 64  # the clips of a piece share their SDB's read-ahead
@@ -54,7 +55,7 @@ def deepspeech_source(
         "samples with an empty transcript": sum(clip.text == "" for clip in clips),
     }
     return Source(
-        name=str(files[0]) + f" (and {len(files) - 1:,} more)" * (len(files) > 1),
+        name=first_and_more(files),
         kind="speech",
         pieces=[*bad, *_pieces(clips, target, shard_bytes // _PIECES_PER_SHARD)],
         read=functools.partial(_read, target),

@@ -53,7 +53,7 @@ def describe(options: Options, tokenizer: Tokenizer, *, keyphrases: bool) -> dic
         return {name: Field(array_member(name), "array", "pad", "int64", stored, (None, *row), pad)}
 
     fields = array("input_ids", tokenizer.vocab_size - 1, tokenizer.pad_id) | array("valid_ids", 1)
-    texts = ["doc_words", *["keyphrases"] * keyphrases]
+    texts = ["doc_words", *(["keyphrases"] if keyphrases else [])]
     if options.ranks_phrases:
         fields |= array("mention_ids", options.max_token * options.max_phrase_words, -1)
         texts.append("phrase_list")

@@ -241,7 +241,7 @@ class _Fsspec:
             self._system.rm_file(self._name(path))
 
     def _name(self, path: str) -> str:
-        return str(self._system._strip_protocol(self._address.url(path)))
+        return str(self._system._strip_protocol(self._address.url(path)))  # noqa: SLF001
 
 
 def _stat(found: dict[str, Any]) -> Stat:

@@ -1,31 +1,32 @@
 """Run a transform once, during a conversion, as a `Stream` would run it in every epoch."""
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from msgspec.structs import replace
 
-from shardpipe.dataset.decode import decode_fields
+from shardpipe.dataset import calls
+from shardpipe.dataset.codecs import decode_fields
 from shardpipe.dataset.opening import trusting
 from shardpipe.dataset.sample import Batching, Context, Sample
-from shardpipe.errors import TransformError, UsageError
+from shardpipe.errors import Skip, TransformError, UsageError
 from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.plan.draws import derive
-from shardpipe.stream import callables
 
 
 class OfflineTransform:
-    """The transform named `MODULE:NAME`, from a stored record to another. Workers import it anew."""
+    """The transform named `MODULE:NAME`, from a stored record to others. Workers import it anew."""
 
     def __init__(self, name: str, *, trust_pickle: bool) -> None:
         self._name = name
@@ -43,32 +44,58 @@ class OfflineTransform:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_function": None}
 
-    def __call__(self, record: Record, position: int) -> Record:
-        """Transform a record, or raise ValueError if it does not decode."""
-        if self._function is None:
-            self._function = load_transform(self._name, self._folder)
+    def __call__(self, record: Record, position: int) -> list[Record]:
+        """Return the records that one becomes, or raise ValueError if it does not decode."""
         sample = Sample(__key__=record.key, __index__=position, __filler__=False)
         fields = trusting(record.fields) if self._trust_pickle else record.fields
         decode_fields(fields, record.members.get, sample)
         batching = {name: Batching(field.layout, field.pad) for name, field in fields.items()}
-        failed = f"The transform {self._name} failed on sample {record.key!r}"
-        with callables.generators_kept(), callables.one_thread():
-            context = Context(derive(0, position), 0, 0.0, batching)
-            result = callables.call(
-                self._function, sample, context, seed=True, describe=lambda: failed
+        if self._function is None:
+            self._function = load_transform(self._name, self._folder)
+        function = self._function
+
+        def records(sample: Sample) -> list[Record]:
+            returned = function(sample)
+            several = isinstance(returned, list | Iterator)
+            made = []
+            for number, result in enumerate(returned if several else [returned]):
+                # Encoded at once, since a generator may yield one dict again and again.
+                made.append(_encoded(result, record, fields, batching))
+                if several and made[-1].key == record.key:
+                    made[-1].key = f"{record.key}-{number}"
+            return made
+
+        with calls.generators_kept(), calls.one_thread(), contextlib.suppress(Skip):
+            made: list[Record] = calls.call(
+                records,
+                sample,
+                Context(derive(0, position), 0, 0.0, batching),
+                seed=True,
+                describe=lambda: f"The transform {self._name} failed on sample {record.key!r}",
+                on_sample=True,
             )
-        try:
-            if not isinstance(result, Mapping):
-                raise ValueError(f"it returned a {type(result).__name__}, not a dict")
-            made = encode_sample(str(result.get("__key__", record.key)), result)
-        except ValueError as error:
-            raise TransformError(f"{failed}: {error}. Change the transform.") from None
-        made.fields = {
-            name: _declared(field, result.get(name), batching.get(name), fields.get(name))
-            for name, field in made.fields.items()
-        }
-        made.columns = {**record.columns, **_measured(result, record.columns), **made.columns}
-        return made
+            return made
+        return []
+
+
+def _encoded(
+    result: Any, source: Record, fields: Mapping[str, Field], batching: Mapping[str, Batching]
+) -> Record:
+    if not isinstance(result, Mapping):
+        raise TransformError(
+            f"it returned a {type(result).__name__}, not a dict. Return a sample or a list of them, "
+            "or raise shardpipe.Skip."
+        )
+    try:
+        made = encode_sample(str(result.get("__key__", source.key)), result)
+    except ValueError as error:
+        raise TransformError(f"{error}. Change the transform.") from None
+    made.fields = {
+        name: _declared(field, result.get(name), batching.get(name), fields.get(name))
+        for name, field in made.fields.items()
+    }
+    made.columns = {**source.columns, **_measured(result, source.columns), **made.columns}
+    return made
 
 
 def load_transform(name: str, folder: str) -> Callable[[Any], Any]:
@@ -83,9 +110,9 @@ def load_transform(name: str, folder: str) -> Callable[[Any], Any]:
         for part in path.split("."):
             found = getattr(found, part)
         if inspect.isclass(found):
-            with callables.generators_kept():  # it may draw, say, a projection
+            with calls.generators_kept():  # it may draw, say, a projection
                 context = Context(derive(1, 0), 0, 0.0, {})
-                found = callables.call(
+                found = calls.call(
                     lambda make: make(), found, context, seed=True, describe=lambda: path
                 )
     except Exception as error:

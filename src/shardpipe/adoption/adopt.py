@@ -7,12 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shardpipe.errors import DataError
-from shardpipe.format import index
-from shardpipe.format.assemble import Assembler
-from shardpipe.format.manifest import Field, Length, Manifest, Shard
-from shardpipe.format.record import merge_field
-from shardpipe.format.scan import (
+from shardpipe.adoption.scan import (
     MAX_EXTENSIONS,
     MEASURES,
     MEDIA,
@@ -20,6 +15,11 @@ from shardpipe.format.scan import (
     kind_of,
     too_many_extensions,
 )
+from shardpipe.errors import DataError
+from shardpipe.format import index
+from shardpipe.format.assemble import Assembler
+from shardpipe.format.manifest import Field, Length, Manifest, Shard
+from shardpipe.format.record import merge_field
 
 KIND = "shards"
 
@@ -102,7 +102,11 @@ def _main_members(found: Mapping[str, Field], crowded: set[str]) -> dict[str, li
         every = [extension for extension in found if kind_of(extension) == kind]
         plain = [extension for extension in every if extension in MEDIA]
         named = [extension for extension in every if extension.startswith(f"{kind}.")]
-        chosen = plain[:1] if kind in crowded else plain or named[:1] or every * (len(every) == 1)
+        chosen = (
+            plain[:1]
+            if kind in crowded
+            else plain or named[:1] or (every if len(every) == 1 else [])
+        )
         if chosen and kind not in found:
             main[kind] = chosen
     arrays = [name for name, field in found.items() if kind_of(name) == "npy" and field.shape]

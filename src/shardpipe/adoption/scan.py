@@ -66,7 +66,7 @@ def scan_file(file: Location) -> Scan:
 def compressed(file: Location, method: str | None = None) -> DataError:
     """Word the error for a shard that cannot be read in pieces."""
     return DataError(
-        f"{file} is compressed{f' with {method}' * bool(method)}, so its samples cannot be read "
+        f"{file} is compressed{f' with {method}' if method else ''}, so its samples cannot be read "
         "one by one. Rewrite it with `shardpipe convert shards SRC OUT`."
     )
 

@@ -1,0 +1,1 @@
+"""Index the tar shards of other writers, which stay as they are."""

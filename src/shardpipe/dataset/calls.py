@@ -1,0 +1,121 @@
+"""Run users' functions: one at a time, with seeded generators, and without a trace on the caller."""
+
+import contextlib
+import os
+import pickle
+import random
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.sample import CURRENT, Context
+from shardpipe.errors import ShardpipeError, Skip, TransformError, UndecodableError
+
+_turn = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def is_users(function: object) -> bool:
+    """Tell whether a function may draw from the global generators; built-in ones do not."""
+    own = getattr(function, "__module__", None) or ""
+    return not own.startswith("shardpipe.") or getattr(function, "runs_users_code", False)
+
+
+def call(
+    function: Callable[[Any], Any],
+    argument: Any,
+    context: Context,
+    *,
+    seed: bool,
+    describe: Callable[[], str],
+    on_sample: bool = False,
+) -> Any:
+    """Call a function under a context; `describe` names its input if it raises.
+
+    A function `on_sample` may also raise `Skip` and `UndecodableError`, which are passed on.
+    """
+    if seed:
+        random.seed(context.seed)
+        np.random.seed(context.seed >> 32)
+        # torch.manual_seed takes 25 times longer.
+        torch.default_generator.manual_seed(context.seed)
+    token = CURRENT.set(context)
+    try:
+        return function(argument)
+    except (Skip, UndecodableError) as error:
+        if on_sample:
+            raise
+        raise TransformError(
+            f"{describe()}: it raised {type(error).__name__}, but only single samples can be left "
+            "out. Raise it in a transform or a decoder."
+        ) from error
+    except ShardpipeError as error:
+        error.args = (f"{describe()}: {error}",)
+        raise
+    except Exception as error:
+        raise TransformError(f"{describe()}: {type(error).__name__}: {error}") from error
+    finally:
+        CURRENT.reset(token)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Take this process's one turn at the global generators, and put them back afterwards."""
+    if threading.current_thread() is not threading.main_thread():
+        warnings.warn(
+            "shardpipe runs your functions outside the main thread, and seeds the global generators "
+            "of random, NumPy and torch for them. If another thread draws from those meanwhile, "
+            "neither one's numbers can be reproduced. Iterate in the training thread, or use a "
+            "Loader with num_workers=1 or more.",
+            stacklevel=1,
+        )
+    with _turn:
+        saved = _generator_states()
+        try:
+            yield
+        finally:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            torch.default_generator.set_state(torch.from_numpy(saved[2]))
+
+
+@contextlib.contextmanager
+def generators_watched() -> Iterator[None]:
+    """Warn if the global generators are used while a function runs that was not seeded."""
+    before = pickle.dumps(_generator_states())
+    yield
+    if before != pickle.dumps(_generator_states()):
+        warnings.warn(
+            "This Loader is iterated in a background thread, so it leaves the global generators to "
+            "the trainer and does not seed them for device_transform. If that draws from them, its "
+            "results cannot be reproduced. Draw from shardpipe.context().rng instead.",
+            stacklevel=1,
+        )
+
+
+def _generator_states() -> tuple[Any, Any, Any]:
+    return random.getstate(), np.random.get_state(), torch.default_generator.get_state().numpy()
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Compute as a worker does: the number of threads can change a sum's last bits."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)

@@ -1,0 +1,140 @@
+"""Turn members' bytes into the tensors, numbers and strings of a sample."""
+
+import json
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipe.dataset.members import decode_member, decode_mono
+from shardpipe.dataset.view import Decoder
+from shardpipe.errors import ShardpipeError, Skip, UndecodableError
+from shardpipe.format import image, npy
+from shardpipe.format.manifest import TRUSTED_CODEC, Field
+
+
+class Encoded(NamedTuple):
+    """A field whose decoding is put off, for a stage that can do with less than all of it."""
+
+    data: Any
+    field: Field
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of an array, which takes no decoding."""
+        return npy.decode(self.data, self.field).shape
+
+    def decode(self, **request: Any) -> Any:
+        """Return the value, or only what the field's codec is asked for, such as some `rows`."""
+        try:
+            return _CODECS[self.field.codec](self.data, self.field, **request)
+        except _BAD_DATA as error:
+            raise _undecodable(self.field, str(error)) from None
+
+
+class _Recording(NamedTuple):
+    samples: torch.Tensor
+    rate: int
+
+
+def decode_fields(
+    fields: Mapping[str, Field],
+    payload_of: Callable[[str], Any],
+    sample: dict[str, Any],
+    decoders: Mapping[str, Decoder] = {},
+    lazy: Container[str] = (),
+) -> None:
+    """Add the fields to a sample, those in `lazy` as `Encoded`.
+
+    Raises:
+        UndecodableError: If a member does not decode.
+        Skip: If a user's decoder raises it.
+    """
+    documents: dict[str, Any] = {}  # several fields share one JSON member
+    for name, field in fields.items():
+        data = payload_of(field.member)
+        if data is None:
+            continue
+        decoder = decoders.get(name, field.codec)
+        if name in lazy:
+            sample[name] = Encoded(data, field)
+        elif not isinstance(decoder, str):
+            sample[name] = _call_users(decoder, data, field)
+        else:
+            try:
+                if decoder != "json":
+                    value = _CODECS[decoder](data, field)
+                else:
+                    if field.member not in documents:
+                        documents[field.member] = json.loads(data)
+                    value = _typed(documents[field.member][name], field)
+            except _BAD_DATA as error:
+                raise _undecodable(field, str(error)) from None
+            if type(value) is _Recording:
+                value, sample["sample_rate" if name == "audio" else f"{name}.sample_rate"] = value
+            sample[name] = value
+
+
+def as_tensor(array: NDArray[Any], field: Field) -> torch.Tensor:
+    """Return a tensor of the field's type, which shares memory with a writable array of it."""
+    if field.dtype == "bfloat16":
+        return torch.from_numpy(array.copy()).bfloat16()
+    return torch.from_numpy(
+        array.astype(field.dtype or array.dtype, copy=not array.flags.writeable)
+    )
+
+
+def _call_users(decoder: Callable[[bytes], Any], data: bytes, field: Field) -> Any:
+    try:
+        return decoder(data)
+    except (Skip, ShardpipeError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # each library has errors of its own for bad data
+        raise _undecodable(field, f"{type(error).__name__}: {error}") from error
+
+
+def _undecodable(field: Field, cause: str) -> UndecodableError:
+    return UndecodableError(f"its {field.member!r} does not decode: {cause}")
+
+
+def _typed(value: Any, field: Field) -> Any:
+    if field.dtype is None or field.shape is None:
+        return value
+    if not field.shape:
+        return float(value) if field.dtype.startswith("float") else value
+    row = [size or 0 for size in field.shape[1:]]
+    return torch.from_numpy(np.array(value, field.dtype).reshape(len(value), *row))
+
+
+def _array(data: bytes, field: Field, rows: Any = ...) -> torch.Tensor:
+    return as_tensor(npy.decode(data, field)[rows], field)
+
+
+def _raw(data: bytes, field: Field) -> torch.Tensor | _Recording:
+    try:
+        image.read_size(data)
+    except ValueError:
+        if field.codec == "image":
+            raise
+        from shardpipe.format import audio  # its libraries would delay a first batch of images
+
+        samples, rate = audio.decode(data)
+        return _Recording(torch.from_numpy(np.atleast_2d(samples)), rate)
+    return torch.from_numpy(image.decode_raw(data)).permute(2, 0, 1)
+
+
+_BAD_DATA = ValueError, TypeError, KeyError, RecursionError
+_CODECS: dict[str, Callable[..., Any]] = {
+    "array": _array,
+    "audio": lambda data, _: _Recording(*decode_mono(data)),
+    "bytes": lambda data, _: data,
+    "image": lambda data, _: torch.from_numpy(image.decode(data)).permute(2, 0, 1),
+    "pil": lambda data, field: image.decode_pil(data, rgb=field.codec == "image"),
+    "raw": _raw,
+    "text": lambda data, _: data.decode(),
+    "webdataset": lambda data, field: decode_member(data, field.member, trusted=False),
+    TRUSTED_CODEC: lambda data, field: decode_member(data, field.member, trusted=True),
+    npy.ROWS_CODEC: as_tensor,
+}

@@ -1,0 +1,115 @@
+"""Fetch and check the bytes of some samples. They are decoded later, as columns or one by one."""
+
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardpipe.dataset.codecs import as_tensor, decode_fields
+from shardpipe.dataset.sample import Allocate, Sample
+from shardpipe.dataset.store import Damage
+from shardpipe.dataset.view import Part, View
+from shardpipe.errors import DamagedSampleError, UndecodableError
+from shardpipe.format import npy
+from shardpipe.format.manifest import Field
+from shardpipe.plan.draws import Ints
+
+
+class StoredArrays(NamedTuple):
+    """One array field of some samples, still as the bytes of its members."""
+
+    payloads: list[bytes]
+    lengths: Ints
+    field: Field
+
+
+class Fetched:
+    """The checked bytes of some positions. `damage` holds the samples that failed their check."""
+
+    def __init__(self, view: View, positions: Ints, allocate: Allocate = np.empty) -> None:
+        self.damage: Damage = {}
+        self.keys: list[str] = []
+        self._view = view
+        self._count = count = len(positions)
+        self._indices = view.indices(positions)
+        self._parts: list[Part] = []
+        self._own = np.empty(count, np.int64)  # positions within the parts
+        self._payloads: dict[str, Any] = {}  # by member: a list of bytes, or one array of rows
+        self._sizes: dict[str, Ints] = {}
+        for part, places, own in view.locate(positions):
+            self._read(part, places, own, allocate)
+
+    def sample(self, place: int, lazy: Container[str] = ()) -> Sample:
+        """Decode a sample that is not in `damage`, as `decode_fields` does."""
+        part = self._parts[place]
+        sample = Sample(__key__=self.keys[place], __index__=self._indices.item(place))
+        sample.batching = self._view.batching
+        if part.source is not None:
+            sample["__source__"] = part.source
+        payloads = self._payloads
+        decode_fields(
+            part.fields, lambda member: payloads[member][place], sample, part.decoders, lazy
+        )
+        return sample
+
+    def undecodable(self, place: int, error: UndecodableError) -> DamagedSampleError:
+        """Word the error for a sample that did not decode."""
+        damage = self._parts[place].store.damaged(int(self._own[place]), str(error))
+        damage.__cause__ = error.__cause__
+        return damage
+
+    def columns(self, run: slice, arrays: Iterable[str]) -> dict[str, Any]:
+        """Return the keys, indices and these `View.plain_arrays` of a run of samples."""
+        indices = torch.from_numpy(self._indices[run].copy())
+        columns: dict[str, Any] = {"__key__": self.keys[run], "__index__": indices}
+        first = self._parts[0]
+        if first.source is not None:
+            columns["__source__"] = [part.source for part in self._parts[run]]
+        for name in arrays:
+            field = first.fields[name]
+            payloads = self._payloads[field.member][run]
+            if field.codec == npy.ROWS_CODEC:
+                columns[name] = as_tensor(payloads, field)
+            else:
+                lengths = (self._sizes[field.member][run] - npy.HEADER_BYTES) // npy.row_bytes(
+                    field
+                )
+                columns[name] = StoredArrays(payloads, lengths, field)
+        return columns
+
+    def _read(self, part: Part, places: Ints | slice, own: Ints, allocate: Allocate) -> None:
+        store = part.store
+        store.load(part.members)
+        self._own[places] = own
+        self.keys = self._put(self.keys, places, store.keys(own))
+        self._parts = self._put(self._parts, places, [part] * len(own))
+        damage: Damage = {}
+        for member, field in {field.member: field for field in part.fields.values()}.items():
+            if field.codec == npy.ROWS_CODEC:
+                store.read(own, member, damage, into=self._targets(field, places, allocate))
+                continue
+            if member not in self._sizes:
+                self._sizes[member] = np.empty(self._count, np.int64)
+            payloads, self._sizes[member][places] = store.read(own, member, damage)
+            self._payloads[member] = self._put(self._payloads.get(member), places, payloads)
+        for place, error in damage.items():
+            self.damage[int(np.arange(self._count)[places][place])] = error
+
+    def _targets(self, field: Field, places: Ints | slice, allocate: Allocate) -> list[memoryview]:
+        """Values of one shape are read straight into the array that their batches are cut from."""
+        if field.member not in self._payloads:
+            shape: Any = (self._count, *(field.shape or ()))
+            self._payloads[field.member] = allocate(shape, npy.stored_dtype(field))
+        array = self._payloads[field.member]
+        memory, size = array.data.cast("B"), array[0].nbytes
+        starts = np.arange(0, len(memory), size)[places].tolist()
+        return [memory[start : start + size] for start in starts]
+
+    def _put(self, column: list[Any] | None, places: Ints | slice, values: Any) -> list[Any]:
+        if isinstance(places, slice):
+            return list(values)
+        column = column or [None] * self._count
+        for place, value in zip(places.tolist(), values, strict=True):
+            column[place] = value
+        return column

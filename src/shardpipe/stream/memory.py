@@ -1,0 +1,49 @@
+"""Tensors for a batch, in the memory from which it reaches the trainer at the least cost."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from shardpipe.dataset.sample import CURRENT, Allocate
+
+
+def allocator() -> Allocate:
+    """Return what gives the running batch its arrays. In a worker, they need no further copy."""
+    context = CURRENT.get()
+    return context.allocate if context else np.empty
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
+    """As `torch.empty`. The tensor must not be kept beyond the running batch."""
+    count = math.prod(shape) * dtype.itemsize
+    if not count or torch.device(device).type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(allocator()((count,), np.uint8)).view(dtype).view(shape)
+
+
+def zeros(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """As `torch.zeros` of float32, but they cost no memory and no copy until they are written."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=torch.float32, device=device)
+    if allocator() is np.empty and get_worker_info() is None:  # they stay in this process
+        return _untouched_zeros(shape)
+    with torch.inference_mode(False):  # a forked worker inherits the mode, which counts no writes
+        return _untouched_zeros(shape).as_subclass(_Zeros)
+
+
+def _untouched_zeros(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.zeros(shape, np.float32))
+
+
+class _Zeros(torch.Tensor):
+    """Unless written to, they are pickled as their shape alone."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._version:
+            return self.clone().__reduce_ex__(protocol)
+        return _untouched_zeros, (tuple(self.shape),)

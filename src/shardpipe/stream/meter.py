@@ -1,0 +1,106 @@
+"""What a pipeline is working on, where its time goes, and what to say when it makes no progress."""
+
+import contextlib
+import logging
+import sys
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from shardpipe.dataset.view import View
+from shardpipe.errors import WorkerError
+
+STAGES = ("read", "decode", "transform", "collate")
+WARN_SECONDS = 30
+#: A wait is counted in such ticks, not by the clock, so that a suspended job does not time out.
+TICK_SECONDS = 0.25
+
+log = logging.getLogger("shardpipe")
+
+
+class Meter:
+    """One executor's seconds by stage, and its present step and position, which may be shared."""
+
+    def __init__(self, seconds: defaultdict[str, float] | None = None, doing: Any = None) -> None:
+        self.seconds = defaultdict(float) if seconds is None else seconds
+        self.doing = [-1, -1] if doing is None else doing
+        self._since = 0.0
+
+    def begin(self, step: int) -> None:
+        """Start on a step, and start the clock."""
+        self.doing[0], self.doing[1], self._since = step, -1, perf_counter()
+
+    def work_on(self, position: int) -> None:
+        """Start on the sample at a position; -1 stands for the batch as a whole."""
+        self.doing[1] = position
+
+    def lap(self, stage: str) -> None:
+        """Count the time since the last call to a stage."""
+        now = perf_counter()
+        self.seconds[stage] += now - self._since
+        self._since = now
+
+
+class Wait:
+    """A wait for one batch. It warns after 30 s, 60 s, 120 s and so on, and raises at `timeout`."""
+
+    def __init__(self, view: View, doing: Any, timeout: float | None = None) -> None:
+        self._view = view
+        self._doing = doing
+        self._timeout = timeout
+        self.restart()
+
+    def restart(self) -> None:
+        """Count from zero."""
+        self._step, self._waited, self._warn_at = self._doing[0], 0.0, WARN_SECONDS
+
+    def tick(self, who: str, stack: Callable[[], str]) -> None:
+        """Count a tick, unless the work has moved on to another batch."""
+        if self._doing[0] != self._step:
+            self.restart()
+        self._waited += TICK_SECONDS
+        if self._timeout is not None and self._waited >= self._timeout:
+            raise WorkerError(
+                f"No batch came within timeout={self._timeout:g} s. {self._activity(who)} Mend what "
+                f"holds it up, or raise the timeout.\n{stack()}"
+            )
+        if self._waited >= self._warn_at:
+            log.warning("No batch for %g s. %s\n%s", self._warn_at, self._activity(who), stack())
+            self._warn_at *= 2
+
+    def _activity(self, who: str) -> str:
+        step, position = self._doing
+        if step < 0:
+            return f"{who} has not started on a batch."
+        sample = "" if position < 0 else f", sample {self._view.key(position)!r}"
+        return f"{who} is at step {step}{sample}."
+
+
+def watched(results: Iterator[Any], view: View, meter: Meter) -> Iterator[Any]:
+    """Pass on what this process makes, while a thread warns of any batch that takes long."""
+    wait, done, asking = Wait(view, meter.doing), threading.Event(), list[int]()
+
+    def stack() -> str:
+        frames = sys._current_frames()  # noqa: SLF001
+        return "".join(line for each in asking for line in traceback.format_stack(frames[each]))
+
+    def watch() -> None:
+        while not done.wait(TICK_SECONDS):
+            if asking:
+                wait.tick("The training process itself", stack)
+            else:
+                wait.restart()
+
+    threading.Thread(target=watch, name="shardpipe-watch", daemon=True).start()
+    try:
+        with contextlib.suppress(StopIteration):
+            while True:
+                asking.append(threading.get_ident())
+                box = [next(results)]
+                asking.clear()
+                yield box.pop()
+    finally:
+        done.set()

@@ -1,0 +1,187 @@
+"""The one way from a step to its batch, which every executor runs.
+
+plan -> fetch and check -> decode -> transform -> collate -> batch_transform -> device_transform
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardpipe.dataset import calls
+from shardpipe.dataset.fetching import Fetched
+from shardpipe.dataset.sample import Allocate, Batching, Context
+from shardpipe.errors import DamagedSampleError, TransformError
+from shardpipe.plan.draws import derive
+from shardpipe.plan.planner import Step
+from shardpipe.stream.collate import Unjoined
+from shardpipe.stream.lookahead import Lookahead
+from shardpipe.stream.meter import Meter
+from shardpipe.stream.samples import SampleMaker, too_damaged
+from shardpipe.stream.schedule import Lane, Schedule
+from shardpipe.stream.stages import BATCH_KEY, BatchStage, Stages
+
+_FETCH_BYTES, _FETCH_STEPS = 4 << 20, 64
+
+log = logging.getLogger("shardpipe")
+
+
+class BatchResult(NamedTuple):
+    """A batch, and what became of its samples."""
+
+    batch: Any
+    samples: int
+    skipped: int
+    damage: Sequence[str]
+
+
+class Pipeline:
+    """Makes the batches of a schedule. It keeps no position."""
+
+    def __init__(
+        self, schedule: Schedule, stages: Stages, max_errors: int, *, device_stages: bool = True
+    ) -> None:
+        self.schedule = schedule
+        self.stages = stages
+        self.max_errors = max_errors
+        self._after_collate = [*stages.on_host, *(stages.on_device if device_stages else ())]
+        view = schedule.view
+        sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 256))
+        self._sample_bytes = float(sampled.mean())
+        self._lookahead = Lookahead(view) if view.prefetch_bytes else None
+
+    def up_to_device(self) -> "Pipeline":
+        """Return a pipeline that leaves `stages.on_device` to its caller."""
+        return Pipeline(self.schedule, self.stages, self.max_errors, device_stages=False)
+
+    def run(
+        self,
+        lane: Lane,
+        steps: range,
+        meter: Meter,
+        allocate: Allocate = np.empty,
+        *,
+        look_ahead: bool = True,
+    ) -> Iterator[BatchResult]:
+        """Make batches, with their large arrays in memory from `allocate` where that is safe.
+
+        Small batches are fetched several at a time, since much of the cost is fixed.
+        """
+        stages, view, planner = self.stages, self.schedule.view, self.schedule.planner
+        if stages.shows_batches:
+            allocate = np.empty
+        epoch = self.schedule.plan(lane)
+        step_bytes = self._sample_bytes * planner.size / lane.sizing.world_size / lane.stop
+        together = max(1, min(int(_FETCH_BYTES / step_bytes), _FETCH_STEPS))
+        for first in range(0, len(steps), together):
+            some = steps[first : first + together]
+            meter.begin(some[0])
+            planned = [epoch.step(lane.rank, step) for step in some]
+            if some[-1] >= lane.stop // 2:
+                planner.plan_ahead(lane.epoch + 1, lane.sizing)
+            positions = np.concatenate([each.positions for each in planned])
+            if self._lookahead:
+                self._lookahead.before(lane, positions)
+            fetched = Fetched(view, positions, allocate if stages.keeps_columns else np.empty)
+            meter.lap("read")
+            start = 0
+            for step, each in zip(some, planned, strict=True):
+                run = slice(start, start := start + len(each.positions))
+                yield self._batch(lane, step, each, fetched, run, meter, allocate)
+            if self._lookahead and look_ahead:
+                self._lookahead.after(lane, epoch, lane.rank, some[-1], step_bytes)
+
+    def run_here(self, lane: Lane, steps: range, meter: Meter) -> Iterator[BatchResult]:
+        """Make batches in the trainer's own process, just as a worker would."""
+        results = self.run(lane, steps, meter)
+        if not self.stages.computes:
+            return results
+        return (self._next_isolated(results) for _ in steps)
+
+    def apply(
+        self,
+        stage: BatchStage,
+        batch: Any,
+        lane: Lane,
+        step: int,
+        batching: dict[str, Batching],
+        allocate: Allocate = np.empty,
+        keys: Sequence[str] = (),
+    ) -> Any:
+        """Run one stage on the batch of a step."""
+
+        def describe() -> str:
+            shown = [*map(repr, keys[:4]), *(["..."] if len(keys) > 4 else [])]
+            where = f"on the batch of {', '.join(shown)}" if keys else f"at step {step}"
+            return f"{'Collating' if stage is self.stages.collate else stage.option} failed {where}"
+
+        seed = derive(
+            self.schedule.identity.seed, BATCH_KEY, lane.epoch, lane.rank, step, stage.number
+        )
+        context = Context(seed, lane.epoch, step / lane.stop, batching, allocate)
+        batch = calls.call(stage.function, batch, context, seed=stage.is_users, describe=describe)
+        if batch is None and stage.option == "batch_transform":
+            raise TransformError(f"{describe()}: it returned None. Return the batch.")
+        return batch
+
+    def _next_isolated(self, results: Iterator[BatchResult]) -> BatchResult:
+        kept = calls.generators_kept if self.stages.runs_users_code else contextlib.nullcontext
+        with kept(), calls.one_thread():
+            return next(results)
+
+    def _batch(
+        self,
+        lane: Lane,
+        step: int,
+        planned: Step,
+        fetched: Fetched,
+        run: slice,
+        meter: Meter,
+        allocate: Allocate,
+    ) -> BatchResult:
+        stages, batching = self.stages, dict(self.schedule.view.batching)
+        meter.begin(step)
+        count, keys, samples = len(planned.positions), fetched.keys[run], list[Any]()
+        skipped, damage, intact = 0, list[str](), True
+        if stages.by_sample or fetched.damage:
+            maker = SampleMaker(self.schedule, stages, lane, step, batching, meter)
+            samples, keys, skipped, damage, intact = maker.make(
+                planned, fetched, run, self.max_errors
+            )
+            count = len(samples)
+            meter.work_on(-1)
+        columns = {}
+        if stages.keeps_columns and intact:
+            columns = fetched.columns(run, stages.arrays)
+            columns["__filler__"] = torch.from_numpy(np.arange(count) >= planned.real)
+        meter.lap("decode")
+        if stages.collate is None:
+            return BatchResult(samples[0], 1, skipped, damage)
+        batch = Unjoined(columns, samples, batching) if stages.takes_columns else samples
+        batch = self.apply(stages.collate, batch, lane, step, batching, allocate, keys)
+        meter.lap("collate")
+        for stage in self._after_collate:
+            batch = self.apply(stage, batch, lane, step, batching, allocate, keys)
+            meter.lap("transform")
+        return BatchResult(batch, count, skipped, damage)
+
+
+class ErrorBudget:
+    """Counts one epoch's damaged samples, in the order of delivery."""
+
+    def __init__(self, max_errors: int) -> None:
+        self._max_errors = max_errors
+        self._count = 0
+
+    def spend(self, damage: Sequence[str]) -> None:
+        """Log dropped samples, or raise if they are too many."""
+        for message in damage:
+            self._count += 1
+            if self._count > self._max_errors:
+                raise too_damaged(DamagedSampleError(message), self._max_errors)
+            log.warning(
+                "Dropped sample %d of %d allowed: %s", self._count, self._max_errors, message
+            )

@@ -1,0 +1,189 @@
+"""The stages that take one sample at a time, and the fillers for the samples that they lose."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardpipe.dataset import calls
+from shardpipe.dataset.codecs import Encoded
+from shardpipe.dataset.fetching import Fetched
+from shardpipe.dataset.sample import Batching, Context
+from shardpipe.errors import DamagedSampleError, DataError, Skip, UndecodableError
+from shardpipe.plan.draws import derive
+from shardpipe.plan.planner import Step
+from shardpipe.stream.meter import Meter
+from shardpipe.stream.schedule import Lane, Schedule
+from shardpipe.stream.stages import FILLER_KEY, SAMPLE_KEY, STAND_IN_KEY, Stages
+
+#: After this many useless tries in a row, a batch repeats its own samples.
+_PATIENCE = 64
+
+
+class Samples(NamedTuple):
+    """The samples of one batch, and what it lost."""
+
+    samples: list[Any]
+    keys: list[str]
+    skipped: int
+    damage: list[str]
+    intact: bool  # nothing was lost, so they are those of the plan, place for place
+
+
+class _Occurrence(NamedTuple):
+    """A sample, and what is needed to make it again."""
+
+    sample: Any
+    fetched: Fetched
+    place: int
+    position: int
+    seed: int
+
+
+class SampleMaker:
+    """Decodes and transforms the samples of one step."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        stages: Stages,
+        lane: Lane,
+        step: int,
+        batching: dict[str, Batching],
+        meter: Meter,
+    ) -> None:
+        self._schedule = schedule
+        self._stages = stages
+        self._lane = lane
+        self._step = step
+        self._batching = batching
+        self._meter = meter
+
+    def make(self, planned: Step, fetched: Fetched, run: slice, max_errors: int) -> Samples:
+        """Return the samples. A damaged or skipped one leaves a gap, which a filler may take."""
+        positions, seeds = planned.positions.tolist(), self._seeds(planned)
+        samples, skipped, damage = [], 0, list[DamagedSampleError]()
+        for number, place in enumerate(range(run.start, run.stop)):
+            real = number < planned.real
+            sample = self._one(fetched, place, positions[number], seeds[number], filler=not real)
+            samples.append(sample)
+            if sample is None and real:  # a filler's own failure counts nowhere
+                if place not in fetched.damage:
+                    skipped += 1
+                    continue
+                damage.append(fetched.damage[place])
+                if len(damage) > max_errors:
+                    raise too_damaged(damage[0], max_errors)
+        if all(sample is not None for sample in samples):
+            return Samples(samples, fetched.keys[run], 0, [], intact=True)
+
+        members = [
+            None
+            if sample is None
+            else _Occurrence(sample, fetched, run.start + n, positions[n], seeds[n])
+            for n, sample in enumerate(samples)
+        ]
+        fillers = iter(self._fillers([each for each in members if each], len(members), damage))
+        batch = [each for member in members if (each := member or next(fillers, None))]
+        for each in batch if self._stages.keeps_columns else ():
+            _decode_arrays(each.sample)
+        keys = [each.fetched.keys[each.place] for each in batch]
+        return Samples([each.sample for each in batch], keys, skipped, [*map(str, damage)], False)
+
+    def _seeds(self, planned: Step) -> list[int]:
+        if not self._stages.sample_context:
+            return [0] * len(planned.slots)
+        key = derive(self._schedule.identity.seed, SAMPLE_KEY, self._lane.epoch)
+        seeds = [derive(key, slot) for slot in planned.slots[: planned.real].tolist()]
+        return seeds + [self._key(FILLER_KEY, n) for n in range(planned.real, len(planned.slots))]
+
+    def _key(self, kind: int, *more: int) -> int:
+        lane = self._lane
+        return derive(self._schedule.identity.seed, kind, lane.epoch, lane.rank, self._step, *more)
+
+    def _one(self, fetched: Fetched, place: int, position: int, seed: int, *, filler: bool) -> Any:
+        """Return a finished sample; None if it is skipped, or damaged and in `fetched.damage`."""
+        if place in fetched.damage:
+            return None
+        stages, meter = self._stages, self._meter
+        meter.work_on(position)
+
+        def decode_and_transform(_: None = None) -> Any:
+            sample = fetched.sample(place, stages.lazy)
+            sample["__filler__"] = filler
+            if not stages.transforms:
+                return sample
+            meter.lap("decode")
+            try:
+                return stages.transform(sample)
+            finally:
+                meter.lap("transform")
+
+        try:
+            if not stages.sample_context:
+                return decode_and_transform()
+            return calls.call(
+                decode_and_transform,
+                None,
+                Context(seed, self._lane.epoch, self._step / self._lane.stop, self._batching),
+                seed=stages.seed_samples,
+                describe=lambda: (
+                    f"{'The transform' if stages.transforms else 'Decoding'} failed on sample "
+                    f"{fetched.keys[place]!r}"
+                ),
+                on_sample=True,
+            )
+        except UndecodableError as error:
+            fetched.damage[place] = fetched.undecodable(place, error)
+        except Skip:
+            pass
+        return None
+
+    def _fillers(
+        self, members: list[_Occurrence], size: int, damage: list[DamagedSampleError]
+    ) -> list[_Occurrence]:
+        """Find what a batch needs: to be full under `drop_last`, and otherwise not to be empty."""
+        lane, view, batch = self._lane, self._schedule.view, list(members)
+        wanted = size if lane.sizing.drop_last else 1
+        if len(batch) >= wanted:
+            return []
+        plan, taken, misses = self._schedule.plan(lane), {each.position for each in batch}, 0
+        candidates = plan.stand_ins(lane.rank, self._step, size, self._key(STAND_IN_KEY))
+        for number, (position, capacity) in enumerate(candidates):
+            misses += 1
+            # A batch that finds nothing as short as its own samples takes fewer, longer ones.
+            if position not in taken and (capacity >= wanted or (not batch and misses > _PATIENCE)):
+                fetched, seed = Fetched(view, np.array([position])), self._key(STAND_IN_KEY, number)
+                self._meter.lap("read")
+                if (sample := self._one(fetched, 0, position, seed, filler=True)) is not None:
+                    batch.append(_Occurrence(sample, fetched, 0, position, seed))
+                    taken.add(position)
+                    wanted, misses = min(wanted, capacity), 0
+            if len(batch) >= wanted or (batch and misses >= _PATIENCE):
+                break
+        # Under its own seed, a member passes the transform again.
+        for each in itertools.islice(itertools.cycle(batch.copy()), wanted - len(batch)):
+            sample = self._one(each.fetched, each.place, each.position, each.seed, filler=True)
+            if sample is not None:
+                batch.append(each._replace(sample=sample))
+        if len(batch) >= wanted:
+            return batch[len(members) :]
+        if damage:
+            raise DamagedSampleError(f"{damage[0]} No sound sample was found to stand in.")
+        raise DataError(
+            f"Step {self._step} of epoch {lane.epoch} has skipped samples, and every sample that was "
+            "tried in their place was skipped or damaged too. Check when the transform or decoder "
+            "raises Skip, or filter the data with where() or require()."
+        )
+
+
+def too_damaged(error: DamagedSampleError, max_errors: int) -> DamagedSampleError:
+    """Word the error for damage beyond `max_errors`."""
+    if max_errors:
+        error.args = (f"{error} This epoch has more damaged samples than max_errors={max_errors}.",)
+    return error
+
+
+def _decode_arrays(sample: dict[str, Any]) -> None:
+    """Decode what would have gone from its bytes straight into an intact batch."""
+    sample.update({n: each.decode() for n, each in sample.items() if isinstance(each, Encoded)})

@@ -1,0 +1,110 @@
+"""The functions that a stream applies to each sample, and then to each batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from shardpipe.dataset import calls
+from shardpipe.dataset.view import View
+from shardpipe.errors import UsageError
+from shardpipe.stream.collate import Collate, unshared_fields
+from shardpipe.stream.options import Function
+
+#: Kinds of random keys. The planner has 0 and 1. Results depend on these, so they never change.
+SAMPLE_KEY, FILLER_KEY, BATCH_KEY, STAND_IN_KEY = 2, 3, 4, 5
+_FIRST_OF_STREAM = 1 << 16  # the numbers below it are those of a Loader's device transforms
+
+
+class BatchStage(NamedTuple):
+    """A function that takes a whole batch."""
+
+    option: str  # the argument that it was given as
+    function: Function
+    number: int  # gives it random numbers of its own
+    is_users: bool
+
+
+def batch_stages(option: str, functions: Sequence[Function], first: int) -> list[BatchStage]:
+    """Number some functions from `first`."""
+    return [BatchStage(option, f, n, calls.is_users(f)) for n, f in enumerate(functions, first)]
+
+
+class Stages:
+    """A stream's functions in their order, and what follows from them. Without `collate`, samples."""
+
+    def __init__(
+        self,
+        view: View,
+        transforms: Sequence[Function],
+        collate: Function | None,
+        batch_transforms: Sequence[Function],
+        device_transforms: Sequence[Function],
+    ) -> None:
+        self.transforms = list(transforms)
+        decoders = [
+            each for part in view.parts for each in part.decoders.values() if callable(each)
+        ]
+        #: Whether the work on a sample needs a context, and seeded generators.
+        self.sample_context = bool(transforms or decoders)
+        self.seed_samples = any(map(calls.is_users, [*decoders, *transforms]))
+
+        #: Whether the collate takes `Unjoined`. A user's function takes a list of samples.
+        self.takes_columns = isinstance(collate, Collate) and not calls.is_users(collate.__call__)
+        self.collate = (
+            BatchStage("collate_fn", collate, 0, not self.takes_columns) if collate else None
+        )
+        self.on_host = batch_stages("batch_transform", batch_transforms, _FIRST_OF_STREAM)
+        self.on_device = batch_stages("device_transform", device_transforms, 2 * _FIRST_OF_STREAM)
+        later = [*self.on_host, *self.on_device]
+        #: Whether a user's function sees the batch, and so might keep it.
+        self.shows_batches = any(stage and stage.is_users for stage in (self.collate, *later))
+        self.runs_users_code = self.seed_samples or self.shows_batches
+        #: Whether batches take more than decoding and copying.
+        self.computes = self.runs_users_code or bool(transforms or later)
+
+        #: Whether the batch stays columns, and the arrays that then go from bytes straight into it.
+        self.keeps_columns = self.takes_columns and not transforms
+        self.arrays = view.plain_arrays() if self.keeps_columns else []
+        #: Whether there is anything to do for each sample.
+        self.by_sample = not self.keeps_columns or len(self.arrays) < len(view.batching)
+        #: The fields that a sample has as `Encoded`.
+        self.lazy = frozenset(_decoded_by(transforms[0], view) if transforms else self.arrays)
+
+    def transform(self, sample: Any) -> Any:
+        """Apply the transforms to a sample."""
+        for function in self.transforms:
+            sample = function(sample)
+            if sample is None:
+                raise UsageError(
+                    "it returned None. Return the sample or, to leave it out, raise shardpipe.Skip."
+                )
+        return sample
+
+
+def check_same_fields(view: View, collate: Callable[[Any], Any]) -> None:
+    """Refuse now what the default collate would refuse when two datasets first share a batch."""
+    if type(collate) is not Collate or len({frozenset(p.fields) for p in view.parts}) == 1:
+        return
+    first, *others = view.used_parts()
+    for other in others:
+        if odd := unshared_fields(collate, first.fields, other.fields):
+            raise UsageError(
+                f"{first.store.folder} and {other.store.folder} differ in the fields {odd}, so they "
+                f"cannot share a batch. Use select_fields(), Collate(drop={odd}), or a transform."
+            )
+
+
+def _decoded_by(transform: Function, view: View) -> list[str]:
+    """List the fields that the first transform decodes itself, to do less than all of the work.
+
+    A built-in transform offers that in `lazy_fields`, which maps fields to the codec that it knows.
+    """
+    offered = {} if calls.is_users(transform) else getattr(transform, "lazy_fields", {})
+    return [
+        name
+        for name, codec in offered.items()
+        if all(
+            p.decoders.get(name, p.fields[name].codec) == codec
+            for p in view.parts
+            if name in p.fields
+        )
+    ]
