@@ -48,7 +48,9 @@ def contenders(
             sys.exit(f"SHARDPIPE_PREVIOUS must be an absolute path to a src folder, not {previous}")
         return open_loader(folder, workers)
 
-    others = {"previous": Contender(open_previous, "shardpipe", (CORES,))} if previous else {}
+    others = (
+        {"shardpipe-previous": Contender(open_previous, "shardpipe", (CORES,))} if previous else {}
+    )
     return others | {
         "shardpipe": Contender(open_loader, "shardpipe", (CORES,), ("shardpipe.stream",)),
         "shardpipe-dataloader": Contender(

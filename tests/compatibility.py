@@ -36,7 +36,12 @@ def _names(prefix, module):
         value, path = getattr(module, name), f"{prefix}.{name}"
         if inspect.ismodule(value):
             yield from _names(path, value)
-        elif value in (sp.Dataset, sp.Mixture, sp.ShardpipeError):  # never constructed by users
+        elif value in (
+            sp.Dataset,
+            sp.Mixture,
+            sp.ShardpipeError,
+            sp.Skip,
+        ):  # with no signature of note
             yield path
         else:
             yield path + _arguments(value)

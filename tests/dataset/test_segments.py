@@ -3,6 +3,7 @@
 import os
 import pickle
 
+import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
@@ -98,3 +99,31 @@ def test_segments_stream_from_a_bucket(segments, minio, bucket, tmp_path):
     data = sp.open(minio.upload(tmp_path / "out", f"{bucket}/out"), cache_dir=tmp_path / "cache")
     batches = sp.recipes.voice_conversion(data, train=True, batch_size=7)
     assert sorted(torch.cat(list(batches)).tolist()) == sorted(expected_batch(arrays, pairs, 1))
+
+
+@pytest.mark.parametrize("longer", [0, 40], ids=["same size", "larger"])
+@pytest.mark.parametrize("how", ["in place", "renamed"])
+def test_segments_of_a_replaced_shard_are_never_delivered(
+    segments, convert, tmp_path, monkeypatch, how, longer
+):
+    monkeypatch.setattr("shardpipe.system.descriptor_allowance", lambda: 2)  # files are reopened
+    data, arrays, pairs = segments
+    assert_items(data, arrays, pairs)
+    convert(
+        {k: np.ones((len(v) + longer, WIDTH), v.dtype) for k, v in arrays.items()}, pairs, out="b"
+    )
+    shard, other = (tmp_path / name / "shard-000000.tar" for name in ("out", "b"))
+    shard.write_bytes(other.read_bytes()) if how == "in place" else other.replace(shard)
+    loader = sp.Loader(sp.Stream(data, batch_size=5, max_errors=50), num_workers=0)
+
+    assert not any((batch["features"] == 1).any() for batch in loader)
+    assert 0 < loader.stats()["damaged"] < 50
+
+
+def test_a_shard_that_was_only_touched_still_serves_its_segments(segments, tmp_path):
+    data, arrays, pairs = segments
+    assert_items(data, arrays, pairs)
+    (tmp_path / "out/shard-000000.tar").touch()
+    assert_items(data, arrays, pairs)
+    with pytest.raises(sp.ShardpipeError, match="holds segments"):
+        data.decode({"features": "bytes"})

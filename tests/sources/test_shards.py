@@ -35,6 +35,16 @@ def broken(sample):
     return 1 / 0
 def nothing(sample):
     pass
+def copies(sample):
+    if sample["cls"] % 3 == 0:
+        raise sp.Skip
+    return [{"n": sample["cls"], "copy": copy} for copy in range(sample["cls"] % 3)]
+def named(sample):
+    for copy in "ab":
+        sample.update(__key__=f"{copy}{sample['cls']}", draw=random.random())
+        yield sample
+def none(sample):
+    return []
 """
 
 
@@ -209,8 +219,31 @@ def test_a_transform_sees_pickles_only_on_request(here, rewrite, options, kind):
         ("my_transforms:absent", 2, "no attribute 'absent'"),
         ("my_transforms:broken", 1, "sample 'k0': ZeroDivisionError"),
         ("my_transforms:nothing", 1, "returned a NoneType"),
+        ("my_transforms:none", 1, "no samples"),
     ],
 )
 def test_a_bad_transform_gets_one_message(here, rewrite, name, status, message):
     labelled(here / "old")
     assert message in rewrite("old", "new", "--transform", name, "--max-errors", 9, status=status)
+
+
+@pytest.mark.parametrize("shard_size", ["1kB", "1MB"])
+def test_a_transform_can_skip_a_sample_or_return_several(here, rewrite, shard_size):
+    labelled(here / "old")
+    said = rewrite("old", "new", "--transform", "my_transforms:copies", "--shard-size", shard_size)
+    expected = [(f"k{n}-{copy}", n, copy) for n in range(15) for copy in range(n % 3)]
+
+    assert [(s["__key__"], s["n"], s["copy"]) for s in sp.open("new")] == expected
+    assert "samples that the transform skipped: 5" in said
+    assert len(stock(*sorted((here / "new").glob("*.tar")))) == len(expected)
+
+
+def test_a_generators_samples_keep_their_own_keys_and_are_seeded(here, rewrite):
+    labelled(here / "old")
+    for out in ("new", "again"):
+        rewrite("old", out, "--transform", "my_transforms:named")
+    samples = list(sp.open("new"))
+
+    assert [s["__key__"] for s in samples] == [f"{c}{n}" for n in range(15) for c in "ab"]
+    assert len({s["draw"] for s in samples}) == 30
+    assert contents(here / "new") == contents(here / "again")

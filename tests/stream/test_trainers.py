@@ -14,6 +14,7 @@ import torch
 from tests.corpora import librispeech_tree
 from tests.helpers import eventually, is_running, numbered
 from tests.project import PYTHONPATH, TORCHRUN
+from tests.tars import write_tar
 from tests.trainers.runs import EPOCHS, SAMPLES, STEPS
 
 SETTINGS = {
@@ -152,3 +153,38 @@ def test_the_demo_killed_mid_epoch_on_two_ranks_resumes_to_the_same_weights(tmp_
     assert "Resumed" in torchrun(tmp_path, *train, "--checkpoint", killed)
     expected, actual = (torch.load(each)["model"] for each in (whole, killed))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_dirty_image_text_shards_train_a_contrastive_step_and_resume(shared, tmp_path, run_cli):
+    photos = [path.read_bytes() for path in sorted(shared.glob("coco/*2017/*.jpg"))]
+    members, sound = [], []
+    for n in range(106):  # 96 have a caption, which is six full steps of two ranks
+        key, photo = f"{n:09d}", photos[n % len(photos)]
+        captioned, cut, rejected = n % 10 != 9, n % 13 == 5, n % 7 == 3
+        caption = b"x" if rejected else b"photo number %d here" % (n % len(photos))
+        members += [(f"{key}.jpg", photo[: len(photo) // 2] if cut else photo)]
+        members += [(f"{key}.json", json.dumps({"key": key, "status": "success"}).encode())]
+        members += [(f"{key}.txt", caption)] if captioned else []
+        sound += [key] if captioned and not cut and not rejected else []
+    for shard, digits in enumerate(("012", "3456", "789")):
+        own = [each for each in members if each[0][8] in digits]
+        write_tar(tmp_path / f"laion/{shard:05d}.tar", own)
+    run_cli("index", tmp_path / "laion")
+    with launched(tmp_path, "tests.trainers.clip", "laion") as job:
+        assert job.wait(240) == 0, (tmp_path / "log").read_text()
+    ranks = [json.loads((tmp_path / f"rank-{n}.json").read_text()) for n in range(2)]
+
+    for whole, resumed in ranks:
+        assert [len(set(keys)) for keys, _, _ in whole["steps"]] == [8] * 12
+        assert resumed["steps"] == whole["steps"][3:]
+        assert resumed["weights"] == whole["weights"] == ranks[0][0]["weights"]
+    for epoch in (slice(6), slice(6, 12)):
+        steps = [step for whole, _ in ranks for step in whole["steps"][epoch]]
+        pairs = [pair for keys, fillers, _ in steps for pair in zip(keys, fillers, strict=True)]
+        assert sorted(key for key, filler in pairs if not filler) == sound
+        assert {key for key, _ in pairs} == set(sound)
+    lost = {
+        name: sum(whole["stats"][name] for whole, _ in ranks) for name in ("damaged", "skipped")
+    }
+    assert lost == {"damaged": 2 * 8, "skipped": 2 * (96 - 8 - len(sound))}
+    assert "disagree" not in (tmp_path / "log").read_text()

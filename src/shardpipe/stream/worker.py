@@ -92,7 +92,10 @@ class Board:
         os.kill(pid, _STACK_SIGNAL)
         sleep(_STACK_SECONDS)
         stack = os.pread(self._file.fd, 1 << 16, self._size).decode(errors="replace")
-        return stack or "It gives no stack, so it is stopped, starting, or waiting in the kernel."
+        own = stack.partition(" in serve\n")[0].rpartition("\n")[
+            0
+        ]  # the rest was inherited by fork
+        return own or "It gives no stack, so it is stopped, starting, or waiting in the kernel."
 
 
 def serve(
