@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# Without kept bytecode, each interpreter that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint peers bench
+.PHONY: demo check test lint peers bench
 
 demo: .venv/installed
 	$(BIN)/shardpipe demo
 
+check: lint
+	$(PYTEST) -m "not slow"
+
+# tests/conftest.py puts the slow files first, and xdist is to keep that order.
 test: lint
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST) --no-loadscope-reorder
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -1,9 +1,11 @@
 """Fixtures and settings for the whole suite."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ os.environ.update(
     HF_DATASETS_OFFLINE="1",
     AWS_EC2_METADATA_DISABLED="true",
     RAY_USAGE_STATS_ENABLED="0",
+    OMP_WAIT_POLICY="PASSIVE",  # threads that spin take the core from the other pytest worker
 )
 settings.register_profile(
     "seeded",
@@ -33,6 +36,28 @@ pytest.register_assert_rewrite("tests.commands", "tests.feature_corpora", "tests
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off all that is imported, here and in every forked worker."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark what needs MinIO as slow. Start with the slow files, so that workers end together."""
+    for item in items:
+        if "minio" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+    tests = Counter(item.path for item in items)
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow[item.path] / tests[item.path])
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ from tests.corpora import contents, librispeech_tree
 from tests.project import ROOT
 from tests.remote import KEY, SECRET
 
+pytestmark = pytest.mark.slow
+
 # Two nodes, both of them this machine.
 STAND_INS = {
     "scontrol": 'test "$*" = "show hostnames node[1-2]" && printf "127.0.0.1\\nnode2\\n"',

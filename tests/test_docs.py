@@ -23,6 +23,7 @@ def examples(page):
     return [(language, code) for skipped, language, code in blocks if not skipped]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch, run_cli):
     monkeypatch.chdir(tmp_path)

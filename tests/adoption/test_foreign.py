@@ -187,6 +187,7 @@ def test_a_member_that_does_not_decode_is_a_damaged_sample(tmp_path, monkeypatch
         opened[0]
 
 
+@pytest.mark.slow
 def test_the_index_is_the_same_for_any_workers_and_spelling(tmp_path, cli, run_cli):
     source = labelled(tmp_path / "shards")
     cli("index", source, "--out", tmp_path / "a", "--workers", 2)

@@ -23,6 +23,8 @@ from tests.corpora import contents, librispeech_archive, librispeech_tree
 from tests.helpers import eventually
 from tests.project import PYTHONPATH, ROOT
 
+pytestmark = pytest.mark.slow
+
 # Without the first, Ray finds its own address by opening a socket towards a public DNS server.
 STAY_LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 os.environ.update(STAY_LOCAL, RAY_AUTH_MODE="token")  # Ray reads them on import

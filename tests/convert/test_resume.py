@@ -99,6 +99,7 @@ def killed_at(number, work):
     return bool(status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("then", ["new", "old"])
 def test_a_kill_at_any_point_leaves_a_whole_dataset_or_none(tmp_path, expected, overwrite, then):
@@ -131,6 +132,7 @@ def test_the_last_part_with_a_shard_commits(tmp_path, expected, order, overwrite
     assert contents(tmp_path) == expected["new"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("others", [[(1, 2)], [(0, 1)]], ids=str)
 def test_other_parts_may_run_between_any_two_steps_of_one(tmp_path, expected, others, overwrite):
@@ -253,6 +255,7 @@ def start(*arguments, program=("-m", "shardpipe")):
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
 
 
+@pytest.mark.slow
 def test_parts_at_once_give_the_bytes_of_one_run(libri, tmp_path, run_cli):
     _, command, whole = libri
     for process in [start(*command, "--part", f"{part}/3") for part in range(3)]:
@@ -292,6 +295,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
 def test_a_stopped_conversion_leaves_no_process_and_goes_on(
     libri, tmp_path, run_cli, monkeypatch, how

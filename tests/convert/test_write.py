@@ -265,6 +265,7 @@ def test_the_documented_format_is_enough_to_read_a_dataset(tmp_path):
     assert found == [(s["__key__"], s["input_ids"].tolist()) for s in sp.open(tmp_path)]
 
 
+@pytest.mark.slow
 def test_tar_webdataset_and_hugging_face_read_the_shards(tmp_path):
     import datasets
 
@@ -289,6 +290,7 @@ def test_tar_webdataset_and_hugging_face_read_the_shards(tmp_path):
     assert [(r["flac"], r["txt"], list(r["ids.npy"]), r["json"]["n"]) for r in rows] == expected
 
 
+@pytest.mark.slow
 def test_writing_and_opening_do_not_import_torch(tmp_path):
     code = (
         "import sys, shardpipe as sp; data = sp.write([{'n': 1}], sys.argv[1]);"

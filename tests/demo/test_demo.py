@@ -12,6 +12,8 @@ import torch
 from tests.corpora import librispeech_tree
 from tests.project import TORCHRUN
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ["-m", "shardpipe.demo.train"]
 ON_CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 

@@ -157,6 +157,7 @@ def test_info_counts_what_the_sources_held(kinds):
     assert sum(several["histogram"]["counts"]) == 24
 
 
+@pytest.mark.slow
 def test_info_needs_neither_shards_nor_torch_and_help_no_numpy(kinds, tmp_path):
     shutil.copytree(kinds["speech"][0], tmp_path / "d", ignore=shutil.ignore_patterns("*.tar"))
     for arguments, unwanted in ((["info", tmp_path / "d"], "torch"), (["--help"], "numpy")):
@@ -180,6 +181,7 @@ def test_text_from_the_data_stays_text(tmp_path):
     assert shown.count(r"\x1b]0;title") == 2 and "猫" in shown
 
 
+@pytest.mark.slow
 def test_credentials_in_a_url_are_never_shown(kinds):
     with WebServer(kinds["tokens"][0].parent) as server:
         host = f"127.0.0.1:{server.server_port}"
@@ -307,6 +309,7 @@ def test_remote_datasets_work_and_verify_fetches_each_byte_once(noise, minio, bu
     assert f"Open {bucket}/all/{{broken,sound}}" in run("info", f"{bucket}/all", status=1)[1]
 
 
+@pytest.mark.slow
 def test_verify_shows_progress_on_a_terminal(noise):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "shardpipe", "verify", noise[0].parent, "--json"]
@@ -318,6 +321,7 @@ def test_verify_shows_progress_on_a_terminal(noise):
     assert json.loads(done.stdout)["ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SIZES)
 def test_bench_runs_on_every_kind(kinds, kind):
     found = result("bench", *kinds[kind], "--workers", "0,1", "--seconds", 0.05, "--batch-size", 4)
@@ -330,6 +334,7 @@ def test_bench_runs_on_every_kind(kinds, kind):
     assert expected in found["transform"] if expected else found["transform"] is None
 
 
+@pytest.mark.slow
 def test_bench_blames_a_slow_transform_and_keeps_its_prints_off_stdout(kinds, tmp_path, cli):
     (tmp_path / "mine.py").write_text(
         "import os, time\nprint('imported')\n"

@@ -293,6 +293,7 @@ def test_an_attachment_outside_the_folder_is_refused(tokens):
         sp.open(tokens[0])
 
 
+@pytest.mark.slow
 def test_a_browser_loads_the_media_and_style_and_runs_nothing(tmp_path, preview):
     preview(hostile(tmp_path / "data", [(2.5, 16000), (1, 96000), (31, 8000), (0.01, 11025)]))
     with chromium(tmp_path / "profile") as tab:

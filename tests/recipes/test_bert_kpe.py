@@ -95,6 +95,7 @@ def documents(draw):
     return {"doc_words": words, "keyphrases": [["a"]], "start_end_pos": found}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSES)
 @settings(max_examples=20)
 @given(
@@ -193,6 +194,7 @@ def test_scratch_leaves_a_worker_as_its_shape_unless_written_to(monkeypatch):
     assert pickle.loads(pickle.dumps(scratch)).sum() == 768
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "special"),
     [("google-bert/bert-base-cased", (101, 102, 0)), ("FacebookAI/roberta-base", (0, 2, 1))],

@@ -35,6 +35,7 @@ def dense(batch):
     return [*batch[:-1], batch[-1].to_dense() if isinstance(batch[-1], torch.Tensor) else batch[-1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_batches_are_the_references_in_order_layout_and_values(corpus, recipe):
     folder, utterances = corpus

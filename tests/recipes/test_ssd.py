@@ -94,6 +94,7 @@ def test_ssd_takes_images_without_boxes_and_tiny_ones(tmp_path, train):
     assert batch[0].isfinite().all()
 
 
+@pytest.mark.slow
 def test_ground_truth_through_the_test_loader_scores_a_perfect_ap(shared, tmp_path, run_cli):
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval

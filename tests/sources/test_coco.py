@@ -98,6 +98,7 @@ def test_samples_have_the_documented_fields(corpus, convert, tmp_path):
     assert [each.tolist() for each in batch["boxes"]] == [each.boxes for each in corpus.pictures]
 
 
+@pytest.mark.slow
 def test_other_readers_get_the_same_bytes_and_full_precision(corpus, content, convert, tmp_path):
     import datasets
     import webdataset
@@ -128,6 +129,7 @@ def test_workers_indentation_and_a_byte_order_mark_change_no_byte(content, conve
     assert contents(tmp_path / "one") == contents(tmp_path / "two")
 
 
+@pytest.mark.slow
 def test_a_web_server_gives_the_same_dataset(corpus, convert, run_cli, tmp_path):
     convert()
     with WebServer(tmp_path) as server:

@@ -63,6 +63,7 @@ def reference(data):
     return np.ascontiguousarray(values.T).mean(axis=0), rate
 
 
+@pytest.mark.slow
 def test_the_real_collections_merge_by_duration(shared, convert, tmp_path):
     root = shared / "deepspeech"
     smoke, pair = root / "data/smoke_test", root / "util/test_data/sample_collections_2"
@@ -352,6 +353,7 @@ def collections(tmp_path):
     return tmp_path / "src", ["--shard-size", "20kB", "--sample-rate", 16000]
 
 
+@pytest.mark.slow
 def test_bytes_depend_on_neither_place_nor_workers(collections, convert, cli, tmp_path):
     src, options = collections
     convert(src / "lists/a.csv", src / "b.sdb", options=options)

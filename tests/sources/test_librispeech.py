@@ -212,6 +212,7 @@ def test_another_dataset_in_out_is_kept_unless_overwrite_is_given(corpus, conver
     assert members(tmp_path / "out/dev-clean")[f"{KEY}.txt"] == b"CHANGED"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("src", "remedy"), [("src", "another folder"), ("a.tar.gz", "TMPDIR")])
 def test_a_full_disk_leaves_no_dataset_and_a_second_run_finishes(
     corpus, cli, tmp_path, src, remedy
@@ -273,6 +274,7 @@ def test_an_archive_cannot_choose_a_path_outside_out(corpus, convert, tmp_path, 
     assert {os.path.dirname(name) for name in new} == (set() if status else {"deep/er/out/escaped"})
 
 
+@pytest.mark.slow
 def test_converting_does_not_import_torch(corpus, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "shardpipe", "convert", "librispeech"]
     done = subprocess.run(

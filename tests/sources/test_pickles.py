@@ -119,6 +119,7 @@ def test_tensors_keep_their_types_and_a_slice_stores_only_itself(tmp_path, conve
     assert (tmp_path / "out/shard-000000.tar").stat().st_size < 10_000
 
 
+@pytest.mark.slow
 def test_converting_tensors_does_not_import_torch(tmp_path):
     torch.save({"a": torch.ones(3, 2, dtype=torch.uint16)}, tmp_path / "a.pt")
     code = "import sys; sys.modules['torch'] = None; from shardpipe.cli import main; main()"

@@ -122,6 +122,7 @@ def test_only_convert_shards_runs_a_command(here, run_cli):
     assert not (here / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_dataset_keeps_its_content_without_torch(here):
     old = numbered("old", 40, info={"classes": ["a"]}, shard_size="8kB")
     script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
@@ -175,6 +176,7 @@ def test_samples_with_other_extensions_are_an_error_with_a_remedy(here, rewrite)
     assert [sample["cls"] for sample in stock(here / "new/shard-000000.tar")] == [1, 2]
 
 
+@pytest.mark.slow
 def test_random_transforms_give_the_same_bytes_for_any_workers(here, rewrite, cli):
     labelled(here / "old")
     options = "--transform", "my_transforms:noisy", "--shard-size", "8kB"

@@ -68,6 +68,7 @@ def test_every_container_gives_the_records(tmp_path, run_cli, kind):
     assert data.index["length"].to_pylist() == [len(record["input_ids"]) for record in RECORDS]
 
 
+@pytest.mark.slow
 def test_types_are_compact_and_the_same_in_all_shards_for_any_workers(tmp_path, run_cli):
     import datasets
 
@@ -193,6 +194,7 @@ def test_a_source_that_cannot_give_ids_says_why(
     assert message in run_cli("convert", "tokens", source, "out", *options, status=1)
 
 
+@pytest.mark.slow
 def test_a_folder_gives_its_rows_once_and_counts_what_it_leaves(tmp_path, run_cli):
     import datasets
 

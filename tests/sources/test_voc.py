@@ -109,6 +109,7 @@ def test_object_storage_gives_the_same_datasets(root, convert, minio, bucket, tm
     assert contents(tmp_path / "out") == contents(tmp_path / "remote")
 
 
+@pytest.mark.slow
 def test_other_readers_read_the_shards(pictures, root, convert, tmp_path):
     import datasets
     import webdataset

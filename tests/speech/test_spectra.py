@@ -15,6 +15,7 @@ def reference_log_mel(audio, rate, **options):
     return torchaudio.transforms.MelSpectrogram(rate, **options)(audio).clamp(min=1e-10).log().T
 
 
+@pytest.mark.slow
 def test_real_speech_matches_soundfile_and_torchaudio(shared):
     paths = sorted(shared.rglob("[!.]*.flac"))[::6]
     assert paths

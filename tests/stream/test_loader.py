@@ -85,6 +85,7 @@ def test_batches_do_not_depend_on_the_executor(data, options):
     assert epochs[0] != epochs[1] != epochs[2] and len(epochs[0]) == len(stream) == len(loaders[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods_give_the_same_batches(data, method):
     stream = sp.Stream(data, batch_size=8, shuffle=True, transform=noisy)
@@ -185,6 +186,7 @@ def test_a_users_containers_cross_a_dataloader_whole(data):
     assert plain(batch["span"]) == [[0, 1]] * 50
 
 
+@pytest.mark.slow
 def test_a_batch_of_tokens_loads_no_decoder(tmp_path):
     numbered(tmp_path, 3)
     code = (
@@ -270,6 +272,7 @@ def test_a_killed_worker_is_an_error_and_the_loader_recovers(large):
     assert len(list(loader)) == 150
 
 
+@pytest.mark.slow
 def test_break_leaves_no_process_descriptor_or_shared_memory(large):
     def held():
         gc.collect()
@@ -299,6 +302,7 @@ for batch in sp.Loader(sp.Stream(sp.open(sys.argv[1]), transform=slow), num_work
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
 def test_workers_end_with_their_trainer_even_while_busy(tmp_path, how):
     numbered(tmp_path, 20)
@@ -314,6 +318,7 @@ def test_workers_end_with_their_trainer_even_while_busy(tmp_path, how):
         assert trainer.stderr.read().count("KeyboardInterrupt") == (how == "Ctrl-C")
 
 
+@pytest.mark.slow
 def test_a_tiny_dev_shm_is_enough(tmp_path):
     numbered(tmp_path, 8, lengths=[500_000] * 8)
     code = (

@@ -76,6 +76,7 @@ def test_cases_that_hang_or_starve_other_loaders(tmp_path, count, per_shard, wor
         assert sum(int(batch["__filler__"].sum()) for batch in batches) == max(0, world - count)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 3), limits, st.booleans(), st.data())
 def test_a_restored_loader_yields_the_identical_remainder(
@@ -380,6 +381,7 @@ def one_rank(stream, rank, workers, results):
     results.put(real_keys(loader))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_ranks_that_are_started_with_one_stream_each_find_their_own_place(data, method):
     stream, before = sp.Stream(data, batch_size=10), sp.Stream(data, batch_size=10)
@@ -447,6 +449,7 @@ def test_threads_can_share_a_stream(data, hasty_threads):
     assert list(hasty_threads.map(indices, steps)) == list(map(indices, steps))
 
 
+@pytest.mark.slow
 def test_many_datasets_share_one_limit_of_descriptors(tmp_path):
     numbered(tmp_path, 3, shard_size=1)
     before = psutil.Process().num_fds()

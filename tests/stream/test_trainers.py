@@ -17,6 +17,8 @@ from tests.project import PYTHONPATH, TORCHRUN
 from tests.tars import write_tar
 from tests.trainers.runs import EPOCHS, SAMPLES, STEPS
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {
     "ACCELERATE_USE_CPU": "true",
     "CUDA_VISIBLE_DEVICES": "",

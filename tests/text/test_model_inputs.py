@@ -29,6 +29,7 @@ def test_model_inputs_are_what_models_take(tmp_path, run_cli, extra, labels):
     assert plain(batch) == plain({name: torch.tensor(value) for name, value in expected.items()})
 
 
+@pytest.mark.slow
 def test_a_real_model_learns_from_the_batches(tmp_path, run_cli):
     import transformers
 

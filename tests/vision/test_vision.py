@@ -111,6 +111,7 @@ def test_colour_equals_the_steps_done_one_by_one_in_hsv(seed):
     np.testing.assert_allclose(ours[0].permute(1, 2, 0), expected, atol=1.2)  # hue rounds once
 
 
+@pytest.mark.slow
 def test_a_torchvision_detector_learns_from_the_batches(painted):
     from torchvision.models import detection
 
