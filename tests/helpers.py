@@ -1,6 +1,8 @@
 """Small datasets, and ways to look at batches."""
 
+import contextlib
 import time
+import traceback
 import zlib
 
 import numpy as np
@@ -70,3 +72,17 @@ def digests(batches):
 
 def shuffled_stream(data, **options):
     return sp.Stream(data, batch_size=8, shuffle=True, **options)
+
+
+@contextlib.contextmanager
+def ending_workers():
+    """Put this within `pytest.raises` if the error comes from a worker of a stock DataLoader.
+
+    The traceback holds the iterator in a cycle, and collecting that waits 5 s for each worker, in
+    some later test. Released at once, it ends them without a wait.
+    """
+    try:
+        yield
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)
+        raise

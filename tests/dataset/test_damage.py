@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from tests.helpers import numbered, plain, real_keys
+from tests.helpers import ending_workers, numbered, plain, real_keys
 
 SHARD = "shard-000000.tar"
 
@@ -57,7 +57,10 @@ FAULTS = {
 def test_damage_names_shard_and_key(tmp_path, fault, reader):
     data = numbered(tmp_path, 10)
     FAULTS[fault](tmp_path, *members(tmp_path, "s6"))
-    with pytest.raises(sp.ShardpipeError, match=f"{SHARD} is damaged at sample 's6'"):
+    with (
+        pytest.raises(sp.ShardpipeError, match=f"{SHARD} is damaged at sample 's6'"),
+        ending_workers(),
+    ):
         READERS[reader](data)
 
 

@@ -130,6 +130,7 @@ def streamed(python):
     return batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SIZES)
 def test_info_shows_python_that_streams_every_sample(kinds, kind):
     summary = result("info", *kinds[kind])

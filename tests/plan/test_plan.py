@@ -147,6 +147,7 @@ def test_resizing_within_an_epoch_loses_and_repeats_nothing(lengths, order, size
     assert sorted(seen) == list(range(planner.size))
 
 
+@pytest.mark.slow
 @many
 @given(
     corpora(),
@@ -196,6 +197,7 @@ def test_rounding_does_not_cost_a_large_mixture_its_last_batch(fitting):
     assert planner.steps(sizing) == size // fitting + 1
 
 
+@pytest.mark.slow
 @many
 @given(
     st.lists(st.sampled_from([0.0, -0.0, 1e-30, 0.1, 0.3, 1 / 3, 0.7]), min_size=1, max_size=60),
@@ -286,6 +288,7 @@ PINNED = {
 }
 
 
+@pytest.mark.slow
 @many
 @given(corpora(), st.booleans().flatmap(layouts), orders, st.data())
 def test_what_a_resize_takes_as_consumed_is_what_the_ranks_were_given(lengths, sizing, order, data):

@@ -105,6 +105,7 @@ def test_every_form_of_source_gives_the_same_bytes(corpus, convert, tmp_path, sr
     assert "already there" in convert("--shard-size", "20kB", src=src, out="expected")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("src", ["src/LibriSpeech/dev-clean", "dev-clean.tar.gz"])
 def test_the_number_of_workers_changes_no_byte(corpus, convert, tmp_path, src):
     librispeech_archive(tmp_path / "src", "dev-clean", tmp_path / "dev-clean.tar.gz")

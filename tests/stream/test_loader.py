@@ -60,9 +60,9 @@ def workers_of(batches):
     "options",
     [
         {"batch_size": 4},
-        {"batch_size": 4, "transform": noisy},
+        pytest.param({"batch_size": 4, "transform": noisy}, marks=pytest.mark.slow),
         {"max_batch_length": 60, "transform": noisy, "rank": 1, "world_size": 3},
-        {"transform": noisy},
+        pytest.param({"transform": noisy}, marks=pytest.mark.slow),
     ],
     ids=["columns", "transform", "budget", "samples"],
 )

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from tests.helpers import length_of, numbered, plain, real_keys
+from tests.helpers import ending_workers, length_of, numbered, plain, real_keys
 
 
 @pytest.fixture(scope="module")
@@ -192,7 +192,7 @@ def test_a_worker_warns_of_a_repeated_epoch(data):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Epoch")  # workers inherit this, and raise it here
         assert len(list(loader)) == 2
-        with pytest.raises(UserWarning, match="set_epoch"):
+        with pytest.raises(UserWarning, match="set_epoch"), ending_workers():
             list(loader)
 
 
@@ -332,7 +332,7 @@ def test_ranks_come_from_the_environment_at_use(data, monkeypatch):
     ],
 )
 def test_mistakes_are_refused_with_their_values(data, mistake, message):
-    with pytest.raises(sp.ShardpipeError, match=message):
+    with pytest.raises(sp.ShardpipeError, match=message), ending_workers():
         mistake(data)
 
 
