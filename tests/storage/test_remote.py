@@ -1,6 +1,7 @@
 """Reading and writing object stores and the web, with credentials and through faults."""
 
 import base64
+import contextlib
 import itertools
 import json
 import os
@@ -323,7 +324,9 @@ def test_damage_in_the_store_counts_as_on_a_disk(minio, bucket, local, cold, tmp
 
 def test_the_manuals_example_runs(minio, bucket, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    minio.client().create_bucket(Bucket="corpora")
+    client = minio.client()
+    with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):  # the Compose file's, too
+        client.create_bucket(Bucket="corpora")
     ((_, _, code),) = BLOCK.findall((ROOT / "docs" / "storage.md").read_text())
     exec(code, {})
     assert capsys.readouterr().out.count("torch.Size") == 4
