@@ -223,3 +223,12 @@ def test_real_documents_equal_the_reference(run, shared, model, special, file, p
     (batch,) = batches(data.take(range(len(records))), True)
     assert_same(batch, reference_batch(records, batch[-1], engine, name, True, special=special))
     assert plain(run(records, name, tokenizer=model)[0][0]) == plain(data[0])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("name", ["bert2span", "bert2joint"])
+def test_batches_that_are_finished_on_a_gpu_equal_the_others(run, name):
+    stream = sp.recipes.bert_kpe(run(PAGES, name)[0], train=True, batch_size=2, hidden_size=3)
+    batches = list(sp.Loader(stream, num_workers=1, device="cuda"))
+
+    assert batches[0][4].is_cuda and plain(batches) == plain(list(stream))

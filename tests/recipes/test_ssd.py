@@ -142,3 +142,13 @@ def test_ssd_refuses_a_selection_that_would_change_its_targets(tmp_path, train, 
 def test_a_mean_of_another_scale_or_shape_is_refused(painted, mean, std, message):
     with pytest.raises(sp.ShardpipeError, match=message):
         sp.recipes.ssd(painted, train=True, batch_size=1, mean=mean, std=std)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ssd_batches_that_are_finished_on_a_gpu_equal_the_others(painted, workers):
+    stream = sp.recipes.ssd(painted, train=True, batch_size=8, size=48)
+    loader = sp.Loader(stream, num_workers=workers, device="cuda")
+    for ours, theirs in zip(loader, stream, strict=True):
+        assert ours[0].is_cuda
+        torch.testing.assert_close(ours, theirs, check_device=False)
