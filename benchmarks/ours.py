@@ -11,6 +11,8 @@ from typing import Any
 
 from benchmarks.workloads import CORES, WORKER_COUNTS, Contender, Epochs
 
+PREVIOUS = "shardpipe-previous"
+
 
 def convert(*arguments: object) -> None:
     """Convert as a user would, from the command line."""
@@ -42,6 +44,8 @@ def contenders(
 
     def open_previous(folder: Path, workers: int) -> Epochs:
         sys.path.insert(0, previous)
+        for name in [name for name in sys.modules if name.partition(".")[0] == "shardpipe"]:
+            del sys.modules[name]
         import shardpipe as sp
 
         if not Path(sp.__file__).is_relative_to(previous):
@@ -49,7 +53,7 @@ def contenders(
         return open_loader(folder, workers)
 
     others = (
-        {"shardpipe-previous": Contender(open_previous, "shardpipe", (CORES,))} if previous else {}
+        {PREVIOUS: Contender(open_previous, "shardpipe", (CORES,))} if previous else {}
     )
     return others | {
         "shardpipe": Contender(open_loader, "shardpipe", (CORES,), ("shardpipe.stream",)),

@@ -6,6 +6,7 @@ from statistics import median
 
 from benchmarks import command, workloads
 from benchmarks.command import BASELINE
+from benchmarks.ours import PREVIOUS
 from benchmarks.trials import Result
 from benchmarks.workloads import CORES, Tally
 
@@ -19,7 +20,7 @@ def is_ours(name: str) -> bool:
 
 def baseline(results: Result) -> str | None:
     """Return the contender that ratios refer to."""
-    return next((name for name in (BASELINE, "map-style") if name in results), None)
+    return next((name for name in (BASELINE, "map-style", PREVIOUS) if name in results), None)
 
 
 def ratios(results: Result, name: str, other: str) -> list[float]:

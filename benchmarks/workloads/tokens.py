@@ -63,6 +63,8 @@ def _in_memory(corpus: Path) -> list[Sample]:
 
 def open_limit(folder: Path, workers: int) -> Epochs:
     """shardpipe's gather on bytes in memory, with no reads and no checksums."""
+    import torch
+
     from shardpipe.dataset.fetching import StoredArrays
     from shardpipe.format import npy
     from shardpipe.format.manifest import Field
@@ -77,7 +79,7 @@ def open_limit(folder: Path, workers: int) -> Epochs:
 
     def kernels(run: slice) -> Sample:
         columns = {n: StoredArrays(payloads[n][run], lengths[run], fields[n]) for n in stored}
-        batch = {name: join(name, each, 0)[0] for name, each in columns.items()}
+        batch = {name: torch.from_numpy(join(name, each, 0)[0]) for name, each in columns.items()}
         return batch | {"input_ids_lengths": lengths[run]}
 
     def collate(made: list[Sample]) -> Sample:

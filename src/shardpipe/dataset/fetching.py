@@ -4,7 +4,6 @@ from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from shardpipe.dataset.codecs import as_tensor, decode_fields
 from shardpipe.dataset.sample import Allocate, Sample
@@ -36,7 +35,7 @@ class Fetched:
         self._parts: list[Part] = []
         self._own = np.empty(count, np.int64)  # positions within the parts
         self._payloads: dict[str, Any] = {}  # by member: a list of bytes, or one array of rows
-        self._sizes: dict[str, Ints] = {}
+        self._lengths: dict[str, Ints] = {}  # by member, of arrays whose rows have one shape
         for part, places, own in view.locate(positions):
             self._read(part, places, own, allocate)
 
@@ -61,8 +60,7 @@ class Fetched:
 
     def columns(self, run: slice, arrays: Iterable[str]) -> dict[str, Any]:
         """Return the keys, indices and these `View.plain_arrays` of a run of samples."""
-        indices = torch.from_numpy(self._indices[run].copy())
-        columns: dict[str, Any] = {"__key__": self.keys[run], "__index__": indices}
+        columns: dict[str, Any] = {"__key__": self.keys[run], "__index__": self._indices[run].copy()}
         first = self._parts[0]
         if first.source is not None:
             columns["__source__"] = [part.source for part in self._parts[run]]
@@ -72,10 +70,7 @@ class Fetched:
             if field.codec == npy.ROWS_CODEC:
                 columns[name] = as_tensor(payloads, field)
             else:
-                lengths = (self._sizes[field.member][run] - npy.HEADER_BYTES) // npy.row_bytes(
-                    field
-                )
-                columns[name] = StoredArrays(payloads, lengths, field)
+                columns[name] = StoredArrays(payloads, self._lengths[field.member][run], field)
         return columns
 
     def _read(self, part: Part, places: Ints | slice, own: Ints, allocate: Allocate) -> None:
@@ -89,9 +84,10 @@ class Fetched:
             if field.codec == npy.ROWS_CODEC:
                 store.read(own, member, damage, into=self._targets(field, places, allocate))
                 continue
-            if member not in self._sizes:
-                self._sizes[member] = np.empty(self._count, np.int64)
-            payloads, self._sizes[member][places] = store.read(own, member, damage)
+            payloads, sizes = store.read(own, member, damage)
+            if npy.row_shape(field) is not None:
+                lengths = self._lengths.setdefault(member, np.empty(self._count, np.int64))
+                lengths[places] = (sizes.astype(np.int64) - npy.HEADER_BYTES) // npy.row_bytes(field)
             self._payloads[member] = self._put(self._payloads.get(member), places, payloads)
         for place, error in damage.items():
             self.damage[int(np.arange(self._count)[places][place])] = error
@@ -106,9 +102,9 @@ class Fetched:
         starts = np.arange(0, len(memory), size)[places].tolist()
         return [memory[start : start + size] for start in starts]
 
-    def _put(self, column: list[Any] | None, places: Ints | slice, values: Any) -> list[Any]:
+    def _put(self, column: list[Any] | None, places: Ints | slice, values: Any) -> Any:
         if isinstance(places, slice):
-            return list(values)
+            return values
         column = column or [None] * self._count
         for place, value in zip(places.tolist(), values, strict=True):
             column[place] = value

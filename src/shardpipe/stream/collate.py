@@ -1,11 +1,12 @@
 """`Collate`: samples to a batch, with a layout per field that no batch's content can change."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardpipe.dataset.codecs import Encoded
 from shardpipe.dataset.fetching import StoredArrays
@@ -20,6 +21,7 @@ class Unjoined(NamedTuple):
     columns: dict[str, Any]  # the fields that needed no work for each sample
     samples: Sequence[Mapping[str, Any]]  # hold the other fields; empty if there are none
     batching: Mapping[str, Batching]
+    to_tensor: Callable[[NDArray[Any]], Any] = torch.from_numpy
 
 
 class Collate:
@@ -51,7 +53,7 @@ class Collate:
     def __call__(self, samples: Sequence[Mapping[str, Any]] | Unjoined) -> Any:
         if not isinstance(samples, Unjoined):
             samples = Unjoined({}, samples, batching_of(samples[0]))
-        columns, rest, declared = samples
+        columns, rest, declared, to_tensor = samples
         if rest:
             self._check_alike(rest)
             names = [name for name in rest[0] if name not in self._drop]
@@ -64,11 +66,12 @@ class Collate:
             if layout == "list":
                 batch[name] = _as_list(values)
                 continue
-            batch[name], lengths = join(name, values, pad if layout == "pad" else None)
+            joined, lengths = join(name, values, pad if layout == "pad" else None)
+            batch[name] = to_tensor(joined) if type(joined) is np.ndarray else joined
             if lengths is not None:
                 label = f"{name}_lengths"
                 if label not in self._drop and label not in columns:
-                    batch[label] = torch.from_numpy(np.asarray(lengths, np.int64))
+                    batch[label] = to_tensor(np.array(lengths, np.int64))
         return batch
 
     def _check_alike(self, samples: Sequence[Mapping[str, Any]]) -> None:
@@ -95,6 +98,4 @@ def unshared_fields(collate: Collate, names: Iterable[str], others: Iterable[str
 def _as_list(values: Any) -> list[Any]:
     if type(values) is StoredArrays:
         return [Encoded(payload, values.field).decode() for payload in values.payloads]
-    return (
-        values.tolist() if isinstance(values, torch.Tensor) and values.ndim == 1 else list(values)
-    )
+    return values.tolist() if type(values) is np.ndarray else list(values)

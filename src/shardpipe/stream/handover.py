@@ -53,6 +53,15 @@ class Receipt(NamedTuple):
         return self.used + (0 if isinstance(self.pickle, slice) else len(self.pickle))
 
 
+class TensorInTransit(np.ndarray[Any, Any]):
+    """An array that arrives as a tensor. Making one in the worker too would slow small batches."""
+
+
+def in_transit(array: NDArray[Any]) -> TensorInTransit:
+    """Stand in for `torch.from_numpy`, where nothing but `SlotWriter.dump` will see the result."""
+    return array.view(TensorInTransit)
+
+
 class SlotWriter:
     """A worker's end of one slot."""
 
@@ -87,6 +96,7 @@ class SlotWriter:
             **copyreg.dispatch_table,
             torch.Tensor: self._reduce_tensor,
             np.ndarray: self._reduce_array,
+            TensorInTransit: lambda array: (_shared_tensor, self._place(array)),
         }
         pickler.dump(value)
         start, data = self._used, buffer.getbuffer()
@@ -100,7 +110,7 @@ class SlotWriter:
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         try:
-            return _shared_tensor, self._place(tensor.numpy(), tensor.data_ptr())
+            return _shared_tensor, self._place(tensor.numpy())
         except (TypeError, RuntimeError):
             pass
         # Torch's own way keeps every sparse tensor in a list, outside torch.load.
@@ -115,13 +125,14 @@ class SlotWriter:
     def _reduce_array(self, array: NDArray[Any]) -> Any:
         if array.dtype.kind not in "biufc":
             return array.__reduce__()
-        return _shared_array, self._place(array, array.ctypes.data)
+        return _shared_array, self._place(array)
 
-    def _place(self, array: NDArray[Any], address: int) -> tuple[Any, ...]:
+    def _place(self, array: NDArray[Any]) -> tuple[Any, ...]:
         """Describe an array by its bytes or its place in the slot, copying it there if need be."""
         if (
             array.nbytes >= SMALL_BYTES
         ):  # so keeping a batch's ids or lengths does not hold its slot
+            address = array.ctypes.data
             for memory, base in self._mappings:
                 if 0 <= address - base < len(memory):
                     return address - base, array.shape, array.strides, array.dtype

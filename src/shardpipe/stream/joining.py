@@ -1,4 +1,4 @@
-"""Join one field's values for a batch into a tensor, by stacking or by padding."""
+"""Join one field's values for a batch into one array, by stacking or by padding."""
 
 import functools
 import math
@@ -20,17 +20,17 @@ _SHORT_BYTES = 8192  # below this, Python costs more for each array than copying
 def join(name: str, values: Any, pad: float | None) -> tuple[Any, Any]:
     """Return a field's batch and, if it is padded, its lengths. Without `pad`, it is stacked.
 
-    `values` is a list, `StoredArrays`, or a tensor that is stacked already. A list of anything but
-    numbers and arrays is returned as it is.
+    `values` is a list, `StoredArrays`, or an array or tensor that is stacked already. The result is
+    a tensor or a NumPy array, except that a list of anything but numbers and arrays stays a list.
     """
     if type(values) is StoredArrays:
         return _join_stored(name, values, pad)
-    if isinstance(values, torch.Tensor):
+    if type(values) is not list:
         return values, None if pad is None or values.ndim < 2 else [values.shape[1]] * len(values)
     first = values[0]
     if isinstance(first, numbers.Number | np.bool_):
         array = np.array(values) if all(np.isscalar(each) for each in values) else np.array(None)
-        return torch.from_numpy(array) if array.dtype.kind in "biufc" else values, None
+        return array if array.dtype.kind in "biufc" else values, None
     if isinstance(first, torch.Tensor | np.ndarray) or (
         pad is not None and isinstance(first, list)
     ):
@@ -45,9 +45,8 @@ def _join_stored(name: str, arrays: StoredArrays, pad: float | None) -> tuple[An
         raise _mismatch(name, [(length, *row) for length in lengths.tolist()], padded=False)
     count, longest = len(payloads), lengths.item(lengths.argmax())
     out = memory.allocator()((count, longest, *row), field.dtype or stored)
-    joined = torch.from_numpy(out)
     if pad:
-        _check_pad(name, pad, joined.dtype)
+        _check_pad(name, pad, torch.from_numpy(out).dtype)
     size = longest * npy.row_bytes(field)
     if size > _SHORT_BYTES:
         _fill(out, (npy.decode(payload, field) for payload in payloads), pad or 0)
@@ -59,7 +58,7 @@ def _join_stored(name: str, arrays: StoredArrays, pad: float | None) -> tuple[An
         if pad:
             for target, length in zip(out, lengths.tolist(), strict=True):
                 target[length:] = pad
-    return joined, None if pad is None else lengths
+    return out, None if pad is None else lengths
 
 
 def _join_tensors(name: str, tensors: list[torch.Tensor], pad: float | None) -> tuple[Any, Any]:

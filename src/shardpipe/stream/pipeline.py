@@ -18,6 +18,7 @@ from shardpipe.errors import DamagedSampleError, TransformError
 from shardpipe.plan.draws import derive
 from shardpipe.plan.planner import Step
 from shardpipe.stream.collate import Unjoined
+from shardpipe.stream.handover import in_transit
 from shardpipe.stream.lookahead import Lookahead
 from shardpipe.stream.meter import Meter
 from shardpipe.stream.samples import SampleMaker, too_damaged
@@ -66,7 +67,7 @@ class Pipeline:
         *,
         look_ahead: bool = True,
     ) -> Iterator[BatchResult]:
-        """Make batches, with their large arrays in memory from `allocate` where that is safe.
+        """Make batches, for `SlotWriter.dump` if `allocate` is that of its slot.
 
         Small batches are fetched several at a time, since much of the cost is fixed.
         """
@@ -118,9 +119,10 @@ class Pipeline:
             where = f"on the batch of {', '.join(shown)}" if keys else f"at step {step}"
             return f"{'Collating' if stage is self.stages.collate else stage.option} failed {where}"
 
-        seed = derive(
-            self.schedule.identity.seed, BATCH_KEY, lane.epoch, lane.rank, step, stage.number
-        )
+        seed = 0  # a built-in collate draws nothing
+        if stage.is_users or stage is not self.stages.collate:
+            key = self.schedule.identity.seed
+            seed = derive(key, BATCH_KEY, lane.epoch, lane.rank, step, stage.number)
         context = Context(seed, lane.epoch, step / lane.stop, batching, allocate)
         batch = calls.call(stage.function, batch, context, seed=stage.is_users, describe=describe)
         if batch is None and stage.option == "batch_transform":
@@ -144,8 +146,10 @@ class Pipeline:
     ) -> BatchResult:
         stages, batching = self.stages, dict(self.schedule.view.batching)
         meter.begin(step)
-        count, keys, samples = len(planned.positions), fetched.keys[run], list[Any]()
-        skipped, damage, intact = 0, list[str](), True
+        samples: list[Any]
+        damage: list[str]
+        count, keys, samples = len(planned.positions), fetched.keys[run], []
+        skipped, damage, intact = 0, [], True
         if stages.by_sample or fetched.damage:
             maker = SampleMaker(self.schedule, stages, lane, step, batching, meter)
             samples, keys, skipped, damage, intact = maker.make(
@@ -156,11 +160,14 @@ class Pipeline:
         columns = {}
         if stages.keeps_columns and intact:
             columns = fetched.columns(run, stages.arrays)
-            columns["__filler__"] = torch.from_numpy(np.arange(count) >= planned.real)
+            columns["__filler__"] = np.arange(count) >= planned.real
         meter.lap("decode")
         if stages.collate is None:
             return BatchResult(samples[0], 1, skipped, damage)
-        batch = Unjoined(columns, samples, batching) if stages.takes_columns else samples
+        batch: Any = samples
+        if stages.takes_columns:
+            leaves = allocate is not np.empty and stages.ends_with_collate
+            batch = Unjoined(columns, samples, batching, in_transit if leaves else torch.from_numpy)
         batch = self.apply(stages.collate, batch, lane, step, batching, allocate, keys)
         meter.lap("collate")
         for stage in self._after_collate:

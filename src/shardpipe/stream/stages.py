@@ -57,6 +57,7 @@ class Stages:
         later = [*self.on_host, *self.on_device]
         #: Whether a user's function sees the batch, and so might keep it.
         self.shows_batches = any(stage and stage.is_users for stage in (self.collate, *later))
+        self.ends_with_collate = type(collate) is Collate and not later
         self.runs_users_code = self.seed_samples or self.shows_batches
         #: Whether batches take more than decoding and copying.
         self.computes = self.runs_users_code or bool(transforms or later)
