@@ -48,6 +48,7 @@ def cluster():
     # pytest's folders are too deep for the names of Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="ray-") as home, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        patch.setenv("RAY_worker_niceness", "0")  # at 15, they starve beside other tests
         options = (
             f"start --head --block --node-ip-address 127.0.0.1 --port {port} --temp-dir {home} "
             "--num-cpus 2 --num-gpus 0 --object-store-memory 100000000 --include-dashboard false "
