@@ -1,0 +1,13 @@
+"""The corpus that `shardpipe demo` makes up."""
+
+import shardpipe as sp
+from shardpipe.demo.corpus import ALPHABET, make_corpus
+
+
+def test_the_corpus_converts_whole_and_uses_every_letter_of_the_alphabet(tmp_path, run_cli):
+    make_corpus(tmp_path / "tones")
+    run_cli("convert", "librispeech", tmp_path / "tones", tmp_path / "shards", "--workers", 1)
+    texts = [each["text"] for each in sp.open(tmp_path / "shards/train").select_fields(["text"])]
+
+    assert len(texts) == len(list(tmp_path.rglob("*.flac"))) > 0
+    assert set("".join(texts)) == set(ALPHABET)
