@@ -52,9 +52,7 @@ def contenders(
             sys.exit(f"SHARDPIPE_PREVIOUS must be an absolute path to a src folder, not {previous}")
         return open_loader(folder, workers)
 
-    others = (
-        {PREVIOUS: Contender(open_previous, "shardpipe", (CORES,))} if previous else {}
-    )
+    others = {PREVIOUS: Contender(open_previous, "shardpipe", (CORES,))} if previous else {}
     return others | {
         "shardpipe": Contender(open_loader, "shardpipe", (CORES,), ("shardpipe.stream",)),
         "shardpipe-dataloader": Contender(

@@ -60,7 +60,10 @@ class Fetched:
 
     def columns(self, run: slice, arrays: Iterable[str]) -> dict[str, Any]:
         """Return the keys, indices and these `View.plain_arrays` of a run of samples."""
-        columns: dict[str, Any] = {"__key__": self.keys[run], "__index__": self._indices[run].copy()}
+        columns: dict[str, Any] = {
+            "__key__": self.keys[run],
+            "__index__": self._indices[run].copy(),
+        }
         first = self._parts[0]
         if first.source is not None:
             columns["__source__"] = [part.source for part in self._parts[run]]
@@ -87,7 +90,9 @@ class Fetched:
             payloads, sizes = store.read(own, member, damage)
             if npy.row_shape(field) is not None:
                 lengths = self._lengths.setdefault(member, np.empty(self._count, np.int64))
-                lengths[places] = (sizes.astype(np.int64) - npy.HEADER_BYTES) // npy.row_bytes(field)
+                lengths[places] = (sizes.astype(np.int64) - npy.HEADER_BYTES) // npy.row_bytes(
+                    field
+                )
             self._payloads[member] = self._put(self._payloads.get(member), places, payloads)
         for place, error in damage.items():
             self.damage[int(np.arange(self._count)[places][place])] = error

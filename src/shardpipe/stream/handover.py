@@ -132,7 +132,7 @@ class SlotWriter:
         if (
             array.nbytes >= SMALL_BYTES
         ):  # so keeping a batch's ids or lengths does not hold its slot
-            address = array.ctypes.data
+            address = array.__array_interface__["data"][0]
             for memory, base in self._mappings:
                 if 0 <= address - base < len(memory):
                     return address - base, array.shape, array.strides, array.dtype

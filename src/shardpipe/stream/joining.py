@@ -52,7 +52,7 @@ def _join_stored(name: str, arrays: StoredArrays, pad: float | None) -> tuple[An
         _fill(out, (npy.decode(payload, field) for payload in payloads), pad or 0)
     elif size:  # NumPy pads the members with zeros and joins them; then their values are widened
         stride, shape = npy.HEADER_BYTES + size, (count, size // stored.itemsize)
-        members = np.array(payloads, f"S{stride}")
+        members = np.fromiter(payloads, f"S{stride}", count)
         values = np.ndarray(shape, stored, members, npy.HEADER_BYTES, (stride, stored.itemsize))
         out.reshape(shape)[...] = values
         if pad:

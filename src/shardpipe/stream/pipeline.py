@@ -160,7 +160,9 @@ class Pipeline:
         columns = {}
         if stages.keeps_columns and intact:
             columns = fetched.columns(run, stages.arrays)
-            columns["__filler__"] = np.arange(count) >= planned.real
+            columns["__filler__"] = np.zeros(count, bool)
+            if planned.real < count:
+                columns["__filler__"][planned.real :] = True
         meter.lap("decode")
         if stages.collate is None:
             return BatchResult(samples[0], 1, skipped, damage)
