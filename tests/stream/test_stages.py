@@ -1,6 +1,9 @@
 """The stages after the collate, and decoding that the first transform takes over."""
 
+import functools
+import json
 import os
+import pickle
 import random
 
 import numpy as np
@@ -104,3 +107,49 @@ def test_a_crop_that_comes_first_decodes_only_its_rows(tmp_path):
 
     assert plain(first) == plain(later)
     assert [s[0]["features"].untyped_storage().nbytes() for s in (first, later)] == [160, 8000]
+
+
+def test_a_batch_transform_may_reuse_its_buffer(tmp_path):
+    data, buffer = numbered(tmp_path, 400), torch.empty(4, dtype=torch.int64)
+    stream = sp.Stream(data, batch_size=4, batch_transform=lambda b: buffer.copy_(b["number"]))
+    with sp.Loader(stream, num_workers=1) as loader:
+        assert torch.cat(list(loader)).tolist() == list(range(400))
+
+
+def test_a_function_that_wraps_a_built_in_gets_plain_samples(tmp_path):
+    data, crop = numbered(tmp_path, 7, lengths=[9] * 7), sp.speech.RandomCrop(5, "input_ids")
+
+    @functools.wraps(crop)
+    def doubled(sample):
+        return crop({**sample, "input_ids": sample["input_ids"] * 2})
+
+    class Counting(sp.Collate):
+        @functools.wraps(sp.Collate.__call__)
+        def __call__(self, samples):
+            return {**super().__call__(samples), "count": len(samples)}
+
+    (batch,) = sp.Stream(data, batch_size=7, transform=doubled, collate_fn=Counting())
+    assert batch["count"] == 7 and batch["input_ids"].tolist() == [[2 * n] * 5 for n in range(7)]
+
+
+def test_a_repeated_segment_passes_an_in_place_transform_once(tmp_path, run_cli):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"a": np.full((9, 2), 100, np.float32)}))
+    (tmp_path / "a.json").write_text(json.dumps([["a", start] for start in range(4)]))
+    cut = "--index", tmp_path / "a.json", "--segment-size", 2
+    run_cli("convert", "pickle", tmp_path / "a.pkl", tmp_path / "out", *cut)
+
+    def only_one(sample):
+        if sample["__index__"] != 2:
+            raise sp.Skip
+        sample["features"] += 1
+        return sample
+
+    (batch,) = sp.Stream(
+        sp.open(tmp_path / "out"), batch_size=4, drop_last=True, transform=only_one
+    )
+    assert batch["features"].shape == (4, 2, 2) and batch["features"].unique().tolist() == [101]
+
+
+def test_images_of_two_scales_are_not_stacked():
+    with pytest.raises(sp.ShardpipeError, match="scales differ"):
+        sp.Collate()([{"image": torch.ones(3, 2, 2)}, {"image": torch.ones(3, 2, 2).byte()}])

@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from shardpipe.vision.overlays import OnImage
+
 
 def scene(seed=0):
     """A black image in which box n is filled with channel n. The third box is a crowd."""
@@ -19,9 +21,9 @@ def scene(seed=0):
         "boxes": boxes.float(),
         "labels": torch.arange(3),
         "iscrowd": torch.arange(3) == 2,
-        "masks": masks,
-        "mask": masks[0].long() * 1000,
-        "keypoints": torch.tensor(points, dtype=torch.float32),
+        "masks": masks.as_subclass(OnImage),
+        "mask": (masks[0].long() * 1000).as_subclass(OnImage),
+        "keypoints": torch.tensor(points, dtype=torch.float32).as_subclass(OnImage),
     }
 
 

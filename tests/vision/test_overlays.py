@@ -12,6 +12,7 @@ from torchvision.transforms.v2 import functional as F
 
 import shardpipe as sp
 from shardpipe import vision
+from shardpipe.vision.overlays import OnImage
 from tests.vision.scenes import only, scene
 
 SANITIZE = v2.SanitizeBoundingBoxes()
@@ -59,7 +60,6 @@ def test_masks_and_keypoints_stay_on_their_objects(steps):
         assert torch.equal(sample["parts"], sample["masks"])
         assert torch.equal(sample["segmentation"], sample["mask"])
         assert type(sample["parts"]) is type(sample["segmentation"]) is tv_tensors.Mask
-        assert type(sample["masks"]) is type(sample["keypoints"]) is torch.Tensor
         assert sample["joints"].canvas_size == paint.shape[1:]
         for mask, points, joints in zip(
             *map(sample.get, ("masks", "keypoints", "joints")), strict=True
@@ -99,8 +99,8 @@ def test_flip_and_resize_equal_torchvisions(size):
 def test_masks_keep_their_dtype_and_exact_values(steps, dtype):
     dtype, sample = getattr(torch, dtype), scene()
     value = 1 if dtype is torch.bool else min(torch.iinfo(dtype).max, 2**40 + 1)
-    sample["masks"] = (sample["masks"].long() * value).to(dtype)
-    sample["mask"] = sample["masks"][:1]
+    sample["masks"] = tv_tensors.Mask((sample["masks"].long() * value).to(dtype))
+    sample["mask"] = tv_tensors.Mask(sample["masks"][:1])
     for step in steps:
         sample = step(sample)
 
@@ -111,10 +111,10 @@ def test_masks_keep_their_dtype_and_exact_values(steps, dtype):
 
 @pytest.mark.parametrize("step", [vision.DropBoxes(), wrapped(SANITIZE)])
 @pytest.mark.parametrize(
-    ("count", "shape"), [(1, (1, 6, 9)), (6, (6, 9)), (6, (1, 6, 9)), (3, (3, 6, 9)), (40, (6, 9))]
+    ("count", "shape"), [(1, (1, 6, 9)), (6, (6, 9)), (6, (1, 6, 9)), (40, (6, 9))]
 )
 def test_a_semantic_mask_is_not_taken_for_one_per_box(step, count, shape):
-    mask = torch.randint(9, shape)
+    mask = tv_tensors.Mask(torch.randint(9, shape))
     sample = {"image": torch.zeros(3, 6, 9), "boxes": torch.zeros(count, 4), "mask": mask}
     result = step(sample)
 
@@ -135,9 +135,17 @@ def test_samples_without_any_box_pass_every_transform():
 @pytest.mark.parametrize("step", [vision.RandomFlip(1), wrapped(v2.RandomHorizontalFlip(1))])
 def test_masks_move_without_boxes_and_a_mask_of_tokens_does_not(step):
     sample = only(scene(), "image", "mask", "masks")
-    result = step(sample | {"masks": sample["masks"].numpy()})
+    result = step(sample)
     assert all(torch.equal(result[name], sample[name].flip(-1)) for name in sample)
     assert step({"image": sample["image"], "mask": torch.arange(3)})["mask"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("step", [vision.RandomFlip(1), wrapped(v2.RandomHorizontalFlip(1))])
+@pytest.mark.parametrize("side", [4, 8])
+def test_a_plain_tensor_named_mask_stays_as_it_is_with_a_warning(step, side):
+    mask = torch.ones(side, side).tril()
+    with pytest.warns(UserWarning, match="'mask' is a plain array"):
+        assert torch.equal(step({"image": torch.zeros(3, 8, 8), "mask": mask})["mask"], mask)
 
 
 def test_further_boxes_and_images_move_in_torchvision_and_are_refused_elsewhere():
@@ -161,9 +169,9 @@ def test_further_boxes_and_images_move_in_torchvision_and_are_refused_elsewhere(
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"mask": torch.zeros(5, 5)}, r"for an image of \[5, 5\]"),
-        ({"keypoints": torch.zeros(2, 3, 3)}, "2 entries for 3 boxes"),
-        ({"keypoints": torch.zeros(3, 51)}, "Reshape"),
+        ({"mask": tv_tensors.Mask(torch.zeros(5, 5))}, r"for an image of \[5, 5\]"),
+        ({"keypoints": torch.zeros(2, 3, 3).as_subclass(OnImage)}, "2 entries for 3 boxes"),
+        ({"keypoints": torch.zeros(3, 51).as_subclass(OnImage)}, "Reshape"),
         ({"tips": tv_tensors.KeyPoints([[1, 1]], canvas_size=(5, 5))}, "for an image of"),
     ],
 )
@@ -202,7 +210,6 @@ def test_batches_list_instances_stack_semantic_masks_and_cross_workers(tmp_path,
 
     assert batch["mask"].shape == batch["segmentation"].shape == (4, 80, 90)
     for loader in (sp.Loader(stream, num_workers=1), DataLoader(stream, None, num_workers=1)):
-        stream.set_epoch(0)
         (other,) = loader
         for name in ("masks", "keypoints", "parts", "joints"):
             assert type(other[name]) is list

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import timm.data
 import torch
+from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.functional import to_pil_image
@@ -85,3 +86,12 @@ def test_an_error_shows_both_causes_and_floats_are_not_rounded_to_retry():
 def test_a_transform_of_images_alone_refuses_targets(transform, field):
     with pytest.raises(sp.ShardpipeError, match=rf"cannot move \['{field}'\].*select_fields"):
         Torchvision(transform)(only(scene(), "image", field))
+
+
+@pytest.mark.parametrize("on", [torch.Tensor, Image.Image])
+def test_a_wrapped_transform_can_skip(on):
+    def picky(image):
+        raise sp.Skip if isinstance(image, on) else TypeError
+
+    with pytest.raises(sp.Skip):
+        sp.vision.Torchvision(picky)({"image": torch.zeros(3, 4, 4, dtype=torch.uint8)})

@@ -267,7 +267,9 @@ class _Conversion:
         skipped = self._summary.skipped
         why = f" All {len(skipped):,} were bad; the first: {skipped[0]}" if skipped else ""
         why += "".join(f" {what}: {count:,}." for what, count in self._summary.notes.items())
-        return DataError(f"{self._source.name} holds no samples. Check the source.{why}")
+        return DataError(
+            f"{self._source.name} holds no samples. Check the source and options.{why}"
+        )
 
 
 def _write_items(source: Source, assembler: Assembler) -> Items | None:

@@ -54,28 +54,27 @@ class OfflineTransform:
             self._function = load_transform(self._name, self._folder)
         function = self._function
 
-        def records(sample: Sample) -> list[Record]:
+        made: list[Record] = []  # what a generator has yielded stays, even if it then skips
+
+        def make(sample: Sample) -> None:
             returned = function(sample)
             several = isinstance(returned, list | Iterator)
-            made = []
             for number, result in enumerate(returned if several else [returned]):
                 # Encoded at once, since a generator may yield one dict again and again.
                 made.append(_encoded(result, record, fields, batching))
                 if several and made[-1].key == record.key:
                     made[-1].key = f"{record.key}-{number}"
-            return made
 
         with calls.generators_kept(), calls.one_thread(), contextlib.suppress(Skip):
-            made: list[Record] = calls.call(
-                records,
+            calls.call(
+                make,
                 sample,
                 Context(derive(0, position), 0, 0.0, batching),
                 seed=True,
                 describe=lambda: f"The transform {self._name} failed on sample {record.key!r}",
                 on_sample=True,
             )
-            return made
-        return []
+        return made
 
 
 def _encoded(

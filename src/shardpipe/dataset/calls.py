@@ -28,7 +28,8 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 def is_users(function: object) -> bool:
     """Tell whether a function may draw from the global generators; built-in ones do not."""
-    own = getattr(function, "__module__", None) or ""
+    # Not by its own `__module__`, which `functools.wraps` copies from a built-in.
+    own = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
     return not own.startswith("shardpipe.") or getattr(function, "runs_users_code", False)
 
 

@@ -39,11 +39,18 @@ class Dataset:
         return {"_view": self._view}
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        for sample in self.__getitems__([position]):
-            return sample
-        raise Skip(f"A decoder skipped sample {self._view.key(self._position(position))!r}.")
+        return self.__getitems__([position])[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+        samples = self._read(positions)
+        if len(positions) and not samples:
+            raise Skip(
+                f"A decoder skipped sample {self._view.key(self._position(positions[0]))!r}, and "
+                "there is none to return. A shardpipe.Stream would take another in its place."
+            )
+        return samples
+
+    def _read(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         from shardpipe.dataset.fetching import Fetched  # imports torch
 
         if not len(positions):
@@ -63,7 +70,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for start in range(0, len(self), _READ_AT_ONCE):
-            yield from self.__getitems__(range(start, min(start + _READ_AT_ONCE, len(self))))
+            yield from self._read(range(start, min(start + _READ_AT_ONCE, len(self))))
 
     def get(self, key: str) -> dict[str, Any]:
         """Return the first sample with this key, or raise KeyError."""

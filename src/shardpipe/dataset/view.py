@@ -45,8 +45,10 @@ class Part(NamedTuple):
         field, decoder = self.fields[name], self.decoders.get(name)
         if decoder is None:
             return Batching(field.layout, field.pad)
+        if decoder == "raw":
+            return LIST
         # Bytes and PIL images make a list anyway, and a transform's tensors of them are stacked.
-        return LIST if decoder == "raw" else STACK
+        return Batching("pad", field.pad) if field.layout == "pad" else STACK
 
 
 class View:

@@ -19,7 +19,11 @@ class RandomCrop:
 
     def __post_init__(self) -> None:
         whole_number("length", self.length, 1)
-        object.__setattr__(self, "lazy_fields", {self.field: "array"})  # only the crop is decoded
+
+    @property
+    def lazy_fields(self) -> dict[str, str]:
+        """Only the crop is decoded."""
+        return {self.field: "array"}
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         values = sample.get(self.field)

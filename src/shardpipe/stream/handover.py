@@ -90,6 +90,17 @@ class SlotWriter:
 
     def dump(self, value: Any) -> Receipt:
         """Pickle a value into the slot, after its arrays."""
+        data, start = self._pickle(value), self._used
+        if not self._has_room(len(data)):
+            return Receipt(start, data)
+        self.allocate((len(data),), np.uint8).data[:] = data
+        return Receipt(self._used, slice(start, start + len(data)))
+
+    def snapshot(self, value: Any) -> Any:
+        """Return a stand-in for `dump` that arrives as the value is now, however it changes."""
+        return _Snapshot(self._pickle(value))
+
+    def _pickle(self, value: Any) -> bytes:
         buffer = io.BytesIO()
         pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
         pickler.dispatch_table = {
@@ -99,11 +110,7 @@ class SlotWriter:
             TensorInTransit: lambda array: (_shared_tensor, self._place(array)),
         }
         pickler.dump(value)
-        start, data = self._used, buffer.getbuffer()
-        if not self._has_room(len(data)):
-            return Receipt(start, bytes(data))
-        self.allocate((len(data),), np.uint8).data[:] = data
-        return Receipt(self._used, slice(start, start + len(data)))
+        return buffer.getvalue()
 
     def _has_room(self, size: int) -> bool:
         return self._used + size < self._slots.slot_bytes
@@ -129,9 +136,8 @@ class SlotWriter:
 
     def _place(self, array: NDArray[Any]) -> tuple[Any, ...]:
         """Describe an array by its bytes or its place in the slot, copying it there if need be."""
-        if (
-            array.nbytes >= SMALL_BYTES
-        ):  # so keeping a batch's ids or lengths does not hold its slot
+        # Small arrays are copied, so that keeping a batch's ids or lengths does not hold its slot.
+        if array.nbytes >= SMALL_BYTES:
             address = array.__array_interface__["data"][0]
             for memory, base in self._mappings:
                 if 0 <= address - base < len(memory):
@@ -170,6 +176,13 @@ class SlotReader:
             whole.madvise(mmap.MADV_REMOVE)
 
 
+class _Snapshot(NamedTuple):
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Snapshot, (self.data,)
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, lease: NDArray[np.uint8], copy: bool) -> None:
         super().__init__(io.BytesIO(data))
@@ -183,7 +196,11 @@ class _Unpickler(pickle.Unpickler):
         def tensor(*place: Any) -> torch.Tensor:
             return torch.from_numpy(array(*place))
 
-        self._own = {_shared_array.__name__: array, _shared_tensor.__name__: tensor}
+        self._own: dict[str, Any] = {
+            _shared_array.__name__: array,
+            _shared_tensor.__name__: tensor,
+            _Snapshot.__name__: lambda inner: _Unpickler(inner, lease, copy).load(),
+        }
 
     def find_class(self, module: str, name: str) -> Any:
         return (module == __name__ and self._own.get(name)) or super().find_class(module, name)

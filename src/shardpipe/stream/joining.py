@@ -67,6 +67,11 @@ def _join_tensors(name: str, tensors: list[torch.Tensor], pad: float | None) -> 
     if len({tensor.shape[padded:] if tensor.ndim else None for tensor in tensors}) > 1:
         raise _mismatch(name, [tensor.shape for tensor in tensors], padded=padded)
     dtypes = dict.fromkeys(tensor.dtype for tensor in tensors if tensor.numel())
+    if name == "image" and torch.uint8 in dtypes and any(d.is_floating_point for d in dtypes):
+        raise UsageError(
+            "Some images of this batch are uint8 and others floats, so their scales differ. Have "
+            'the transform give one type, as it may on PIL images: data.decode({"image": "pil"}).'
+        )
     dtype = functools.reduce(torch.promote_types, dtypes or [first.dtype])
     with torch.no_grad():
         if pad is None or not padded:

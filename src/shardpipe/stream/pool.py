@@ -29,6 +29,7 @@ _TASK_STEPS = 256
 #: descriptor, so once there are many, further batches are copied out of theirs.
 _held: set[SlotReader] = set()
 _MOST_HELD = 32
+_MOST_IDLE = 8
 
 
 class PoolOptions(NamedTuple):
@@ -63,8 +64,13 @@ class _Worker:
 
     def release(self, slot: SlotReader) -> None:
         _held.discard(slot)
-        if not self.connection.closed:
-            self.free.append(slot)
+        if self.connection.closed:
+            return
+        self.free.append(slot)
+        if (
+            len(self.free) > _MOST_IDLE
+        ):  # after many batches were kept; a mapping costs a descriptor
+            self.free[-_MOST_IDLE - 1].memory = None
 
 
 class Pool:

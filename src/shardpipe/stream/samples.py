@@ -34,8 +34,7 @@ class _Occurrence(NamedTuple):
     """A sample, and what is needed to make it again."""
 
     sample: Any
-    fetched: Fetched
-    place: int
+    key: str
     position: int
     seed: int
 
@@ -80,14 +79,14 @@ class SampleMaker:
         members = [
             None
             if sample is None
-            else _Occurrence(sample, fetched, run.start + n, positions[n], seeds[n])
+            else _Occurrence(sample, fetched.keys[run.start + n], positions[n], seeds[n])
             for n, sample in enumerate(samples)
         ]
         fillers = iter(self._fillers([each for each in members if each], len(members), damage))
         batch = [each for member in members if (each := member or next(fillers, None))]
         for each in batch if self._stages.keeps_columns else ():
             _decode_arrays(each.sample)
-        keys = [each.fetched.keys[each.place] for each in batch]
+        keys = [each.key for each in batch]
         return Samples([each.sample for each in batch], keys, skipped, [*map(str, damage)], False)
 
     def _seeds(self, planned: Step) -> list[int]:
@@ -139,11 +138,18 @@ class SampleMaker:
             pass
         return None
 
+    def _filler(self, position: int, seed: int) -> list[_Occurrence]:
+        """Make a filler, if the sample is sound. It is read anew, as transforms work in place."""
+        fetched = Fetched(self._schedule.view, np.array([position]))
+        self._meter.lap("read")
+        sample = self._one(fetched, 0, position, seed, filler=True)
+        return [] if sample is None else [_Occurrence(sample, fetched.keys[0], position, seed)]
+
     def _fillers(
         self, members: list[_Occurrence], size: int, damage: list[DamagedSampleError]
     ) -> list[_Occurrence]:
         """Find what a batch needs: to be full under `drop_last`, and otherwise not to be empty."""
-        lane, view, batch = self._lane, self._schedule.view, list(members)
+        lane, batch = self._lane, list(members)
         wanted = size if lane.sizing.drop_last else 1
         if len(batch) >= wanted:
             return []
@@ -153,19 +159,15 @@ class SampleMaker:
             misses += 1
             # A batch that finds nothing as short as its own samples takes fewer, longer ones.
             if position not in taken and (capacity >= wanted or (not batch and misses > _PATIENCE)):
-                fetched, seed = Fetched(view, np.array([position])), self._key(STAND_IN_KEY, number)
-                self._meter.lap("read")
-                if (sample := self._one(fetched, 0, position, seed, filler=True)) is not None:
-                    batch.append(_Occurrence(sample, fetched, 0, position, seed))
+                batch += (found := self._filler(position, self._key(STAND_IN_KEY, number)))
+                if found:
                     taken.add(position)
                     wanted, misses = min(wanted, capacity), 0
             if len(batch) >= wanted or (batch and misses >= _PATIENCE):
                 break
         # Under its own seed, a member passes the transform again.
         for each in itertools.islice(itertools.cycle(batch.copy()), wanted - len(batch)):
-            sample = self._one(each.fetched, each.place, each.position, each.seed, filler=True)
-            if sample is not None:
-                batch.append(each._replace(sample=sample))
+            batch += self._filler(each.position, each.seed)
         if len(batch) >= wanted:
             return batch[len(members) :]
         if damage:

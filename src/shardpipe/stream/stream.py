@@ -123,7 +123,10 @@ class Stream(IterableDataset[Any]):
             with contextlib.suppress(UsageError):  # raised again where the answer is needed
                 world_size = self._schedule.sizing.world_size
             dataloader.check_callers(batched=False, world_size=world_size)
-        return {**self.__dict__, "_loader_cursors": weakref.WeakSet()}
+        return {**self.__dict__, "_loader_cursors": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _loader_cursors=weakref.WeakSet())
 
     def __len__(self) -> int:
         """The steps in a whole epoch: the same on every rank and in every epoch."""

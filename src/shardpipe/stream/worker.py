@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
@@ -128,22 +129,27 @@ def serve(
 
 def _run(pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter) -> Receipt:
     slot.clear()
-    results: list[BatchResult | Failure] = []
+    results: Iterator[Any] = _results(pipeline, task, slot, meter)
+    if pipeline.stages.shows_batches:  # a user's function may fill one buffer again and again
+        results = map(slot.snapshot, results)
     try:
-        steps = range(task.start, task.stop)
-        results.extend(
-            pipeline.run(task.lane, steps, meter, slot.allocate, look_ahead=not task.early)
-        )
-    except Exception as error:
-        results.append(Failure.of(error))
-    try:
-        return slot.dump(results)
+        return slot.dump(list(results))
     except Exception as error:
         unfit: Any = UsageError(
             f"A batch cannot be sent from the worker: {error}. Return only what can be pickled "
             "from your functions, or use num_workers=0."
         )
         return slot.dump([Failure.of(unfit)])
+
+
+def _results(
+    pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter
+) -> Iterator[BatchResult | Failure]:
+    try:
+        steps = range(task.start, task.stop)
+        yield from pipeline.run(task.lane, steps, meter, slot.allocate, look_ahead=not task.early)
+    except Exception as error:
+        yield Failure.of(error)
 
 
 def _use_one_thread(*, blas: bool) -> None:

@@ -10,7 +10,7 @@ import torch
 from shardpipe.dataset.sample import LIST, updated
 from shardpipe.errors import DataError, UsageError
 from shardpipe.stream.options import whole_number
-from shardpipe.vision.overlays import LeftBehind
+from shardpipe.vision.overlays import LeftBehind, OnImage
 from shardpipe.vision.pixels import size_of
 from shardpipe.vision.segmentation import rasterize
 
@@ -40,7 +40,7 @@ class Masks:
                 raise DataError(
                     f"The segmentation of box {place} is invalid: {error}. Correct the annotation."
                 ) from None
-        fields = {"masks": torch.from_numpy(masks)}
+        fields = {"masks": torch.from_numpy(masks).as_subclass(OnImage)}
         return updated(sample, fields, {"masks": LIST}, drop=["segmentation"])
 
 
@@ -79,7 +79,8 @@ class Keypoints:
                     f"The keypoints of box {place} are not 3 numbers for each of {self.count} "
                     f"points: {numbers!r:.200}. Give Keypoints the count that your objects have."
                 ) from None
-        return updated(sample, {"keypoints": torch.from_numpy(points)}, {"keypoints": LIST})
+        fields = {"keypoints": torch.from_numpy(points).as_subclass(OnImage)}
+        return updated(sample, fields, {"keypoints": LIST})
 
 
 def _raw(sample: Mapping[str, Any], field: str, user: object) -> list[Any]:

@@ -89,7 +89,7 @@ def _sent(name: str, overlay: Overlay, size: Sequence[int], box_count: int) -> A
 
     kind, value, per_box, _ = overlay
     if kind == "points":
-        return tv_tensors.KeyPoints(value[..., :2].clone(), canvas_size=size)
+        return tv_tensors.KeyPoints(value.numpy()[..., :2].copy(), canvas_size=size)
     if kind != "mask":
         return value.clone()
     mask = value.numpy()

@@ -8,7 +8,7 @@ import torch
 
 from shardpipe.errors import UsageError
 from shardpipe.stream.collate import Collate
-from shardpipe.vision.overlays import inside, overlays_of
+from shardpipe.vision.overlays import Overlay, inside, overlays_of
 from shardpipe.vision.pixels import image_of
 
 _NEEDED = ("image", "boxes", "labels")
@@ -51,10 +51,14 @@ def _target(sample: Mapping[str, Any], size: Sequence[int]) -> dict[str, Any]:
     boxes = sample["boxes"]
     kept = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
     target = {"boxes": boxes[kept], "labels": sample["labels"][kept] + 1}
-    for name, overlay in overlays_of(sample, size).items():
+    overlays = overlays_of(sample, size)
+    for name in ("masks", "keypoints"):  # plain tensors too, since nothing moves any more
+        if type(sample.get(name)) is torch.Tensor and sample[name].shape[:1] == kept.shape:
+            overlays[name] = Overlay("mask", sample[name], per_box=True, listed=True)
+    for name, overlay in overlays.items():
         array = overlay.value.numpy()[kept.numpy() if overlay.per_box else ...]
         if name == "masks":
-            target[name] = overlay.like((array != 0).view(np.uint8))
+            target[name] = torch.from_numpy((array != 0).view(np.uint8))
         elif name == "keypoints":
             if array.shape[-1] == 2:
                 array = np.concatenate([array, inside(array, size)[..., None]], axis=-1)

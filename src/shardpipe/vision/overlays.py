@@ -1,6 +1,7 @@
 """Find the fields, other than `boxes`, that lie on the image and must move with it."""
 
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +25,13 @@ _BY_TYPE: dict[str, Kind] = {
 }
 
 
+class OnImage(torch.Tensor):
+    """The `masks` or `keypoints` that `Masks` or `Keypoints` made, which need no torchvision."""
+
+    # As with torchvision's types, what is computed from one is a plain tensor.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
+
+
 class LeftBehind(list[Any]):
     """COCO's raw values, once a transform may have moved the image without them."""
 
@@ -40,8 +48,6 @@ class Overlay(NamedTuple):
     def like(self, array: NDArray[Any], size: Sequence[int] | None = None) -> torch.Tensor:
         """Return an array as this value's type, on an image of a new `size` if one is given."""
         tensor = torch.from_numpy(np.ascontiguousarray(array))
-        if type(self.value) is torch.Tensor:
-            return tensor
         tensor = tensor.as_subclass(type(self.value))
         vars(tensor).update(vars(self.value))
         if size and "canvas_size" in vars(tensor):
@@ -53,12 +59,11 @@ def overlays_of(sample: Mapping[str, Any], size: Sequence[int] | None = None) ->
     """Return a sample's overlays by name. With a `size`, check that they fit such an image."""
     found = {}
     for name, value in sample.items():
-        if type(value) in _PLAIN and name not in _BY_NAME:  # most fields, so it must be quick
+        if type(value) in _PLAIN:  # most fields, so it must be quick
             continue
         if kind := _kind(name, value):
-            tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
-            per_box = "boxes" in sample and _is_per_box(name, kind, tensor, len(sample["boxes"]))
-            found[name] = Overlay(kind, tensor, per_box, _is_listed(name, kind, tensor, sample))
+            per_box = "boxes" in sample and _is_per_box(name, kind, value, len(sample["boxes"]))
+            found[name] = Overlay(kind, value, per_box, _is_listed(name, kind, value, sample))
             if size:
                 _check_fit(name, found[name], size)
     return found
@@ -78,6 +83,13 @@ def after_move(
         elif layout and overlay.kind != "points":
             batching[name] = layout
     result = updated(sample, fields, batching)
+    for name in _BY_NAME.keys() & sample.keys() - overlays.keys():
+        if len(getattr(sample[name], "shape", ())) > 1:
+            warnings.warn(
+                f"The field {name!r} is a plain array, so it does not move with the image. If it "
+                "should, make it a torchvision.tv_tensors.Mask or KeyPoints; if not, rename it.",
+                stacklevel=1,
+            )
     for name in ("segmentation", "keypoints"):
         if isinstance(result.get(name), list):
             result[name] = LeftBehind(result[name])
@@ -102,23 +114,21 @@ def with_visibility(
 
 
 def _kind(name: str, value: Any) -> Kind | None:
-    if isinstance(value, torch.Tensor):
-        if type(value) is not torch.Tensor and name not in ("image", "boxes"):
-            # If there is a value of these types, torchvision is imported already.
-            tv_tensors = sys.modules.get("torchvision.tv_tensors")
-            for type_name, kind in _BY_TYPE.items():
-                if isinstance(value, getattr(tv_tensors, type_name, ())):
-                    return kind
-    elif name not in _BY_NAME or not hasattr(value, "__array_interface__"):  # NumPy's or PIL's
-        return None
-    # A flat `mask` belongs to a sequence, such as a caption's tokens.
-    return _BY_NAME[name] if name in _BY_NAME and np.ndim(value) > 1 else None
+    if type(value) is OnImage:
+        return _BY_NAME.get(name)
+    if isinstance(value, torch.Tensor) and name not in ("image", "boxes"):
+        # If there is a value of these types, torchvision is imported already.
+        tv_tensors = sys.modules.get("torchvision.tv_tensors")
+        for type_name, kind in _BY_TYPE.items():
+            if isinstance(value, getattr(tv_tensors, type_name, ())):
+                return kind
+    return None
 
 
 def _is_per_box(name: str, kind: Kind, value: torch.Tensor, count: int) -> bool:
     if name in ("masks", "keypoints") and value.ndim == 3 and len(value) != count:
         raise UsageError(f"{name!r} has {len(value)} entries for {count} boxes. Give one per box.")
-    if kind == "image" or (name == "mask" and (type(value) is torch.Tensor or len(value) == 1)):
+    if kind == "image" or (name == "mask" and len(value) == 1):
         return False
     return len(value) == count and (value.ndim > 2 or kind == "boxes" or name == "keypoints")
 
@@ -137,6 +147,5 @@ def _check_fit(name: str, overlay: Overlay, size: Sequence[int]) -> None:
     if tuple(own) != tuple(size):
         raise UsageError(
             f"{name!r} is for an image of {list(own)}, but the image is {list(size)}. Transform "
-            "them together. If the field does not lie on the image, make it a plain tensor with "
-            "another name."
+            "them together. If the field does not lie on the image, make it a plain tensor."
         )

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from shardpipe.dataset.sample import context
-from shardpipe.errors import ShardpipeError, TransformError, UsageError
+from shardpipe.errors import ShardpipeError, Skip, TransformError, UsageError
 
 _TOO_MANY_ARGUMENTS = re.compile(r"takes [12] positional arguments? but [23] were given")
 
@@ -29,7 +29,7 @@ def call_with_either(run: Callable[[Any], Any], image: Any, targets: list[str]) 
     backup, rewind = image.clone() if can_retry else None, _mark_generators()
     try:
         return run(image)
-    except ShardpipeError:
+    except (ShardpipeError, Skip):
         raise
     except Exception as error:  # PIL's functions raise many types on a tensor, even OSError
         if targets and isinstance(error, TypeError) and _TOO_MANY_ARGUMENTS.search(str(error)):
@@ -43,6 +43,8 @@ def call_with_either(run: Callable[[Any], Any], image: Any, targets: list[str]) 
         rewind()
         try:
             return run(to_pil_image(backup))
+        except Skip:
+            raise
         except Exception as second:
             raise TransformError(
                 f"On a tensor, it raised {on_tensor}\n"
