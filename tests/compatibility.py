@@ -24,6 +24,7 @@ from tests.helpers import plain
 
 FIXTURES = Path(__file__).parent / "fixtures"
 API = FIXTURES / "public_api.txt"
+SEAMS = {"lazy_fields"}  # between built-in stages and the pipeline, and not for users
 
 
 def public_api():
@@ -49,7 +50,7 @@ def _names(prefix, module):
             own = any(
                 member in vars(c) for c in value.__mro__ if c.__module__.startswith("shardpipe")
             )
-            if own and not member.startswith("_"):
+            if own and not member.startswith("_") and member not in SEAMS:
                 if inspect.isfunction(each) or inspect.ismethod(each):
                     yield f"{path}.{member}{_arguments(each)}"
                 elif hasattr(each, "__get__"):

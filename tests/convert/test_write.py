@@ -57,6 +57,7 @@ def test_every_kind_of_value_comes_back(tmp_path):
     assert plain(read) == plain({"__key__": "0", "__index__": 0, **sample, **as_tensors})
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.lists(
@@ -160,6 +161,7 @@ def until(changes, function):
     return counted
 
 
+@pytest.mark.slow
 def test_stopping_at_any_change_to_the_folder_leaves_the_old_the_new_or_no_dataset(
     tmp_path, monkeypatch
 ):

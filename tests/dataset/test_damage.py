@@ -90,6 +90,7 @@ def test_a_shard_cut_during_the_epoch_is_an_error_and_no_crash(tmp_path):
         next(batches)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.sampled_from([SHARD, "index-00000.parquet"]),

@@ -34,6 +34,7 @@ def test_batches_cross_unchanged_under_any_limit_on_file_size(tmp_path, limit):
     assert plain(found) == plain([list(stream) for stream in streams])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shards", "workers"), [(30, 0), (128, 0), (300, 0), (300, 3)])
 def test_many_shards_stream_with_256_descriptors(tmp_path, shards, workers):
     data = numbered(tmp_path, shards, shard_size=1)
@@ -45,6 +46,7 @@ def test_many_shards_stream_with_256_descriptors(tmp_path, shards, workers):
     assert sorted(keys) == sorted(f"s{n}" for n in range(shards))
 
 
+@pytest.mark.slow
 def test_batches_kept_from_many_abandoned_epochs_hold_few_descriptors(tmp_path, monkeypatch):
     monkeypatch.setattr("shardpipe.stream.pool._MOST_HELD", 4)
     data = numbered(tmp_path, 8, lengths=[9000] * 8)

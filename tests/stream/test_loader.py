@@ -56,6 +56,7 @@ def workers_of(batches):
     return [psutil.Process(pid) for pid in {int(batch["pid"][0]) for batch in batches}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

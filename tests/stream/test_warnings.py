@@ -103,6 +103,7 @@ def stuck_on_13(sample):
     return sample
 
 
+@pytest.mark.slow
 def test_a_hung_worker_is_named_with_its_sample_and_stack(data, monkeypatch, caplog):
     monkeypatch.setattr("shardpipe.stream.meter.WARN_SECONDS", 1)
     loader = sp.Loader(
