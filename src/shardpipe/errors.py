@@ -1,5 +1,7 @@
 """The exception types. Each takes one message, so that DataLoader can raise it again."""
 
+import traceback
+
 
 class ShardpipeError(Exception):
     """Base of every error that data, storage or a saved state can cause."""
@@ -15,6 +17,20 @@ class DataError(ShardpipeError):
 
 class DamagedSampleError(DataError):
     """A stored sample is cut, changed or undecodable. Only these count against `max_errors`."""
+
+
+class ReadError(DataError):
+    """The `read` function of `write` raised; the original exception is the cause."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Pickling drops the cause, which may not be picklable itself. Its traceback goes as text.
+        text = "".join(traceback.format_exception(self.__cause__)).rstrip()
+        cause = self.__cause__ if type(self.__cause__) is _Traceback else _Traceback(f"\n{text}")
+        return type(self), self.args, {"__cause__": cause}
+
+
+class _Traceback(Exception):
+    """The traceback of an exception in another process."""
 
 
 class StorageError(ShardpipeError):

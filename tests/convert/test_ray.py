@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardpipe.convert.conversion import Settings, convert
+from shardpipe.convert.conversion import convert
+from shardpipe.convert.settings import Settings
 from shardpipe.errors import DataError, WorkerError
 from shardpipe.sources.librispeech import find_subsets
 from shardpipe.storage import locate
@@ -117,7 +118,7 @@ def test_workers_need_no_access_to_an_archive_s_scratch_file(workers, whole, tmp
     archive = librispeech_archive(tmp_path / "src", "dev-clean", tmp_path / "dev-clean.tar.gz")
     _groups, source = subset(archive)
     source.read = functools.partial(read_elsewhere, source.read, locate(archive))
-    settings = Settings(15_000, workers, workers_are_remote=True)
+    settings = Settings(15_000, workers)
     convert(source, locate(tmp_path / "out/dev-clean"), settings)
     assert contents(tmp_path / "out") == whole
 

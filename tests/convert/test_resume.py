@@ -14,8 +14,9 @@ import pyarrow as pa
 import pytest
 
 import shardpipe as sp
-from shardpipe.convert.conversion import Settings, convert
+from shardpipe.convert.conversion import convert
 from shardpipe.convert.engines import LocalWorkers
+from shardpipe.convert.settings import Settings
 from shardpipe.format.encode import encode_sample
 from shardpipe.sources.source import ItemTable, Piece, Source
 from shardpipe.storage import locate

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.convert.conversion import Settings, convert
+from shardpipe.convert.conversion import convert
 from shardpipe.convert.engines import LocalWorkers
+from shardpipe.convert.settings import Settings
 from shardpipe.sources.keyphrase import kp20k, openkp
 from shardpipe.sources.keyphrase.source import keyphrase_source
 from shardpipe.sources.tokenizer import Tokenizer

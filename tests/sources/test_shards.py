@@ -16,7 +16,8 @@ import webdataset as wds
 from msgspec.structs import replace
 
 import shardpipe as sp
-from shardpipe.convert.conversion import Settings, convert
+from shardpipe.convert.conversion import convert
+from shardpipe.convert.settings import Settings
 from shardpipe.format.encode import encode_sample
 from shardpipe.sources.source import ItemTable, Piece, Source
 from shardpipe.storage import locate
@@ -194,7 +195,8 @@ def test_stored_features_batch_as_those_of_a_stream(here, rewrite):
     (ours,) = sp.Stream(new, max_batch_length=0.5)
     (theirs,) = sp.Stream(old, max_batch_length=0.5, transform=sp.speech.LogMel())
     assert plain(ours) == plain(theirs)
-    assert new.info == old.info and new.index.select(old.index.column_names) == old.index
+    kept = old.index.drop_columns("channels")  # features have none
+    assert new.info == old.info and new.index.select(kept.column_names) == kept
     assert "n_mels=80" in manifest(here / "new")["options"]["transform_repr"]
 
 

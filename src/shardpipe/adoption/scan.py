@@ -5,16 +5,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from shardpipe.errors import DataError
-from shardpipe.format import image, index
-from shardpipe.format.encode import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS, audio_duration
+from shardpipe.format import index
 from shardpipe.format.manifest import Field
+from shardpipe.format.media import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS, Kind, measure
 from shardpipe.format.record import merge_field
 from shardpipe.format.tar import BLOCK
 from shardpipe.format.walk import HashedWalk, Walk, compression
@@ -28,7 +28,7 @@ MEDIA = {
 }
 #: What headers give, by the kind of member. A scan names these columns like a member's own.
 MEASURES = {
-    "audio": {"duration": pa.float64()},
+    "audio": {"duration": pa.float64(), "sample_rate": pa.int64(), "channels": pa.int64()},
     "image": {"width": pa.int64(), "height": pa.int64()},
     "npy": {"length": pa.int64()},
 }
@@ -174,10 +174,8 @@ class _Samples:
 
     def _measure(self, extension: str, kind: str, data: bytes) -> tuple[Any, ...]:
         try:
-            if kind == "audio":
-                return (audio_duration(data),)
-            if kind == "image":
-                return image.read_size(data)
+            if kind in ("audio", "image"):
+                return tuple(measure(cast(Kind, kind), data).columns.values())
             if kind == "npy":
                 shape, dtype = npy_header(data)
                 numbers = dtype.kind in "biufc"

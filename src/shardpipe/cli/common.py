@@ -1,8 +1,6 @@
-"""What all commands share: the look of help, options, progress and amounts."""
+"""What all commands share: the look of help, options and amounts."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
@@ -27,30 +25,6 @@ def new_app(help: str | None = None) -> typer.Typer:
 def say(text: str) -> None:
     """Tell the user something that is not the command's result."""
     print(text, file=sys.stderr)
-
-
-@contextlib.contextmanager
-def progress(
-    label: str, total_bytes: int | None, *, quiet: bool = False
-) -> Iterator[Callable[[int], object]]:
-    """Show a bar if stderr is a terminal, and yield a function that advances it by some bytes."""
-    if quiet or not sys.stderr.isatty():
-        yield int
-        return
-    from rich import console
-    from rich import progress as bars
-
-    with bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.DownloadColumn(),
-        bars.TransferSpeedColumn(),
-        bars.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-    ) as bar:
-        task = bar.add_task(label, total=total_bytes)
-        yield lambda count: bar.advance(task, count)
 
 
 def plural(count: int, noun: str) -> str:

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from shardpipe.cli.common import WorkerCount, byte_amount, plural, progress, say
+from shardpipe.cli.common import WorkerCount, byte_amount, plural, say
+from shardpipe.progress import progress
 
 
 def index(

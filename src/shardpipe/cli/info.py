@@ -11,7 +11,7 @@ from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_json, prin
 if TYPE_CHECKING:
     from shardpipe.inspection.summary import FieldSummary, Histogram, Summary
 
-_BAR, _MOST_CLASSES, _CLASSES_IN_LINE = 40, 100, 6
+_BAR, _MOST_CLASSES, _CLASSES_IN_LINE, _MOST_RATES = 40, 100, 6, 12
 _LAYOUTS = {"stack": "stacked", "pad": "padded", "list": "a list"}
 
 
@@ -44,6 +44,8 @@ def _lines(summary: "Summary") -> Iterator[str]:
     yield from ("", "Fields")
     yield from table([_field(name, field) for name, field in summary.fields.items()], "<<<<")
     yield from ("", f"Index columns: {', '.join(summary.columns)}")
+    if rates := [f"{rate:,} Hz ({count:,})" for rate, count in summary.sample_rates.items()]:
+        yield f"Sample rates: {', '.join(rates[:_MOST_RATES])}{', ...' if rates[_MOST_RATES:] else ''}"
     if isinstance(tokenizer := summary.tokenizer, dict) and "vocab_size" in tokenizer:
         yield f"Tokenizer: {tokenizer.get('name')}, with {tokenizer['vocab_size']} ids"
     elif tokenizer is not None:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardpipe.cli.common import WorkerCount, byte_amount, plural, progress
+from shardpipe.cli.common import WorkerCount, byte_amount, plural
 from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_json, print_lines
+from shardpipe.progress import progress
 
 if TYPE_CHECKING:
     from shardpipe.inspection.verification import Verdict

@@ -1,14 +1,14 @@
 """Tell whether a folder's dataset is the one that a conversion would write."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 import pyarrow as pa
 import xxhash
 
-from shardpipe.convert.output import shard_name
-from shardpipe.convert.packing import Receipt
+from shardpipe.convert.packing import Receipt, group_of
 from shardpipe.errors import DataError
 from shardpipe.format import index
 from shardpipe.format.manifest import (
@@ -29,17 +29,17 @@ _REMEDY = "--overwrite (overwrite=True)"
 
 
 def agrees(manifest: Manifest, source: Source, shards: Iterable[Shard], count: int) -> bool:
-    """Tell whether a manifest fits a source that makes `count` shards, these among them."""
+    """Tell whether a manifest fits a source that makes `count` groups, with these shards."""
     listed = {shard.path: shard for shard in manifest.shards}
     return (
         _describes(manifest, source)
-        and listed.keys() <= set(map(shard_name, range(count)))
+        and all(0 <= group_of(path) < count for path in listed)
         and all(listed.get(shard.path) == (shard if shard.samples else None) for shard in shards)
     )
 
 
 class Comparison:
-    """Takes the receipts of one part's shards in order, and raises at the first difference."""
+    """Takes the receipts of one part's groups in order, and raises at the first difference."""
 
     def __init__(self, folder: Location, source: Source) -> None:
         self._folder = folder
@@ -47,15 +47,21 @@ class Comparison:
         manifest = readable_manifest(folder)
         if manifest is None or not _describes(manifest, source):
             raise self._taken()
-        self._manifest = manifest
+        self.manifest = manifest
         self._listed = {shard.path: shard for shard in manifest.shards}
         self._files = folder.files()
+        self._groups = Counter(map(group_of, self._listed))
         self._stored = self._stored_rows()
         self._fields: Mapping[str, Field] | None = None
 
     def add(self, receipt: Receipt) -> None:
-        """Compare one shard, its fields and its index rows."""
-        shard = receipt.shard
+        """Compare one group's shards, their fields and their index rows."""
+        if self._groups[group_of(receipt.shards[0].path)] > len(receipt.shards):
+            raise self._taken()
+        for shard, rows in receipt.split(index.decode_table(receipt.rows)):
+            self._add(receipt, shard, rows)
+
+    def _add(self, receipt: Receipt, shard: Shard, rows: pa.Table) -> None:
         if self._listed.get(shard.path) != (shard if shard.samples else None):
             raise self._taken()
         if not shard.samples:
@@ -63,18 +69,18 @@ class Comparison:
         if shard.path not in self._files or self._files[shard.path].size != shard.bytes:
             raise self._broken(shard.path, "has the wrong size")
         stored = next(rows for path, rows in self._stored if path == shard.path)
-        if shard == self._manifest.shards[0] and receipt.length != self._manifest.length:
+        if shard == self.manifest.shards[0] and receipt.length != self.manifest.length:
             raise self._taken()
         with contextlib.suppress(ValueError, KeyError, pa.ArrowException):  # of other types
             self._fields = merge_fields(self._fields or receipt.fields, receipt.fields)
-            fits = merge_fields(self._manifest.fields, receipt.fields) == self._manifest.fields
-            if fits and _same_rows(index.decode_table(receipt.rows), stored):
+            fits = merge_fields(self.manifest.fields, receipt.fields) == self.manifest.fields
+            if fits and _same_rows(rows, stored):
                 return
         raise self._taken()
 
     def finish(self, count: int, items: Items | None, *, whole: bool) -> Manifest:
         """Compare what belongs to no one shard, and return the manifest."""
-        manifest = self._manifest
+        manifest = self.manifest
         if (
             not agrees(manifest, self._source, [], count)
             or manifest.items != items
@@ -88,8 +94,8 @@ class Comparison:
         return manifest
 
     def _stored_rows(self) -> Iterator[tuple[str, pa.Table]]:
-        parts, rows = iter(self._manifest.index), pa.table({})
-        for shard in self._manifest.shards:
+        parts, rows = iter(self.manifest.index), pa.table({})
+        for shard in self.manifest.shards:
             if not rows.num_rows:
                 rows = index.decode_table(self._read(next(parts)))
             yield shard.path, rows.slice(0, shard.samples)
@@ -121,6 +127,8 @@ def _describes(manifest: Manifest, source: Source) -> bool:
 
 def _same_rows(rows: pa.Table, stored: pa.Table) -> bool:
     """Allow for what other shards did to the index: wider types, and columns that are null here."""
+    new = set(index.DERIVED_COLUMNS).intersection(rows.column_names) - set(stored.column_names)
+    rows = rows.drop_columns(list(new))
     schema = pa.unify_schemas([stored.schema, rows.schema], promote_options="permissive")
     if schema != stored.schema:
         return False

@@ -1,9 +1,11 @@
 """Convert one source: choose shard boundaries, have the shards packed, and commit."""
 
+import functools
+import itertools
 import tempfile
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -12,29 +14,28 @@ import xxhash
 
 import shardpipe
 from shardpipe.convert.comparing import Comparison, agrees
-from shardpipe.convert.engines import LocalWorkers
-from shardpipe.convert.output import Listing, Output, shard_name
-from shardpipe.convert.packing import Receipt, ShardTask, mismatch, pack, read_receipt, skip
+from shardpipe.convert.engines import drain
+from shardpipe.convert.grouping import Grouping
+from shardpipe.convert.output import Listing, Output
+from shardpipe.convert.packing import (
+    GroupTask,
+    Receipt,
+    count_error,
+    mismatch,
+    pack,
+    read_receipt,
+    read_used,
+)
+from shardpipe.convert.reading import portable, read_ahead
+from shardpipe.convert.settings import Settings
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.assemble import Assembler
-from shardpipe.format.manifest import Items, Manifest, Shard, list_attachments
+from shardpipe.format.manifest import Field, Items, Manifest, Shard, list_attachments
 from shardpipe.format.record import merge_fields
-from shardpipe.sources.source import Piece, Source, Workers
-from shardpipe.storage import Location
+from shardpipe.sources.source import Piece, Source, read_piece
+from shardpipe.storage import Location, locate
 
-DEFAULT_SHARD_BYTES = 256_000_000
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The options that all conversions share."""
-
-    shard_bytes: int = DEFAULT_SHARD_BYTES
-    workers: Workers = field(default_factory=LocalWorkers)
-    max_errors: int = 0
-    overwrite: bool = False
-    part: tuple[int, int] = (0, 1)  # this run writes the shards whose number is I modulo N
-    workers_are_remote: bool = False
+_FEW_GROUPS = 8  # up to so many, whole groups would leave even two workers idle for long
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Summary:
 def convert(
     source: Source, out: Location, settings: Settings, advance: Callable[[int], object] = int
 ) -> Summary:
-    """Write a source as a dataset, reporting progress in the bytes of its pieces."""
+    """Write a source as a dataset, reporting progress in the sizes of its pieces."""
     return _Conversion(source, Output(out, overwrite=settings.overwrite), settings, advance).run()
 
 
@@ -70,7 +71,7 @@ class _Conversion:
         self._receipts: list[Location] = []  # of all parts
         self._own: list[Shard] = []  # this part's, kept or written
         self._unlisted: list[str] = []  # bad samples that never became pieces
-        self._in_flight: deque[int] = deque()
+        self._in_flight: deque[list[int]] = deque()  # the sizes of each task's pieces
         self._packed = False
         # Without leave to replace a dataset, the source is only compared with it.
         self._comparing = output.holds_dataset and not settings.overwrite
@@ -80,8 +81,8 @@ class _Conversion:
             return self._compare()
         summary, output = self._summary, self._output
         try:
-            for receipt in self._pack():
-                self._own.append(receipt.shard)
+            for receipt in self._pack(None):
+                self._own += receipt.shards
             if not self._receipts:
                 raise self._empty()
             summary.manifest = self._commit()
@@ -109,12 +110,35 @@ class _Conversion:
             )
         return summary
 
-    def _pack(self) -> Iterator[Receipt]:
-        for receipt in self._settings.workers.map(pack, self._tasks()):
-            self._advance(self._in_flight.popleft())
+    def _pack(self, stored: Mapping[str, Field] | None) -> Iterator[Receipt]:
+        source, workers = self._source, self._settings.workers
+        grouping = Grouping(source, self._settings)
+        tasks = self._tasks(grouping, stored or grouping.known)
+        if source.computes and workers.count > 1:
+            few = max(_FEW_GROUPS, workers.count)
+            first = list(itertools.islice(tasks, few + 1))
+            if len(first) <= few and grouping.pieces_are_small:
+                yield from map(self._pack_together, drain(first))
+            tasks = itertools.chain(drain(first), tasks)
+        for receipt in workers.map(functools.partial(pack, source.read), tasks):
+            self._advance(sum(self._in_flight.popleft()))
             self._count_errors(receipt)
             yield receipt
         self._packed = True
+
+    def _pack_together(self, task: GroupTask) -> Receipt:
+        """Have all workers read one group, and write its shards here."""
+
+        def payloads() -> Iterator[object]:
+            sizes = self._in_flight.popleft()
+            readings = read_ahead(self._source, self._settings, list(task.payloads))
+            for reading, size in zip(readings, sizes, strict=True):
+                yield reading.payload
+                self._advance(size)
+
+        receipt = pack(self._source.read, replace(task, payloads=payloads()))
+        self._count_errors(receipt)
+        return receipt
 
     def _commit(self) -> Manifest | None:
         """Publish the dataset, if all parts have finished their shards."""
@@ -130,7 +154,7 @@ class _Conversion:
                 missing = [n for n, file in enumerate(self._receipts) if file.name not in left]
                 if not missing:
                     raise
-        missing += [n for n, (receipt, _) in enumerate(found) if not now.has_shard(n, receipt)]
+        missing += [n for n, (receipt, _) in enumerate(found) if not now.has_shards(n, receipt)]
         if missing:
             summary.missing_shards = len(missing)
             summary.foreign_shards = sum(bool(now.receipts[number]) for number in missing)
@@ -139,55 +163,47 @@ class _Conversion:
             manifest = self._describe(found, Path(scratch))
             return manifest if self._output.commit(manifest, Path(scratch)) else None
 
-    def _groups(self) -> Iterator[list[Piece]]:
-        """Group pieces by their sizes alone, so that no number of workers can move a boundary."""
-        group: list[Piece] = []
-        filled = 0
-        for piece in self._source.pieces:
-            if isinstance(piece, DataError):
-                skip(piece, self._summary.skipped, self._settings.max_errors)
-                self._unlisted.append(str(piece))
-                continue
-            if group and filled + piece.size > self._settings.shard_bytes:
-                yield group
-                group, filled = [], 0
-            group.append(piece)
-            filled += piece.size
-        if group:
-            yield group
-
-    def _tasks(self) -> Iterator[ShardTask]:
-        source, output = self._source, self._output
-        part, parts = self._settings.part
+    def _tasks(self, grouping: Grouping, known: Mapping[str, Field]) -> Iterator[GroupTask]:
+        source, output, settings = self._source, self._output, self._settings
+        part, parts = settings.part
+        cut_at = None if source.sizes == "exact" else settings.shard_bytes
         recipe = [shardpipe.__version__, source.kind, source.options, source.info, source.length]
-        common = xxhash.xxh3_128_hexdigest(msgspec.json.encode(recipe))
-        for number, pieces in enumerate(self._groups()):
+        common = xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe, cut_at, grouping.known]))
+        outdated = self._outdated()
+        for number, pieces in enumerate(grouping.groups(self._skip_unlisted)):
             what = msgspec.msgpack.encode([common, [piece.stamp for piece in pieces]])
             receipt = output.receipt(number, xxhash.xxh3_128_hexdigest(what))
             self._receipts.append(receipt)
-            size = sum(piece.size for piece in pieces)
-            if number % parts != part or (not self._comparing and self._keep(number, receipt)):
-                self._advance(size)
+            sizes = [piece.size for piece in pieces]
+            if number % parts != part or self._keep(number, receipt, pieces, outdated):
+                self._advance(sum(sizes))
                 continue
-            self._in_flight.append(size)
-            if source.embed_bytes and self._settings.workers_are_remote:
-                pieces = [
-                    piece._replace(payload=source.embed_bytes(piece.payload)) for piece in pieces
-                ]
-            yield ShardTask(
+            self._in_flight.append(sizes)
+            yield GroupTask(
                 source=source.name,
-                name=shard_name(number),
-                pieces=pieces,
-                read=source.read,
+                number=number,
+                payloads=[portable(source, settings, piece.payload) for piece in pieces],
+                cut_at=cut_at,
+                known=known,
                 length=source.length,
-                max_errors=self._settings.max_errors,
+                max_errors=settings.max_errors,
                 destination=None if self._comparing else output.claim(number, receipt),
             )
 
-    def _keep(self, number: int, file: Location) -> bool:
-        """Tell whether an earlier run finished this shard from the same input."""
+    def _outdated(self) -> set[str]:
+        """Name this part's receipts for which a file that was used has changed since."""
+        part, parts = self._settings.part
+        found = self._output.found.receipts if self._source.sizes != "exact" else {}
+        names = [name for number, each in found.items() if number % parts == part for name in each]
+        files = [self._output.work / name for name in names]
+        return set(itertools.compress(names, list(self._settings.workers.map(_is_outdated, files))))
+
+    def _keep(self, number: int, file: Location, pieces: list[Piece], outdated: set[str]) -> bool:
+        """Tell whether an earlier run finished this group from the same input."""
         found = self._output.found
-        if file.name not in found.receipts[number]:
+        if self._comparing:
+            return False
+        if file.name not in found.receipts[number] or file.name in outdated:
             self._summary.redone_shards += bool(found.receipts[number])
             return False
         try:
@@ -197,15 +213,29 @@ class _Conversion:
                 raise
             return False  # another part has committed and cleared up
         # A sample that was skipped may have been mended, or the trouble may have passed.
-        if receipt.skipped or not found.has_shard(number, receipt):
+        still_bad = sum(
+            isinstance(each, DataError)
+            for place in dict(receipt.skipped)
+            for each in read_piece(self._source.read, pieces[place].payload)
+        )
+        if still_bad != len(receipt.skipped) or not found.has_shards(number, receipt):
             return False
-        self._summary.kept_shards += 1
-        self._own.append(receipt.shard)
+        self._count_errors(receipt)
+        self._summary.kept_shards += len(receipt.shards)
+        self._own += receipt.shards
         return True
 
+    def _skip(self, error: DataError) -> None:
+        skipped = self._summary.skipped
+        skipped.append(count_error(error, len(skipped), self._settings.max_errors))
+
+    def _skip_unlisted(self, error: DataError) -> None:
+        self._skip(error)
+        self._unlisted.append(str(error))
+
     def _count_errors(self, receipt: Receipt) -> None:
-        for message in receipt.skipped:
-            skip(DataError(message), self._summary.skipped, self._settings.max_errors)
+        for _, message in receipt.skipped:
+            self._skip(DataError(message))
 
     def _describe(self, found: list[tuple[Receipt, pa.Schema]], scratch: Path) -> Manifest:
         """Write the attachments and, from all parts' receipts, the index. Return the manifest."""
@@ -215,7 +245,7 @@ class _Conversion:
         for file, (receipt, columns) in zip(self._receipts, found, strict=True):
             self._count_errors(receipt)
             summary.notes.update(receipt.notes)
-            if receipt.shard.samples:
+            if receipt.shards[0].samples:
                 files.append(file)
                 receipts.append(receipt)
                 schemas.append(columns)
@@ -230,7 +260,9 @@ class _Conversion:
                 raise mismatch(source.name, receipt.first_key, error) from None
 
         assembler = Assembler(scratch)
-        index = assembler.write("index", (read_receipt(file)[1] for file in files), schema)
+        tables = (rows for each, table in map(read_receipt, files) for _, rows in each.split(table))
+        index = assembler.write("index", tables, schema)
+        shards = [shard for receipt in receipts for shard in receipt.shards]
         items = _write_items(source, assembler)
         for name, data in source.attachments.items():
             (scratch / name).write_bytes(data)
@@ -238,14 +270,14 @@ class _Conversion:
             requires=["items"] if items else [],
             kind=source.kind,
             fingerprint=assembler.fingerprint(fields, source.info, items and items.length),
-            samples=sum(receipt.shard.samples for receipt in receipts),
+            samples=sum(shard.samples for shard in shards),
             fields=fields,
             length=receipts[0].length,
             info=source.info,
             options=source.options,
             items=items,
             index=index,
-            shards=[receipt.shard for receipt in receipts],
+            shards=shards,
             attachments=list_attachments(source.attachments),
         )
 
@@ -253,7 +285,7 @@ class _Conversion:
         """Succeed if the folder holds just what this conversion would write."""
         output, whole = self._output, self._settings.part[1] == 1
         comparison = Comparison(output.folder, self._source)
-        for receipt in self._pack():
+        for receipt in self._pack(comparison.manifest.fields):
             comparison.add(receipt)
         with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
             items = _write_items(self._source, Assembler(Path(scratch)))
@@ -270,6 +302,13 @@ class _Conversion:
         return DataError(
             f"{self._source.name} holds no samples. Check the source and options.{why}"
         )
+
+
+def _is_outdated(receipt: Location) -> bool:
+    try:
+        return any(locate(each.url).stat() != each.status for each in read_used(receipt))
+    except StorageError:  # such as a receipt that another part's commit has cleared up
+        return True
 
 
 def _write_items(source: Source, assembler: Assembler) -> Items | None:

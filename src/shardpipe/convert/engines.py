@@ -1,15 +1,16 @@
 """Run conversion tasks in order, with few in flight, on this machine's cores."""
 
 import itertools
+import pickle
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardpipe import system
-from shardpipe.errors import WorkerError
+from shardpipe.errors import UsageError, WorkerError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,22 +22,25 @@ class LocalWorkers:
     """Processes on this machine. One worker, or one task, needs no other process."""
 
     def __init__(self, count: int | None = None) -> None:
-        self._count = system.usable_cores() if count is None else count
+        self.count = system.usable_cores() if count is None else count
 
     def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
         """Yield `function(task)` for each task, in order."""
         tasks = iter(tasks)
-        first = list(itertools.islice(tasks, self._count if self._count > 1 else 0))
+        first = list(itertools.islice(tasks, self.count if self.count > 1 else 0))
         count = len(first)
-        tasks = itertools.chain(_drain(first), tasks)
+        tasks = itertools.chain(drain(first), tasks)
         if count <= 1:
             yield from map(function, tasks)
             return
-        pool = ProcessPoolExecutor(count, system.process_context(), _start_worker)
+        context = system.process_context()
+        if context.get_start_method() != "fork":
+            _check_picklable(function)
+        pool = ProcessPoolExecutor(count, context, _start_worker, (function,))
         running: deque[Future[R]] = deque()
         try:
             for task in tasks:
-                running.append(pool.submit(_run, function, task))
+                running.append(pool.submit(_run, task))
                 if len(running) > count:
                     yield running.popleft().result()
             while running:
@@ -55,10 +59,23 @@ class LocalWorkers:
             pool.shutdown(cancel_futures=True)
 
 
+def _check_picklable(function: object) -> None:
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UsageError(
+            f"Workers are not forked here, so their function must be pickled, which failed: {error}. "
+            "Define it at the top of a module, or use one worker."
+        ) from None
+
+
 _busy = _stopped = False
+_function: Callable[[Any], Any]  # handed over once, so that under fork it need not be picklable
 
 
-def _start_worker() -> None:
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
     system.become_worker()
     signal.signal(signal.SIGTERM, _stop)
 
@@ -73,18 +90,18 @@ def _stop(*_: object) -> None:
         raise KeyboardInterrupt
 
 
-def _run(function: Callable[[T], R], task: T) -> R:
+def _run(task: object) -> Any:
     global _busy
     try:
         _busy = True
         if _stopped:
             raise KeyboardInterrupt
-        return function(task)
+        return _function(task)
     finally:
         _busy = False
 
 
-def _drain(items: list[T]) -> Iterator[T]:
+def drain(items: list[T]) -> Iterator[T]:
     """Yield the items without keeping them: a task may hold a whole shard's data."""
     while items:
         yield items.pop(0)

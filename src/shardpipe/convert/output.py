@@ -1,6 +1,6 @@
 """The folder that a conversion writes: its unfinished work, and the commit that publishes it.
 
-Each finished shard leaves a receipt in a work folder, named after a digest of its input. A
+Each finished group of shards leaves a receipt in a work folder, named after a digest of its input. A
 dataset that is being replaced stays whole until every new shard is ready. Object stores have no
 locks, so every step here has to be safe while other parts take any of theirs.
 """
@@ -12,31 +12,29 @@ from pathlib import Path
 
 import xxhash
 
-from shardpipe.convert.packing import Destination, Receipt
+from shardpipe.convert.packing import Destination, Receipt, group_of
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import (
     ATTACHMENT_NAME,
     MANIFEST_NAME,
     WORK_FOLDER,
     Manifest,
+    Shard,
     file_names,
     readable_manifest,
 )
-from shardpipe.storage import Location
+from shardpipe.storage import Location, Stat
 from shardpipe.storage.local import TEMPORARY_SUFFIX
 
+_STAGED = ".new"
 _MARKER = "README"
 _MARKER_TEXT = b"An unfinished shardpipe conversion. Run the same command again to finish it.\n"
-_OWN_FILE = rf"(shard-\d{{6,}}\.tar|(index|items)-\d{{5,}}\.parquet|{ATTACHMENT_NAME})"
+_OWN_FILE = rf"(shard-\d{{6,}}(_\d{{4,}})?\.tar|(index|items)-\d{{5,}}\.parquet|{ATTACHMENT_NAME})"
 _RECEIPT = re.compile(r"(\d+)-\w+\.parquet")
+_STAGED_SHARD = re.compile(rf"shard-\d+(_\d+)?\.tar\{_STAGED}")
 _LEFTOVER = re.compile(
     rf"{_OWN_FILE}|\.({_OWN_FILE}|{re.escape(MANIFEST_NAME)})\.\w+{re.escape(TEMPORARY_SUFFIX)}"
 )
-
-
-def shard_name(number: int) -> str:
-    """Name a shard so that brace patterns and sorting both work."""
-    return f"shard-{number:06d}.tar"
 
 
 class Listing:
@@ -47,25 +45,29 @@ class Listing:
         # Shards move from the work folder to the other, so in this order none is missed.
         self.work_files = (folder / WORK_FOLDER).files()
         self.files = folder.files()
-        self.receipts: defaultdict[int, list[str]] = defaultdict(list)  # names, by shard
+        self.receipts: defaultdict[int, list[str]] = defaultdict(list)  # names, by group
         for name in self.work_files:
             if match := _RECEIPT.fullmatch(name):
                 self.receipts[int(match[1])].append(name)
+        self.staged = {group_of(name) for name in self.work_files if _STAGED_SHARD.fullmatch(name)}
 
-    def has_shard(self, number: int, receipt: Receipt) -> bool:
-        """Tell whether the file that a commit would publish is the one of this receipt."""
-        if not receipt.shard.samples:
+    def has_shards(self, number: int, receipt: Receipt) -> bool:
+        """Tell whether the files that a commit would publish are those of this receipt."""
+        alone = len(self.receipts[number]) == 1
+        return all(
+            not shard.samples or self._has(shard, written if alone else None)
+            for shard, written in zip(receipt.shards, receipt.written, strict=True)
+        )
+
+    def _has(self, shard: Shard, written: Stat | None) -> bool:
+        final, staged = self._folder / shard.path, self.work_files.get(shard.path + _STAGED)
+        if written and written == (staged or self.files.get(shard.path)):
             return True
-        final = self._folder / shard_name(number)
-        staged = self.work_files.get(_staged(number))
-        status = staged or self.files.get(final.name)
-        if status == receipt.written and len(self.receipts[number]) == 1:
-            return status is not None
         # Something else has written it too, and shards of other content often have equal sizes.
         if staged:
             with contextlib.suppress(StorageError):  # another part's commit has just moved it
-                return _hash(self._folder / WORK_FOLDER / _staged(number)) == receipt.shard.xxh3
-        return final.stat() is not None and _hash(final) == receipt.shard.xxh3
+                return _hash(self._folder / WORK_FOLDER / (shard.path + _STAGED)) == shard.xxh3
+        return final.stat() is not None and _hash(final) == shard.xxh3
 
 
 class Output:
@@ -75,11 +77,11 @@ class Output:
         if folder.stat() is not None:
             raise DataError(f"{folder} is a file. Give a folder for the dataset.")
         self.folder = folder
-        self._work = folder / WORK_FOLDER
+        self.work = folder / WORK_FOLDER
         self._manifest = folder / MANIFEST_NAME
         self.found = Listing(folder)
         # In this order, another part's shards are explained either by its work or by its manifest.
-        self._begun = (self._work / _MARKER).stat() is not None
+        self._begun = (self.work / _MARKER).stat() is not None
         self._replacing = self._manifest.stat()
         self.holds_dataset = self._replacing is not None
         shards = [name for name in self.found.files if name.endswith(".tar")]
@@ -90,25 +92,25 @@ class Output:
             )
 
     def receipt(self, number: int, digest: str) -> Location:
-        """Where the receipt for this input of this shard is kept."""
-        return self._work / f"{number:06d}-{digest}.parquet"
+        """Where the receipt for this input of this group is kept."""
+        return self.work / f"{number:06d}-{digest}.parquet"
 
     def claim(self, number: int, receipt: Location) -> Destination:
-        """Forget earlier work on a shard, and return where to write it."""
+        """Forget earlier work on a group, and return where to write it."""
         if not self._begun:
-            (self._work / _MARKER).write(_MARKER_TEXT)
+            (self.work / _MARKER).write(_MARKER_TEXT)
             self._begun = True
         for name in self.found.receipts[number]:
-            (self._work / name).delete()
+            (self.work / name).delete()
         # A staged shard is replaced, never removed: a commit under way may be counting on it.
-        staged = self.holds_dataset or _staged(number) in self.found.work_files
-        shard = self._work / _staged(number) if staged else self.folder / shard_name(number)
-        return Destination(shard, receipt, self._manifest, self._replacing)
+        staged = self.holds_dataset or number in self.found.staged
+        folder, suffix = (self.work, _STAGED) if staged else (self.folder, "")
+        return Destination(folder, suffix, receipt, self._manifest, self._replacing)
 
     def committed_meanwhile(self) -> Manifest | None:
         """Return the manifest, if it was written since this run began."""
         # An object's version may be a hash, which writing the same manifest again does not change.
-        cleared = self._begun and (self._work / _MARKER).stat() is None
+        cleared = self._begun and (self.work / _MARKER).stat() is None
         if cleared or self._manifest.stat() != self._replacing:
             return readable_manifest(self.folder)
         return None
@@ -123,13 +125,13 @@ class Output:
             return False
         if status is not None:
             self._manifest.delete()
-        staged = self._work.files()
+        staged = self.work.files()
         for shard in manifest.shards:
-            if (name := f"{shard.path}.new") in staged:
+            if (name := shard.path + _STAGED) in staged:
                 try:
-                    (self._work / name).move(self.folder / shard.path)
+                    (self.work / name).move(self.folder / shard.path)
                 except StorageError:
-                    if (self._work / name).stat() is not None:
+                    if (self.work / name).stat() is not None:
                         raise
         for file in sorted(scratch.iterdir()):
             (self.folder / file.name).write(file.read_bytes())
@@ -141,10 +143,10 @@ class Output:
     def clear_up(self, manifest: Manifest) -> None:
         """Remove the work folder and whatever killed runs left."""
         with contextlib.suppress(StorageError):  # the dataset is whole without this
-            (self._work / _MARKER).delete()
-            for name in self._work.files():
-                (self._work / name).delete()
-            self._work.delete()
+            (self.work / _MARKER).delete()
+            for name in self.work.files():
+                (self.work / name).delete()
+            self.work.delete()
             self._sweep(set(file_names(manifest)), temporary=True)
 
     def _sweep(self, keep: set[str], *, temporary: bool) -> None:
@@ -159,7 +161,3 @@ def _hash(file: Location) -> str:
         while chunk := content.read(1 << 20):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def _staged(number: int) -> str:
-    return f"{shard_name(number)}.new"

@@ -1,8 +1,9 @@
-"""Write one shard. This is all that a conversion worker does."""
+"""Write the shards of one group of pieces. This is all that a conversion worker does."""
 
 import contextlib
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,46 +13,55 @@ import pyarrow as pa
 
 from shardpipe.errors import DataError
 from shardpipe.format import index
+from shardpipe.format.conform import conform
 from shardpipe.format.encode import natural_length
 from shardpipe.format.manifest import Field, Length, Shard
 from shardpipe.format.record import Record, merge_fields
-from shardpipe.format.tar import MAX_MEMBER_BYTES, TarWriter
-from shardpipe.sources.source import Note, Piece
+from shardpipe.format.tar import BLOCK, MAX_MEMBER_BYTES, TarWriter
+from shardpipe.sources.source import Found, Note, Used, read_piece
 from shardpipe.storage import Location, Stat
 
-_RECEIPT_KEY = b"shardpipe"
+_RECEIPT_KEY, _USED_KEY = b"shardpipe", b"used"
 
 
 class Receipt(msgspec.Struct):
-    """What became of one shard's pieces."""
+    """What became of one group's pieces."""
 
-    shard: Shard
-    first_key: str
-    fields: dict[str, Field]
-    length: Length | None
-    skipped: list[str]
-    notes: dict[str, int]
-    written: Stat | None = None  # the shard's file, just after it was written
+    shards: list[Shard] = []  # at least one, which is empty if the group has no samples
+    written: list[Stat | None] = []  # the shards' files, just after they were written
+    first_key: str = ""
+    fields: dict[str, Field] = {}
+    length: Length | None = None
+    skipped: list[tuple[int, str]] = []  # the place of each bad sample's piece, and the message
+    notes: dict[str, int] = {}
     rows: bytes = b""  # the index rows, where they are not stored with the receipt
+
+    def split(self, rows: pa.Table) -> Iterator[tuple[Shard, pa.Table]]:
+        """Yield each shard with its part of the group's index rows."""
+        for shard in self.shards:
+            yield shard, rows.slice(0, shard.samples)
+            rows = rows.slice(shard.samples)
 
 
 class Destination(NamedTuple):
-    """Where a shard and its receipt go, unless another run writes the manifest first."""
+    """Where shards and their receipt go, unless another run writes the manifest first."""
 
-    shard: Location
+    folder: Location
+    suffix: str  # of the shards' names
     receipt: Location
     manifest: Location
     replacing: Stat | None  # the manifest as this run found it
 
 
 @dataclass
-class ShardTask:
-    """The pieces of one shard, and where it goes."""
+class GroupTask:
+    """The pieces of one group, and where its shards go."""
 
     source: str
-    name: str
-    pieces: list[Piece]
-    read: Callable[[Any], Any]
+    number: int
+    payloads: Iterable[Any]
+    cut_at: int | None  # the most bytes in a shard, if the group may become several
+    known: Mapping[str, Field]  # the fields that records are brought in line with
     length: Length | None
     max_errors: int
     destination: Destination | None  # None only measures what would be written
@@ -61,37 +71,50 @@ class _OvertakenError(Exception):
     """Another run has committed, so the shard must not replace one of that dataset."""
 
 
-def pack(task: ShardTask) -> Receipt:
-    """Write the shard, then its receipt, which tells a later run that the shard is finished."""
-    skipped: list[str] = []
-    notes: Counter[str] = Counter()
-    rows, destination = _Rows(task.source), task.destination
-    try:
-        with destination.shard.create() if destination else contextlib.nullcontext() as file:
-            writer = TarWriter(file.write if file else len)
-            for found in _read(task):
-                if isinstance(found, Record):
-                    rows.add(found, writer)
-                elif isinstance(found, Note):
-                    notes[found.what] += found.times
-                else:
-                    skip(found, skipped, task.max_errors)
-            checksum = writer.finish()
-            if destination and destination.manifest.stat() not in (None, destination.replacing):
-                raise _OvertakenError
-    except _OvertakenError:
-        destination = None
+def shard_name(number: int, within: int = 0) -> str:
+    """Name a shard by its group and its place there, so that names sort as the samples do."""
+    return f"shard-{number:06d}{f'_{within:04d}' if within else ''}.tar"
 
-    table, length = rows.table(), task.length or rows.natural_length
-    total = longest = None
+
+def group_of(name: str) -> int:
+    """Return the group that a shard's name gives, or -1 for any other name."""
+    match = re.match(r"shard-(\d+)", name)
+    return int(match[1]) if match else -1
+
+
+def pack(read: Callable[[Any], Iterable[Found]], task: GroupTask) -> Receipt:
+    """Write the shards, then their receipt, which tells a later run that they are finished."""
+    receipt, rows, destination = Receipt(), _Rows(task.source), task.destination
+    used: list[Used] = []
+    records = _records(read, task, receipt, used)
+    record = next(records, None)
+    while record or not receipt.shards:
+        name, before = shard_name(task.number, len(receipt.shards)), rows.count
+        place = destination.folder / (name + destination.suffix) if destination else None
+        try:
+            with place.create() if place else contextlib.nullcontext() as file:
+                writer = TarWriter(file.write if file else len)
+                while record and _fits(record, writer, task.cut_at):
+                    rows.add(record, writer)
+                    record = next(records, None)
+                checksum = writer.finish()
+                if destination and destination.manifest.stat() not in (None, destination.replacing):
+                    raise _OvertakenError
+        except _OvertakenError:
+            destination = None
+        receipt.shards.append(Shard(name, rows.count - before, writer.size, checksum))
+        receipt.written.append(place.stat() if place else None)
+
+    table = rows.table()
+    receipt.first_key, receipt.fields = rows.first_key, dict(rows.fields)
+    receipt.length = length = task.length or rows.natural_length
     if length and length.column in table.column_names:
-        lengths = index.to_numpy(table[length.column], missing=0).astype(np.float64)
-        total, longest = round(float(lengths.sum()), 6), float(lengths.max())
-    shard = Shard(task.name, rows.count, writer.size, checksum, total, longest)
-    receipt = Receipt(shard, rows.first_key, dict(rows.fields), length, skipped, dict(notes))
+        receipt.shards = [_measured(s, each[length.column]) for s, each in receipt.split(table)]
     if destination:
-        receipt.written = destination.shard.stat()
-        metadata = {_RECEIPT_KEY: msgspec.json.encode(receipt)}
+        metadata = {
+            _RECEIPT_KEY: msgspec.json.encode(receipt),
+            _USED_KEY: msgspec.json.encode(used),
+        }
         destination.receipt.write(index.encode_table(table.replace_schema_metadata(metadata)))
     else:
         receipt.rows = index.encode_table(table)
@@ -99,20 +122,26 @@ def pack(task: ShardTask) -> Receipt:
 
 
 def read_receipt(file: Location) -> tuple[Receipt, pa.Table]:
-    """Return a finished shard's receipt and index rows."""
+    """Return a finished group's receipt and index rows."""
     table = index.decode_table(file.read())
     receipt = msgspec.json.decode(table.schema.metadata[_RECEIPT_KEY], type=Receipt)
     return receipt, table.replace_schema_metadata(None)
 
 
-def skip(error: DataError, skipped: list[str], max_errors: int) -> None:
-    """List a bad sample, or raise if that makes too many."""
-    if len(skipped) < max_errors:
-        skipped.append(str(error))
-    elif max_errors:
-        raise DataError(f"{error} That is one more bad sample than --max-errors {max_errors}.")
-    else:
-        raise DataError(f"{error} To skip bad samples, pass --max-errors N.")
+def read_used(file: Location) -> list[Used]:
+    """Return the files that a receipt's group was read from, beyond those in its stamps."""
+    metadata = index.decode_table(file.read(), []).schema.metadata
+    return msgspec.json.decode(metadata.get(_USED_KEY, b"[]"), type=list[Used])
+
+
+def count_error(error: DataError, earlier: int, max_errors: int) -> str:
+    """Return a bad sample's message, or raise if it is one too many after some earlier ones."""
+    if earlier < max_errors:
+        return str(error)
+    remedy = "To skip bad samples, pass --max-errors N."
+    if max_errors:
+        remedy = f"That is one more bad sample than --max-errors {max_errors}."
+    raise type(error)(f"{error} {remedy}") from error.__cause__
 
 
 def mismatch(source: str, key: str, cause: Exception) -> DataError:
@@ -122,16 +151,46 @@ def mismatch(source: str, key: str, cause: Exception) -> DataError:
     )
 
 
-def _read(task: ShardTask) -> Iterator[Record | Note | DataError]:
-    for piece in task.pieces:
-        try:
-            yield from task.read(piece.payload)
-        except DataError as error:
-            yield error
+def _records(
+    read: Callable[[Any], Iterable[Found]], task: GroupTask, receipt: Receipt, used: list[Used]
+) -> Iterator[Record]:
+    """Yield the group's records, and keep account of all else that its pieces hold."""
+    notes: Counter[str] = Counter()
+    for place, payload in enumerate(task.payloads):
+        for found in read_piece(read, payload):
+            if isinstance(found, Record):
+                found = _conformed(found, task)
+            if isinstance(found, Record):
+                yield found
+            elif isinstance(found, Used):
+                used.append(found)
+            elif isinstance(found, Note):
+                notes[found.what] += found.times
+            else:
+                message = count_error(found, len(receipt.skipped), task.max_errors)
+                receipt.skipped.append((place, message))
+    receipt.notes = dict(notes)
+
+
+def _conformed(record: Record, task: GroupTask) -> Record | DataError:
+    try:
+        return conform(record, task.known)
+    except ValueError as error:
+        return DataError(f"{task.source}, sample {record.key!r}: {error}. Replace or remove it.")
+
+
+def _fits(record: Record, writer: TarWriter, limit: int | None) -> bool:
+    return not (limit and writer.size and writer.size + record.size + 2 * BLOCK > limit)
+
+
+def _measured(shard: Shard, column: pa.ChunkedArray) -> Shard:
+    lengths = index.to_numpy(column, missing=0).astype(np.float64)
+    total, longest = round(float(lengths.sum()), 6), float(lengths.max())
+    return msgspec.structs.replace(shard, total_length=total, max_length=longest)
 
 
 class _Rows:
-    """The index rows of the shard being written."""
+    """The index rows of the group being written."""
 
     def __init__(self, source: str) -> None:
         self.count = 0
@@ -177,7 +236,7 @@ class _Rows:
         if not self.count:
             self.first_key, self.fields = record.key, record.fields
             self.natural_length = natural_length(record)
-        elif record.fields is not self._last_fields:
+        elif record.fields is not self._last_fields and record.fields != self._last_fields:
             try:
                 self.fields = merge_fields(self.fields, record.fields)
             except ValueError as error:

@@ -32,14 +32,16 @@ class RayWorkers:
         self._count = count
         if not ray.is_initialized():
             _connect()
+        self.count = count or self._limit() // 2
 
     def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
         """Yield `function(task)` for each task, in order."""
         remote: Any = ray.remote(max_retries=_RETRIES)(_run)
+        shared = ray.put(function)
         running: deque[Any] = deque()
         try:
             for task in tasks:
-                running.append(remote.remote(function, task))
+                running.append(remote.remote(shared, task))
                 while len(running) >= self._limit():
                     yield _first_result(running)
             while running:

@@ -20,6 +20,7 @@ from shardpipe.dataset.opening import trusting
 from shardpipe.dataset.sample import Batching, Context, Sample
 from shardpipe.errors import Skip, TransformError, UsageError
 from shardpipe.format.encode import encode_sample
+from shardpipe.format.index import DERIVED_COLUMNS
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.plan.draws import derive
@@ -93,7 +94,8 @@ def _encoded(
         name: _declared(field, result.get(name), batching.get(name), fields.get(name))
         for name, field in made.fields.items()
     }
-    made.columns = {**source.columns, **_measured(result, source.columns), **made.columns}
+    kept = {name: value for name, value in source.columns.items() if name not in DERIVED_COLUMNS}
+    made.columns = {**kept, **_measured(result, kept), **made.columns}
     return made
 
 

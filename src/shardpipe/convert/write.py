@@ -1,22 +1,25 @@
-"""`write`: any iterable of dicts to a dataset."""
+"""`write`: samples, or items and a function that reads them, to a dataset."""
 
+import logging
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from typing import Any
 
-from shardpipe.convert.conversion import DEFAULT_SHARD_BYTES, Settings, convert
-from shardpipe.convert.engines import LocalWorkers
+from shardpipe import progress as bars
+from shardpipe.convert.conversion import convert
+from shardpipe.convert.items import ItemReader, sample_pieces
+from shardpipe.convert.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.dataset.opening import open as open_dataset
 from shardpipe.errors import DataError, UsageError
-from shardpipe.format.encode import encode_sample
-from shardpipe.sources.source import Piece, Source, encoded_piece, read_encoded
+from shardpipe.options import whole_number
+from shardpipe.sources.source import Source
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
 
 
 def write(
-    samples: Iterable[Mapping[str, Any]],
+    samples: Iterable[Any],
     url: str | os.PathLike[str],
     *,
     shard_size: int | str = DEFAULT_SHARD_BYTES,
@@ -24,39 +27,82 @@ def write(
     info: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    read: Callable[[Any], Any] | None = None,
+    workers: int | None = None,
+    max_errors: int = 0,
+    engine: str = "local",
+    part: str | tuple[int, int] | None = None,
+    progress: bool = True,
 ) -> Dataset:
-    """Write samples as a dataset, which appears whole or not at all, and open it.
+    """Write a dataset, which appears whole or not at all, and open it.
 
-    All samples need the same fields. `__key__` defaults to the sample's position. Numbers become
-    index columns, for `Dataset.where`; so do the string fields named in `columns`. `info` is kept
-    in the manifest and comes back as `Dataset.info`.
+    All samples need the same fields, and `__key__` defaults to the position. After a kill, the same
+    call goes on where it stopped. The bytes are the same for any workers, engine or parts.
+
+    Args:
+        samples: Dicts. With `read`, any small items that can be pickled, such as paths or rows.
+        url: The folder to write, as a path or URL.
+        shard_size: The most bytes in a shard, such as "1GB".
+        columns: String fields to put in the index, for `Dataset.where`. Numbers are always there.
+        info: Facts about the whole dataset, which come back as `Dataset.info`.
+        overwrite: Replace another dataset that the folder holds.
+        storage_options: Credentials and settings for object storage.
+        read: Turns an item into a sample or an iterable of them, or raises `Skip`. It runs in the
+            workers, with the random generators seeded by the item's position.
+        workers: The number of processes or Ray tasks. With `read`, the default is one per core.
+        max_errors: How many items may fail. They are left out and logged.
+        engine: "local", or "ray" for a Ray cluster that is running.
+        part: "I/N" or `(I, N)` writes only part I of N, counted from 0. The last to finish commits.
+        progress: Show a bar if standard error is a terminal.
+
+    Returns:
+        The dataset. With `part`, it is None while other parts still have work to do.
+
+    Raises:
+        ShardpipeError: If more than `max_errors` items fail. An exception in `read` is its cause.
+
+    Example:
+        >>> def read(path):
+        ...     return {"__key__": path.stem, "text": path.read_text()}
+        >>> data = sp.write(sorted(Path("notes").glob("*.txt")), "shards", read=read)
     """
     if isinstance(samples, str | os.PathLike | Mapping):
         raise UsageError("write() takes an iterable of dicts first, and then the folder.")
+    if read is not None and not callable(read):
+        raise UsageError(f"read is {read!r:.60}. Give a function that turns an item into a sample.")
     columns = [columns] if isinstance(columns, str) else list(columns)
     if reserved := [name for name in columns if name == "key" or name.startswith("_")]:
         raise UsageError(f"The column name {reserved[0]!r} is reserved. Rename the field.")
+    count = (
+        (None if read else 1) if workers is None else max(1, whole_number("workers", workers, 0))
+    )
+    settings = Settings(
+        shard_bytes=parse_size(shard_size, "shard_size"),
+        max_errors=whole_number("max_errors", max_errors, 0),
+        overwrite=overwrite,
+        part=parse_part(part, "part"),
+        workers=start_workers(engine, count),
+    )
     source = Source(
         name="The iterable given to write()",
         kind="samples",
-        pieces=_pieces(samples, columns),
-        read=read_encoded,
+        pieces=sample_pieces(samples, columns),
         options={"columns": columns} if columns else {},
         info=dict(info or {}),
     )
-    settings = Settings(parse_size(shard_size, "shard_size"), LocalWorkers(1), overwrite=overwrite)
-    convert(source, locate(url, storage_options=storage_options), settings)
+    if read:
+        source.read = reader = ItemReader(read, columns)
+        source.pieces, source.sizes, source.computes = reader.pieces(samples), "weights", True
+    total = len(samples) if read and isinstance(samples, Sized) else None
+    out = locate(url, storage_options=storage_options)
+    try:
+        with bars.progress(out.name, total, quiet=not progress, in_bytes=not read) as advance:
+            summary = convert(source, out, settings, advance)
+    except DataError as error:
+        error.args = (str(error).replace("--max-errors ", "max_errors="),)
+        raise
+    for message in summary.skipped:
+        logging.getLogger("shardpipe").warning("Skipped: %s", message)
+    if summary.manifest is None:
+        return None  # type: ignore[return-value]  # so that callers without `part` need no check
     return open_dataset(url, storage_options=storage_options)
-
-
-def _pieces(samples: Iterable[Mapping[str, Any]], columns: list[str]) -> Iterator[Piece]:
-    for position, sample in enumerate(samples):
-        if not isinstance(sample, Mapping):
-            raise DataError(f"Sample {position} is a {type(sample).__name__}. Give write() dicts.")
-        key = str(sample.get("__key__", position))
-        try:
-            key.encode()  # refuses half of a surrogate pair
-            record = encode_sample(key, sample, columns)
-        except ValueError as error:
-            raise DataError(f"Sample {position} ({key!r}): {error}. Change the sample.") from None
-        yield encoded_piece(record)

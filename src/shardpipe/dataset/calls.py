@@ -1,16 +1,20 @@
-"""Run users' functions: one at a time, with seeded generators, and without a trace on the caller."""
+"""Run users' functions: one at a time, with seeded generators, and without a trace on the caller.
+
+torch is seeded where it has been imported, which a conversion may never need to do.
+"""
 
 import contextlib
 import os
 import pickle
 import random
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from contextvars import Token
 from typing import Any
 
 import numpy as np
-import torch
 
 from shardpipe.dataset.sample import CURRENT, Context
 from shardpipe.errors import ShardpipeError, Skip, TransformError, UndecodableError
@@ -46,12 +50,7 @@ def call(
 
     A function `on_sample` may also raise `Skip` and `UndecodableError`, which are passed on.
     """
-    if seed:
-        random.seed(context.seed)
-        np.random.seed(context.seed >> 32)
-        # torch.manual_seed takes 25 times longer.
-        torch.default_generator.manual_seed(context.seed)
-    token = CURRENT.set(context)
+    token = _enter(context, seed)
     try:
         return function(argument)
     except (Skip, UndecodableError) as error:
@@ -68,6 +67,25 @@ def call(
         raise TransformError(f"{describe()}: {type(error).__name__}: {error}") from error
     finally:
         CURRENT.reset(token)
+
+
+@contextlib.contextmanager
+def entered(context: Context) -> Iterator[None]:
+    """Seed the generators, and make a context the current one for a block."""
+    token = _enter(context, seed=True)
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)
+
+
+def _enter(context: Context, seed: bool) -> Token[Context | None]:
+    if seed:
+        random.seed(context.seed)
+        np.random.seed(context.seed >> 32)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(context.seed)  # torch.manual_seed is 25 x slower
+    return CURRENT.set(context)
 
 
 @contextlib.contextmanager
@@ -88,7 +106,9 @@ def generators_kept() -> Iterator[None]:
         finally:
             random.setstate(saved[0])
             np.random.set_state(saved[1])
-            torch.default_generator.set_state(torch.from_numpy(saved[2]))
+            if saved[2] is not None:
+                torch = sys.modules["torch"]
+                torch.default_generator.set_state(torch.from_numpy(saved[2]))
 
 
 @contextlib.contextmanager
@@ -106,13 +126,16 @@ def generators_watched() -> Iterator[None]:
 
 
 def _generator_states() -> tuple[Any, Any, Any]:
-    return random.getstate(), np.random.get_state(), torch.default_generator.get_state().numpy()
+    torch = sys.modules.get("torch")
+    own = torch.default_generator.get_state().numpy() if torch else None
+    return random.getstate(), np.random.get_state(), own
 
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
     """Compute as a worker does: the number of threads can change a sum's last bits."""
-    threads = torch.get_num_threads()
+    torch: Any = sys.modules.get("torch")
+    threads = torch.get_num_threads() if torch else 1
     if threads > 1:
         torch.set_num_threads(1)
     try:

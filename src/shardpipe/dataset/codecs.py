@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -125,13 +126,28 @@ def _raw(data: bytes, field: Field) -> torch.Tensor | _Recording:
     return torch.from_numpy(image.decode_raw(data)).permute(2, 0, 1)
 
 
+def _pil(data: bytes, field: Field) -> Any:
+    if field.codec == "images":
+        return [image.decode_pil(each, rgb=True) for each in _files(data)]
+    return image.decode_pil(data, rgb=field.codec == "image")
+
+
+def _image_list(data: bytes, field: Field) -> list[torch.Tensor]:
+    return [_CODECS["image"](each, field) for each in _files(data)]
+
+
+def _files(data: bytes) -> list[bytes]:
+    return msgspec.msgpack.decode(data, type=list[bytes])
+
+
 _BAD_DATA = ValueError, TypeError, KeyError, RecursionError
 _CODECS: dict[str, Callable[..., Any]] = {
     "array": _array,
     "audio": lambda data, _: _Recording(*decode_mono(data)),
     "bytes": lambda data, _: data,
     "image": lambda data, _: torch.from_numpy(image.decode(data)).permute(2, 0, 1),
-    "pil": lambda data, field: image.decode_pil(data, rgb=field.codec == "image"),
+    "images": _image_list,
+    "pil": _pil,
     "raw": _raw,
     "text": lambda data, _: data.decode(),
     "webdataset": lambda data, field: decode_member(data, field.member, trusted=False),

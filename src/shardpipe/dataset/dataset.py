@@ -17,7 +17,7 @@ from shardpipe.format.manifest import TRUSTED_CODEC, Field
 
 _READ_AT_ONCE = 16
 _DECODERS = ["bytes", "raw", "pil"]
-_TAKES = {"raw": ("image", "audio", "bytes", "array"), "pil": ("image", "bytes")}
+_TAKES = {"raw": ("image", "audio", "bytes", "array"), "pil": ("image", "images", "bytes")}
 
 
 class Dataset:

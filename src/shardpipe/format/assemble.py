@@ -1,7 +1,7 @@
 """Join the index rows of finished shards into index parts, and fingerprint their content."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from shardpipe.format import index
-from shardpipe.format.manifest import TableFile
+from shardpipe.format.manifest import Field, TableFile
 
 
 class Assembler:
@@ -35,11 +35,12 @@ class Assembler:
                 pending, rows = [], 0
         return [*parts, self._write_part(name, len(parts), pending)] if rows else parts
 
-    def fingerprint(self, *description: Any) -> str:
-        """Hash the logical content: everything written but offsets, and the description."""
-        columns = {name: each.hexdigest() for name, each in self._hashes.items()}
+    def fingerprint(self, fields: Mapping[str, Field], *more: Any) -> str:
+        """Hash the logical content: the fields, `more`, and everything written but offsets."""
+        derived = {f"index/{name}" for name in index.DERIVED_COLUMNS if name not in fields}
+        columns = {n: each.hexdigest() for n, each in self._hashes.items() if n not in derived}
         return xxhash.xxh3_128_hexdigest(
-            msgspec.json.encode([columns, description], order="sorted")
+            msgspec.json.encode([columns, (fields, *more)], order="sorted")
         )
 
     def _write_part(self, name: str, number: int, tables: list[pa.Table]) -> TableFile:

@@ -40,6 +40,14 @@ class AudioHeader(NamedTuple):
         """The length in seconds."""
         return self.frames / self.sample_rate
 
+    def columns(self) -> dict[str, float]:
+        """Return what the index says about the recording."""
+        return {
+            "duration": self.duration,
+            "sample_rate": self.sample_rate,
+            "channels": self.channels,
+        }
+
 
 class AudioForm(NamedTuple):
     """How a recording is stored."""
@@ -148,10 +156,17 @@ def _float_wav(samples: NDArray[np.floating], rate: int) -> bytes:
     return riff + form + sizes + samples.T.astype("<f4").tobytes()
 
 
-def _form(file: soundfile.SoundFile) -> AudioForm:
-    header = _checked(AudioHeader(file.frames, file.samplerate, file.channels))
+def form_of(file: soundfile.SoundFile) -> AudioForm:
+    """Describe an open file of any length."""
+    header = AudioHeader(file.frames, file.samplerate, file.channels)
     extension = "opus" if file.subtype == "OPUS" else _CONTAINERS.get(file.format, "")
     return AudioForm(header, extension, _DEPTHS.get(file.subtype, 32))
+
+
+def _form(file: soundfile.SoundFile) -> AudioForm:
+    form = form_of(file)
+    _checked(form.header)
+    return form
 
 
 def _mp3_states_length(data: bytes | memoryview) -> bool:

@@ -1,24 +1,32 @@
-"""Turn a dict of arrays, numbers, strings and bytes into a record, inferring its fields."""
+"""Turn a dict of arrays, media, numbers, strings and bytes into a record, inferring its fields."""
 
+import contextlib
+import functools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from shardpipe.format import image, npy
+from shardpipe.format import media, npy
 from shardpipe.format.manifest import Field, Length
+from shardpipe.format.media import Media
 from shardpipe.format.record import SEQUENCES, Record
 from shardpipe.format.tar import MAX_EXTENSION, safe_name
 
-AUDIO_EXTENSIONS = frozenset({"flac", "wav", "ogg", "opus", "mp3"})
-IMAGE_EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp"})
 MAX_NESTING = 64
 
 BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
 _SCALARS = {bool: "bool", int: "int64", float: "float64"}
 _TEXT = Field("txt", "text", layout="list")
+_PLAIN: dict[type, Field] = {
+    **{kind: Field("json", "json", dtype=dtype, shape=()) for kind, dtype in _SCALARS.items()},
+    str: Field("json", "json", layout="list"),
+}
+_MAIN_EXTENSIONS = media.AUDIO_EXTENSIONS | media.IMAGE_EXTENSIONS
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] = ()) -> Record:
@@ -37,24 +45,36 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
             raise ValueError(f"the field name {name!r} is not a string with a letter in it")
         try:
             name.encode()  # half of a surrogate pair fits in neither the manifest nor the index
+            columns_of: Mapping[str, Any] = {}
             if name == "text" and isinstance(value, str):
-                field, payload = _TEXT, value.encode()
-            elif isinstance(value, bytes | bytearray | memoryview):
-                payload = bytes(value)
-                name, field = _bytes_field(name, payload, measured, {*sample, *fields})
+                new, payload = {name: _TEXT}, value.encode()
+            elif (field := _PLAIN.get(type(value))) and not (
+                field.dtype == "int64" and abs(value) >> 63
+            ):
+                values[name], fields[name] = value, field  # as below, but quickly
+                continue
+            elif isinstance(value, Media | bytes | bytearray | memoryview) or media.is_pil(value):
+                new, payload, columns_of = _file_fields(name, value, {*sample, *fields})
             elif hasattr(value, "__array__") and not isinstance(value, np.generic):
                 field, payload = _array_field(name, value)
+                new = {name: field}
+            elif _is_image_list(value):
+                field, payload = _image_list(name, value)
+                new = {name: field}
             else:
                 values[name] = _plain(value, MAX_NESTING)
                 fields[name] = _json_field(values[name])
                 continue
         except ValueError as error:
             raise ValueError(f"its field {name!r} cannot be stored: {error}") from None
-        if field.member in members:
-            raise ValueError(f"two of its fields need the member name {field.member!r}")
-        members[field.member], fields[name] = payload, field
+        member = next(iter(new.values())).member
+        if member in members:
+            raise ValueError(f"two of its fields need the member name {member!r}")
+        members[member] = payload
+        fields |= new
+        measured |= columns_of
     if values:
-        members["json"] = json.dumps(values, separators=(",", ":")).encode()
+        members["json"] = to_json(values)
     if not members:
         raise ValueError("it has no fields")
 
@@ -72,6 +92,11 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
             raise ValueError(f"it has no number or string {name!r} to put in the index")
     named = {name: values.get(name, sample[name]) for name in columns}
     return Record(key, dict(sorted(members.items())), fields, measured | numbers | named)
+
+
+def to_json(values: Mapping[str, Any]) -> bytes:
+    """Return the `json` member of these fields."""
+    return _JSON.encode(values).encode()
 
 
 def natural_length(record: Record) -> Length | None:
@@ -106,24 +131,55 @@ def _extension(name: str, suffix: str) -> str:
     return f"{stem}.{suffix}"
 
 
-def audio_duration(data: bytes) -> float:
-    """Return a recording's seconds."""
-    from shardpipe.format import audio  # its libraries would delay a first batch of other data
+def _file_fields(
+    name: str, value: Any, taken: Collection[str]
+) -> tuple[dict[str, Field], bytes, Mapping[str, Any]]:
+    """Return the fields that a file or a Pillow image gives, its bytes, and its index columns."""
+    stem, _, suffix = name.rpartition(".")
+    kind = media.KINDS.get(suffix)
+    if media.is_pil(value):
+        value = media.from_pil(value, suffix if kind == "image" else None)
+        if kind != "image" or (stem or kind) in taken or not (stem or suffix in _MAIN_EXTENSIONS):
+            value = media.measure("image", value)
+    if isinstance(value, Media):
+        columns = value.columns if name == value.kind else {}
+        return {name: _media_field(name, value.kind, value.extension)}, value.data, columns
+    data = bytes(value)
+    if kind and name in _MAIN_EXTENSIONS and kind not in taken:
+        return {kind: _media_field(kind, kind, name)}, data, media.measure(kind, data).columns
+    if kind and stem and stem not in taken:
+        with contextlib.suppress(ValueError):
+            columns, field = media.measure(kind, data).columns, _media_field(stem, kind, suffix)
+            # The first release gave only the bytes, under the whole name.
+            both = {stem: field, name: Field(field.member, "bytes", layout="list")}
+            return both, data, columns if stem == kind else {}
+    return {name: Field(_extension(name, "bin"), "bytes", layout="list")}, data, {}
 
-    return audio.read_header(data).duration
+
+@functools.lru_cache(maxsize=256)
+def _media_field(name: str, kind: str, extension: str) -> Field:
+    member = extension if name == kind else _extension(name, extension)
+    if kind == "audio":
+        return Field(member, "audio", layout="pad")
+    return Field(member, "image" if name == kind else "webdataset", layout="list")
 
 
-def _bytes_field(
-    name: str, payload: bytes, measured: dict[str, Any], taken: Collection[str]
-) -> tuple[str, Field]:
-    """Bytes under the name of a media format are that format; others stay bytes."""
-    if name in AUDIO_EXTENSIONS and "audio" not in taken:
-        measured["duration"] = audio_duration(payload)
-        return "audio", Field(name, "audio", layout="pad")
-    if name in IMAGE_EXTENSIONS and "image" not in taken:
-        measured["width"], measured["height"] = image.read_size(payload)
-        return "image", Field(name, "image", layout="list")
-    return name, Field(_extension(name, "bin"), "bytes", layout="list")
+def _is_image_list(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and bool(value)
+        and (media.is_pil(value[0]) or isinstance(value[0], bytes))
+    )
+
+
+def _image_list(name: str, images: Sequence[Any]) -> tuple[Field, bytes]:
+    files = [media.from_pil(each) if media.is_pil(each) else each for each in images]
+    for number, data in enumerate(files):
+        try:
+            media.measure("image", data if isinstance(data, bytes) else b"?")
+        except ValueError:
+            raise ValueError(f"it is no list of images, given its entry {number}") from None
+    return Field(_extension(name, "msg"), "images", layout="list"), msgspec.msgpack.encode(files)
 
 
 def _array_field(name: str, value: Any) -> tuple[Field, bytes]:
@@ -165,6 +221,6 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: _plain(each, depth - 1) for key, each in value.items()}
     raise ValueError(
-        f"it holds a {type(value).__name__}, and only arrays, bytes, numbers, strings, and lists "
-        "and string-keyed dicts of the last two are supported"
+        f"it holds a {type(value).__name__}, and only arrays, bytes, images, lists of images, "
+        "numbers, strings, and lists and string-keyed dicts of the last two are supported"
     )

@@ -3,9 +3,11 @@
 Bad input raises `ValueError` with a short cause, to which callers add the file and the key.
 """
 
+import contextlib
 import functools
 import io
 import struct
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +23,7 @@ _PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 #: For each colour type of PNG, where its channels are among OpenCV's blue, green, red and alpha.
 _PNG_CHANNELS = {0: [0], 2: [2, 1, 0], 4: [0, 3], 6: [2, 1, 0, 3]}
 _MAYBE_DEEP = (b"II", b"MM", b"P2", b"P3", b"P5", b"P6")  # TIFF, PGM and PPM
+_ORIENTATION = 274  # the EXIF tag
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # Pillow knows more formats, and reads some of them by starting other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
@@ -34,6 +37,27 @@ def read_size(data: bytes | memoryview) -> tuple[int, int]:
             f"its header gives {width:,} x {height:,} pixels, not 1 to the limit of {MAX_PIXELS:,}"
         )
     return width, height
+
+
+def read_orientation(data: bytes) -> int:
+    """Return the EXIF orientation, from 1 for upright to 8."""
+    if b"Exif" not in data[: 1 << 17]:
+        return 1
+    with contextlib.suppress(ValueError, struct.error), _opened(data) as image:
+        found = image.getexif().get(_ORIENTATION, 1)
+        return int(found) if found in range(1, 9) else 1
+    return 1
+
+
+def shrunk(data: bytes, side: int) -> "Image":
+    """Return an image in its own mode, reduced so that no side is longer than `side`."""
+    from PIL import Image
+
+    with _opened(data) as image:
+        if image.mode in ("P", "1"):  # which Pillow would not average
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.thumbnail((side, side), Image.Resampling.LANCZOS, 3 if image.mode[0] != "I" else None)
+        return image
 
 
 def decode(data: bytes | memoryview) -> NDArray[np.uint8]:
@@ -97,15 +121,20 @@ def _imdecode(data: bytes | memoryview, flags: int) -> NDArray[Any] | None:
 
 
 def _load(data: bytes) -> "Image":
+    with _opened(data) as image:
+        image.load()
+    return image
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator["Image"]:
     from PIL import Image
 
     read_size(data)
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        image.load()
+        yield Image.open(io.BytesIO(data), formats=_FORMATS)
     except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise ValueError(f"is a cut or damaged image ({error})") from None
-    return image
 
 
 def _plain_size(data: bytes | memoryview) -> tuple[int, int] | None:

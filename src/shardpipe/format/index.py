@@ -15,6 +15,9 @@ from shardpipe.storage import Location
 from shardpipe.storage.location import Ranges
 
 PART_ROWS = 1 << 20
+#: Columns that the first release did not write. They follow from the members' bytes, so they count
+#: neither in a fingerprint nor when a conversion is compared with a stored dataset.
+DERIVED_COLUMNS = ("sample_rate", "channels")
 MEMBER_COLUMNS = {"offset": pa.int64(), "size": pa.int64(), "xxh3": pa.uint64()}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from shardpipe.format.manifest import Field
+from shardpipe.format.tar import packed_size
 
 #: Names that mean a sequence even where every sample happens to be equally long.
 SEQUENCES = ("input_ids", "features", "audio")
@@ -20,6 +21,11 @@ class Record:
     members: Mapping[str, bytes]  # by extension
     fields: Mapping[str, Field]  # share one object among records where you can: it is faster
     columns: Mapping[str, Any] = field(default_factory=dict)  # for the index
+
+    @property
+    def size(self) -> int:
+        """The bytes that it takes in a shard."""
+        return packed_size(*map(len, self.members.values()))
 
 
 def merge_fields(known: Mapping[str, Field], new: Mapping[str, Field]) -> dict[str, Field]:

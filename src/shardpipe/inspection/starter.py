@@ -1,7 +1,10 @@
 """A sensible first stream for any dataset: as Python to show, and as an object to measure."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from shardpipe.adoption.adopt import KIND
 from shardpipe.dataset.dataset import Dataset, view_of
@@ -13,7 +16,7 @@ from shardpipe.storage import locate
 if TYPE_CHECKING:
     from shardpipe.stream.stream import Stream
 
-_MELS, _IMAGE_SIZE = 80, (300, 300)
+_MELS, _RATE, _IMAGE_SIZE = 80, 16000, (300, 300)
 #: By the name and codec of the field that they take.
 _TRANSFORMS = {
     "audio": f"sp.speech.LogMel(n_mels={_MELS})",
@@ -36,6 +39,9 @@ class Starter:
         self.batch_size = 8 if self._keyphrases else 32
         #: The default transform as Python, if there is one.
         self.transform = _TRANSFORMS.get(self._medium)
+        self._resamples = self._medium == "audio" and bool(sample_rates(view).keys() - {_RATE})
+        if self._resamples:
+            self.transform = f"[sp.speech.Resample({_RATE}), {self.transform}]"
 
     def python(self, urls: Sequence[str], index: str | None) -> str:
         """Return lines that stream the dataset, which was opened with these arguments."""
@@ -82,16 +88,27 @@ class Starter:
             world_size=1,
         )
 
-    def _default_transform(self) -> Callable[[Any], Any] | None:
+    def _default_transform(self) -> Any:
         if self._medium == "audio":
-            from shardpipe.speech import LogMel
+            from shardpipe.speech import LogMel, Resample
 
-            return LogMel(n_mels=_MELS)
+            return [Resample(_RATE), LogMel(_MELS)] if self._resamples else LogMel(_MELS)
         if self._medium == "image":
             from shardpipe.vision import Resize
 
             return Resize(_IMAGE_SIZE)
         return None
+
+
+def sample_rates(view: View) -> dict[int, int]:
+    """Count the stored recordings at each rate, as far as their indexes say."""
+    counts: Counter[int] = Counter()
+    for store in (part.store for part in view.parts if "audio" in part.fields):
+        schema = store.columns.table.schema
+        if "sample_rate" in schema.names and schema.field("sample_rate").type == "int64":
+            rates, found = np.unique(store.columns["sample_rate"], return_counts=True)
+            counts.update({int(r): int(n) for r, n in zip(rates, found, strict=True) if r > 0})
+    return dict(counts.most_common())
 
 
 def _keyphrase_mode(info: dict[str, Any]) -> object:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardpipe.dataset import opening
 from shardpipe.dataset.dataset import view_of
 from shardpipe.dataset.store import Store
-from shardpipe.inspection.starter import Starter
+from shardpipe.inspection.starter import Starter, sample_rates
 
 _BINS = 10
 #: Index columns that are worth a histogram where there is no length, and their units.
@@ -77,6 +77,7 @@ class Summary(Struct):
     segments: Segments | None
     fields: dict[str, FieldSummary]
     columns: list[str]
+    sample_rates: dict[int, int]  # how many recordings have each
     classes: list[Any] | None
     tokenizer: Any
     histogram: Histogram | None
@@ -103,6 +104,7 @@ def summarize(urls: Sequence[str], index: str | None) -> Summary:
         segments=Segments(first.items.length, arrays) if first.items else None,
         fields=_fields(stores, {name: each.layout for name, each in view.batching.items()}),
         columns=[name for name in dict.fromkeys(names) if not name.startswith("_")],
+        sample_rates=sample_rates(view),
         classes=classes if isinstance(classes, list) else None,
         tokenizer=first.info.get("tokenizer"),
         histogram=_histogram(stores),

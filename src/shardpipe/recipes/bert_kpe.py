@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.errors import UsageError
+from shardpipe.options import whole_number
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.stream import memory
-from shardpipe.stream.options import whole_number
 from shardpipe.stream.stream import Stream
 
 

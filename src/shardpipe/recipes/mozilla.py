@@ -9,6 +9,7 @@ import torch
 
 from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.errors import DataError, UsageError
+from shardpipe.options import Function, whole_number
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.recipes.speech_data import SAMPLE_RATE, check_rate, check_speech, stored_stage
 from shardpipe.speech import augment as augmentations
@@ -16,7 +17,6 @@ from shardpipe.speech.features import PowerSpectrogram, TensorFlowMFCC
 from shardpipe.speech.labels import Alphabet, Labels
 from shardpipe.speech.waveform import Resample
 from shardpipe.stream.collate import Collate
-from shardpipe.stream.options import Function, whole_number
 from shardpipe.stream.stream import Stream
 
 log = logging.getLogger("shardpipe")

@@ -7,13 +7,13 @@ from typing import Any, Literal, Unpack
 import torch
 
 from shardpipe.dataset.dataset import Dataset
+from shardpipe.options import Function, functions
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.recipes.speech_data import check_rate, check_speech, stored_stage
 from shardpipe.speech.features import MFCC, LogSpectrogram, Normalize, StackContext
 from shardpipe.speech.labels import Alphabet, Labels
 from shardpipe.stream import memory
 from shardpipe.stream.collate import Collate
-from shardpipe.stream.options import Function, functions
 from shardpipe.stream.stream import Stream
 
 

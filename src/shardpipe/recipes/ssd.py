@@ -12,10 +12,10 @@ from shardpipe.dataset.mixture import Mixture
 from shardpipe.dataset.sample import STACK, context, updated
 from shardpipe.errors import UsageError
 from shardpipe.format.image import opencv
+from shardpipe.options import whole_number
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.stream import memory
 from shardpipe.stream.collate import Collate
-from shardpipe.stream.options import whole_number
 from shardpipe.stream.stream import Stream
 from shardpipe.vision import colour, draws
 from shardpipe.vision.boxes import Boxes, boxes_of

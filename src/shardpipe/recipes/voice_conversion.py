@@ -10,9 +10,9 @@ from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.dataset.mixture import Mixture
 from shardpipe.errors import UsageError
 from shardpipe.format import npy
+from shardpipe.options import whole_number
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.speech.crop import RandomCrop
-from shardpipe.stream.options import whole_number
 from shardpipe.stream.stream import Stream
 
 _FIELD = "features"

@@ -16,7 +16,8 @@ from msgspec import Raw, Struct
 
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import Field, is_inside
-from shardpipe.sources.detection import Box, Labelled, check_box, detection_source
+from shardpipe.sources.classes import Classes
+from shardpipe.sources.detection import OPTIONAL, Box, Labelled, check_box, detection_source
 from shardpipe.sources.source import Source
 from shardpipe.storage import Location, Stat
 
@@ -24,14 +25,6 @@ MAX_JSON_BYTES = 16 << 30  # train2017 has 450 MB
 
 T = TypeVar("T")
 
-# The members are JSON, but not named so: readers that infer one Arrow type for all samples fail
-# where polygons alternate with run-length objects, or integers with decimals.
-_OPTIONAL = {
-    "segmentation": Field("segmentation.txt", "json", layout="list", optional=True),
-    "keypoints": Field("keypoints.txt", "json", layout="list", optional=True),
-    "area": Field("details.txt", "json", "list", dtype="float64", shape=(None,), optional=True),
-    "annotation_id": Field("details.txt", "json", layout="list", optional=True),
-}
 _NULL = Raw(b"null")
 _NEXT_LITERAL = re.compile(
     rb'(?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+(NaN|-?Infinity)', re.DOTALL
@@ -75,7 +68,7 @@ class _Ids(Struct):
     image_id: Any = None
 
 
-def coco_source(file: Location, images: Location) -> Source:
+def coco_source(file: Location, images: Location, fixed: Classes | None = None) -> Source:
     """Read the annotations, and find their images in a folder."""
     content = _load(file)
     categories = _categories(file, content.categories)
@@ -103,10 +96,10 @@ def coco_source(file: Location, images: Location) -> Source:
                 strays.append(fault)
             continue
         grouped[key].append(annotation)
-        if len(present) < len(_OPTIONAL):
-            present.update(n for n in _OPTIONAL if getattr(annotation, n) not in (None, _NULL))
+        if len(present) < len(OPTIONAL):
+            present.update(n for n in OPTIONAL if getattr(annotation, n) not in (None, _NULL))
 
-    optional = {name: field for name, field in _OPTIONAL.items() if name in present}
+    optional = {name: field for name, field in OPTIONAL.items() if name in present}
     folder, found = _Folder(images), [*faults.values(), *strays]
     good = [
         _labelled(file, entry, grouped.pop(key, []), folder, labels, optional)
@@ -118,7 +111,13 @@ def coco_source(file: Location, images: Location) -> Source:
         "category_ids": [each.id for each in categories],
     }
     return detection_source(
-        str(file), images, [*found, *good], flag="iscrowd", info=info, optional=optional
+        str(file),
+        images,
+        [*found, *good],
+        flag="iscrowd",
+        info=info,
+        optional=optional,
+        fixed=fixed,
     )
 
 

@@ -10,10 +10,12 @@ import msgspec
 import xxhash
 
 from shardpipe.errors import DataError
-from shardpipe.format import image
+from shardpipe.format import image, media
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
+from shardpipe.sources.annotations import moved
+from shardpipe.sources.classes import Classes
 from shardpipe.sources.files import read_file
 from shardpipe.sources.source import Note, Piece, Source
 from shardpipe.storage import Location, Stat
@@ -25,10 +27,18 @@ IMAGE_EXTENSIONS = {
     **{each: each for each in ("png", "webp", "bmp", "tif", "tiff", "ppm", "gif")},
 }
 
+# The members are JSON, but not named so: readers that infer one Arrow type for all samples fail
+# where polygons alternate with run-length objects, or integers with decimals.
+OPTIONAL = {
+    "segmentation": Field("segmentation.txt", "json", layout="list", optional=True),
+    "keypoints": Field("keypoints.txt", "json", layout="list", optional=True),
+    "area": Field("details.txt", "json", "list", dtype="float64", shape=(None,), optional=True),
+    "annotation_id": Field("details.txt", "json", layout="list", optional=True),
+}
+
 Box = tuple[float, float, float, float]
 
 _FLOAT32_MAX = 3.4e38
-_ENDINGS = {b"\xff\xd8": b"\xff\xd9", b"\x89P": b"\0\0\0\0IEND\xaeB`\x82"}
 _FLAG_NOTES = {"iscrowd": "crowd boxes", "difficult": "difficult boxes"}
 _NUMBER = Field("json", "json", dtype="int64", shape=())
 
@@ -65,8 +75,16 @@ def detection_source(
     flag: str,
     info: dict[str, Any],
     optional: Mapping[str, Field],
+    fixed: Classes | None = None,
+    relative: bool = False,
 ) -> Source:
-    """Make the source of these images in `folder`. `flag` names the field of their flags."""
+    """Make the source of these images in `folder`.
+
+    `flag` names the field of their flags, and `fixed` renumbers the classes in `info`. `relative`
+    coordinates are shares of the width and height of the photo, held upright.
+    """
+    if fixed:
+        found, info = _renumbered(found, info, fixed)
     good = [each for each in found if isinstance(each, Labelled)]
     suffixes = {each.file.rpartition(".")[2].lower() for each in good}
     member = next((to for suffix, to in IMAGE_EXTENSIONS.items() if suffix in suffixes), "jpg")
@@ -87,9 +105,30 @@ def detection_source(
         kind="detection",
         # Bad samples come first, so that they stop a conversion before it has written anything.
         pieces=[*(each for each in found if isinstance(each, DataError)), *_pieces(good, schema)],
-        read=functools.partial(_read, folder, fields, flag),
+        read=functools.partial(_read, folder, fields, flag, relative),
+        single=True,
         info=info,
     )
+
+
+def _renumbered(
+    found: Sequence[Labelled | DataError], info: dict[str, Any], fixed: Classes
+) -> tuple[list[Labelled | DataError], dict[str, Any]]:
+    own = info["classes"]
+
+    def renumber(each: Labelled) -> Labelled | DataError:
+        try:
+            return each._replace(labels=[fixed.label(own[label]) for label in each.labels])
+        except ValueError as error:
+            return DataError(f"{each.place}: {error}, or remove the object.")
+
+    new: dict[str, Any] = {"classes": fixed.names}
+    if "category_ids" in info:
+        new["category_ids"] = [None] * len(fixed.names)
+        for name, id in zip(own, info["category_ids"], strict=True):
+            with contextlib.suppress(ValueError):
+                new["category_ids"][fixed.label(name)] = id
+    return [renumber(each) if isinstance(each, Labelled) else each for each in found], new
 
 
 def _pieces(images: Iterable[Labelled], schema: int) -> Iterator[Piece]:
@@ -102,15 +141,13 @@ def _pieces(images: Iterable[Labelled], schema: int) -> Iterator[Piece]:
 
 
 def _read(
-    folder: Location, fields: Mapping[str, Field], flag: str, payload: bytes
+    folder: Location, fields: Mapping[str, Field], flag: str, relative: bool, payload: bytes
 ) -> Iterator[Record | Note]:
     sample: Labelled = pickle.loads(payload)
     file = folder / sample.file
     try:
         data = read_file(file, sample.status, MAX_MEMBER_BYTES)
-        width, height = image.read_size(data)
-        if not data.endswith(_ENDINGS.get(data[:2], ())):
-            image.decode(data)  # it is cut, or has a trailer, or its format has no end marker
+        width, height = media.checked("image", data).columns.values()
     except ValueError as error:
         cause = f"it {error}" if str(error).startswith("is ") else error
         raise DataError(
@@ -126,6 +163,8 @@ def _read(
         "height": height,
         **sample.extras,
     }
+    if relative:
+        values = moved(values, (1, 1), (width, height), image.read_orientation(data))
     documents: dict[str, dict[str, Any]] = {}
     for name, field in fields.items():
         if field.codec == "json":

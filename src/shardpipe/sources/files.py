@@ -1,7 +1,11 @@
 """What the input formats share in finding and reading a user's files."""
 
-from shardpipe.errors import DataError, StorageError
-from shardpipe.storage import Location, Stat
+import io
+
+from shardpipe.errors import DataError, StorageError, UsageError
+from shardpipe.storage import Location, Stat, is_url, locate
+
+MAX_LIST_BYTES = 256 << 20
 
 
 def is_litter(path: str) -> bool:
@@ -29,13 +33,57 @@ def read_file(file: Location, status: Stat, limit: int) -> bytes:
         raise ValueError(str(error).rstrip(".")) from None
 
 
-def decode_text(data: bytes, file: object, remedy: str = "Save the file as UTF-8.") -> str:
-    """Return a file's text, or name the first line that is not UTF-8."""
+def decode_text(
+    data: bytes, file: object, remedy: str = "Save the file as UTF-8.", first: int = 1
+) -> str:
+    """Return the text of a file's lines from `first` on, or name the first that is not UTF-8."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + first
         raise DataError(f"{file}, line {line}: the text is not UTF-8. {remedy}") from None
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Return the lines that are not blank, stripped and with their numbers."""
+    lines = enumerate(map(str.strip, io.StringIO(text, newline=None)), 1)
+    return [(number, line) for number, line in lines if line]
+
+
+def read_list(file: Location, limit: int = MAX_LIST_BYTES) -> list[tuple[int, str]]:
+    """Return the numbered lines of a file that lists samples or classes."""
+    try:
+        data = read_file(file, file.stat() or Stat(0, ""), limit)
+    except ValueError as error:
+        raise DataError(f"Cannot use {file}: {error}. Mend or remove the list.") from None
+    return numbered_lines(decode_text(data, file))
+
+
+def resolve(folder: Location, name: str) -> tuple[str, Location]:
+    """Return a listed file's tidied name and place, or raise ValueError with what is wrong."""
+    if not name or "\0" in name:
+        raise ValueError("holds a NUL byte" if name else "is empty")
+    if name.removeprefix("file://").startswith("pipe:"):
+        raise ValueError("is a pipe: command, and those are never run")
+    if is_url(name):
+        try:
+            file = locate(name)
+        except (UsageError, RuntimeError):
+            raise ValueError("is no usable URL") from None
+        return str(file), file
+    name = name.replace("\\", "/")
+    if name.startswith("/"):
+        return name, locate(name)
+    if folder.path:  # where `..` leads after a link is for the file system to say
+        return name, folder / name
+    for part in name.split("/"):
+        if part == "..":
+            if folder.parent == folder:
+                raise ValueError(f"leads above {folder}")
+            folder = folder.parent
+        elif part not in ("", "."):
+            folder /= part
+    return name, folder
 
 
 def changed_meanwhile(where: str) -> DataError:

@@ -216,6 +216,7 @@ def _source(files: _Files, name: str, folders: _Folders, container: str) -> Sour
         pieces=[*bad, *(pieces[key] for key in sorted(pieces))],
         read=functools.partial(_read, files, container),
         embed_bytes=None if files.store == files.origin else functools.partial(_embed_bytes, files),
+        single=True,
         options={"audio": container},
         length=Length("duration", "seconds"),
         notes=+Counter({"audio files without a transcript line": unlisted}),
@@ -267,7 +268,7 @@ def _read(
             raise  # a failing network or scratch disk is not this sample's fault
         raise DataError(f"{_at(place)}: {error}") from None
     speaker, chapter, _ = key.split("-", 2)
-    columns = {"duration": header.duration, "speaker": int(speaker), "chapter": int(chapter)}
+    columns = {**header.columns(), "speaker": int(speaker), "chapter": int(chapter)}
     return [Record(key, {container: sound, "txt": text}, _FIELDS[container], columns)]
 
 

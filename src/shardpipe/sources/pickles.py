@@ -20,7 +20,7 @@ from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources import unpickle
 from shardpipe.sources.files import changed_meanwhile, is_litter
 from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
-from shardpipe.sources.source import ItemTable, Piece, Source, encoded_piece, read_encoded
+from shardpipe.sources.source import ItemTable, Piece, Source, encoded_piece
 from shardpipe.storage import Location
 
 FEATURES = "features"
@@ -63,9 +63,9 @@ def pickle_source(
         name=str(src),
         kind="features",
         pieces=(each.outcome for each in checked(last=True)),
-        read=read_encoded,
+        single=True,
         info={name: values.tolist() for name, values in statistics.items()},
-        total_bytes=sum(files.values()) if files else sum(map(_bytes_of, held)) or None,
+        total_size=sum(files.values()) if files else sum(map(_bytes_of, held)) or None,
     )
     if index:
         stamps = _add_items(source, checked(last=False), *index, max_errors)

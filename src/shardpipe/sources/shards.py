@@ -113,7 +113,7 @@ def open_source(
             length=first.length if stays else None,
             items=ItemTable(items.field, items.length, lambda: _items(stores)) if items else None,
             attachments=_attachments(stores),
-            total_bytes=sum(shard.bytes for each in manifests for shard in each.shards),
+            total_size=sum(shard.bytes for each in manifests for shard in each.shards),
             notes=notes,
         )
 

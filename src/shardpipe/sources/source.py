@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -17,7 +17,7 @@ import xxhash
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
-from shardpipe.format.tar import packed_size
+from shardpipe.storage import Stat
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,7 +29,7 @@ Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], ob
 class Piece(NamedTuple):
     """The least work that a worker takes: usually one sample, or a run of small ones."""
 
-    size: int  # about the bytes that it will take in a shard; see `format.tar.packed_size`
+    size: int  # see `Source.sizes`
     stamp: str  # changes whenever its records would; equal on every machine and run
     payload: Any  # picklable, for `Source.read`
 
@@ -39,6 +39,20 @@ class Note(NamedTuple):
 
     what: str
     times: int = 1
+
+
+class Used(NamedTuple):
+    """A file that was read, and that no stamp covers. If it changes, its shard is written again."""
+
+    url: str
+    status: Stat | None
+
+
+Found = Record | Note | Used | DataError
+
+
+class Read(list[Found]):
+    """The payload of a piece that has been read already."""
 
 
 class ItemTable(NamedTuple):
@@ -60,7 +74,13 @@ class Source:
     name: str  # for messages
     kind: str  # speech, features, detection, tokens, ...
     pieces: Iterable[Piece | DataError]
-    read: Callable[[Any], Iterable[Record | Note | DataError]]  # picklable and small
+    read: Callable[[Any], Iterable[Found]] = iter  # not called for a payload that is `Read`
+    # What the size of a piece is. "exact": very nearly its `format.tar.packed_size`, so that a group
+    # of pieces is one shard. "rough": a guess at that, so that a group may be cut into several.
+    # "weights": only in proportion to that, at a ratio that a pilot finds.
+    sizes: Literal["exact", "rough", "weights"] = "exact"
+    computes: bool = False  # reading takes much longer than writing what was read
+    single: bool = False  # no piece holds more than one sample
     options: dict[str, Any] = field(default_factory=dict)  # all that shapes the records; no paths
     info: dict[str, Any] = field(default_factory=dict)  # becomes `Dataset.info`
     length: Length | None = None  # inferred from the records if not given
@@ -68,27 +88,32 @@ class Source:
     attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says
     # Puts into a payload what only this machine can read, for a worker on another.
     embed_bytes: Callable[[Any], Any] | None = None
-    total_bytes: int | None = None  # for the progress bar; summed here if `pieces` is a list
+    total_size: int | None = None  # of the pieces, for the progress bar, unless they are a list
     notes: Counter[str] = field(default_factory=Counter)
 
 
 class Workers(Protocol):
     """The conversion's workers, for a source that must survey its input before listing it."""
 
+    count: int  # of the tasks that run at once
+
     def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
         """Yield results in order, with few tasks in flight. Make each worth 50 ms or more."""
 
 
 def encoded_piece(record: Record) -> Piece:
-    """Make a piece of a sample that was encoded as it was listed, for `read_encoded`."""
+    """Make a piece of a sample that was encoded as it was listed."""
     stamp = xxhash.xxh3_128(record.key.encode())
     stamp.update(msgspec.json.encode(record.fields))  # equal bytes may be of another type
     for member, payload in record.members.items():
         stamp.update(f"/{member}/{len(payload)}/".encode())
         stamp.update(payload)
-    return Piece(packed_size(*map(len, record.members.values())), stamp.hexdigest(), record)
+    return Piece(record.size, stamp.hexdigest(), Read([record]))
 
 
-def read_encoded(record: Record) -> list[Record]:
-    """The `Source.read` of pieces from `encoded_piece`."""
-    return [record]
+def read_piece(read: Callable[[Any], Iterable[Found]], payload: Any) -> Iterator[Found]:
+    """Yield what a piece holds. A `DataError` that ends the reading comes last."""
+    try:
+        yield from payload if type(payload) is Read else read(payload)
+    except DataError as error:
+        yield error

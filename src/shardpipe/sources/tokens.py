@@ -21,24 +21,21 @@ from shardpipe.format.encode import BOOKKEEPING, array_member, encode_sample
 from shardpipe.format.manifest import MANIFEST_NAME, Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MEMBER_OVERHEAD
-from shardpipe.sources import tables
 from shardpipe.sources.files import changed_meanwhile, is_litter
-from shardpipe.sources.lines import Lines, chunk_bytes, read_lines
 from shardpipe.sources.source import Piece, Source, Workers
+from shardpipe.sources.tables import arrow, lines
+from shardpipe.sources.tables.lines import Lines, chunk_bytes, read_lines
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import Location
 
 IDS = "input_ids"
-_LINES = (".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz", ".json.gz")
-#: What `map` and `shuffle` of Hugging Face `datasets` leave beside the rows that they came from.
-_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 _DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "README.md")
 #: A model needs these as tensors, so one odd record must not turn the field into JSON.
 _MODEL_LISTS = ("labels", "attention_mask", "token_type_ids", "position_ids")
 _SURVEY_BYTES = 1 << 20
 _INTEGERS: tuple[Any, ...] = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.int64)
 
-Chunk = Lines | tables.Rows
+Chunk = Lines | arrow.Rows
 
 
 @dataclass(frozen=True)
@@ -123,7 +120,7 @@ def tokens_source(
         info={"pad_id": pad_id, **({"tokenizer": tokenizer.describe()} if tokenizer else {})},
         length=Length("length", "tokens"),
         attachments=tokenizer.attachments() if tokenizer else {},
-        total_bytes=sum(sizes),
+        total_size=sum(sizes),
         notes=notes,
     )
 
@@ -141,8 +138,10 @@ def _files(source: Location, notes: Counter[str]) -> list[Location]:
         raise DataError(f"{source} holds several splits. Give one subfolder, such as train.")
     names = [name for name in names if name not in _DESCRIPTIONS]
     # Beside other data files, a .json is a description of them.
-    for suffixes in ((*_LINES, *tables.SUFFIXES), (".json",)):
-        if found := {n for n in names if n.lower().endswith(suffixes) and not _CACHE.fullmatch(n)}:
+    for suffixes in ((*lines.SUFFIXES, *arrow.SUFFIXES), (".json",)):
+        if found := {
+            n for n in names if n.lower().endswith(suffixes) and not arrow.CACHE.fullmatch(n)
+        }:
             if left := [name for name in names if name not in found and name[0] != "."]:
                 notes[f"files in {source} that were not read, such as {left[0]}"] = len(left)
             return [source / name for name in names if name in found]
@@ -154,8 +153,8 @@ def _files(source: Location, notes: Counter[str]) -> list[Location]:
 
 def _chunks(files: list[Location], size: int) -> Iterator[Chunk]:
     for file in files:
-        is_table = file.name.lower().endswith(tables.SUFFIXES)
-        yield from tables.read_rows(file, size) if is_table else read_lines(file, size)
+        is_table = file.name.lower().endswith(arrow.SUFFIXES)
+        yield from arrow.read_rows(file, size) if is_table else read_lines(file, size)
 
 
 def _grouped(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:

@@ -4,7 +4,6 @@ Ids are only ever looked up in a listing, so none can name a file outside its fo
 """
 
 import functools
-import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException, ElementTree
 
 from shardpipe.errors import DataError
+from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import (
     IMAGE_EXTENSIONS,
     Box,
@@ -22,12 +22,11 @@ from shardpipe.sources.detection import (
     check_box,
     detection_source,
 )
-from shardpipe.sources.files import decode_text, is_litter, read_file, real_name
+from shardpipe.sources.files import is_litter, read_file, read_list, real_name
 from shardpipe.sources.source import Source, Workers
 from shardpipe.storage import Location, Stat
 
 MAX_XML_BYTES = 16 << 20  # real ones have some kilobytes
-MAX_LIST_BYTES = 256 << 20
 
 _CLASSES = [
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -90,7 +89,9 @@ class _Root:
         return {}
 
 
-def voc_sources(src: Location, wanted: Sequence[str], workers: Workers) -> dict[str, Source]:
+def voc_sources(
+    src: Location, wanted: Sequence[str], workers: Workers, fixed: Classes | None = None
+) -> dict[str, Source]:
     """Return the wanted splits, or all, by names like VOC2007-trainval."""
     roots = _roots(src)
     splits = _choose(src, roots, wanted)
@@ -112,6 +113,7 @@ def voc_sources(src: Location, wanted: Sequence[str], workers: Workers) -> dict[
             flag="difficult",
             info={"classes": classes},
             optional={},
+            fixed=fixed,
         )
         for name, (root, split) in splits.items()
     }
@@ -167,20 +169,11 @@ def _splits(root: _Root) -> dict[str, _Split]:
     """Read the lists that name any image, leaving out those of single classes."""
     splits = {}
     for name, path in root.lists.items():
-        lines = _lines(root.folder / path, root.files[path])
+        lines = read_list(root.folder / path)
         if not all(_CLASS_LINE.fullmatch(id) and id not in root.annotations for _, id in lines):
             splits[name] = _Split(root.folder / path, lines)
     every = [(0, id) for id in sorted(root.annotations.keys() | root.images.keys())]
     return splits or {_UNSPLIT: _Split(root.folder, every)}
-
-
-def _lines(file: Location, status: Stat) -> list[tuple[int, str]]:
-    try:
-        text = decode_text(read_file(file, status, MAX_LIST_BYTES), file)
-    except ValueError as error:
-        raise DataError(f"Cannot use {file}: {error}. Mend or remove the list.") from None
-    lines = enumerate(map(str.strip, io.StringIO(text, newline=None)), 1)
-    return [(number, line) for number, line in lines if line]
 
 
 def _labelled(

@@ -7,7 +7,7 @@ from typing import Any
 from shardpipe.dataset.codecs import Encoded
 from shardpipe.dataset.sample import STACK, context, updated
 from shardpipe.errors import UsageError
-from shardpipe.stream.options import whole_number
+from shardpipe.options import whole_number
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Transforms that replace a sample's `audio` by `features`, and that work on those."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from shardpipe.dataset.sample import PAD, updated
 from shardpipe.errors import UsageError
+from shardpipe.options import whole_number
 from shardpipe.speech import cepstra, spectra
 from shardpipe.speech.waveform import FULL_SCALE, as_float, audio_of
-from shardpipe.stream.options import whole_number
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,14 @@ class LogMel(_Sized):
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         options = {"n_mels": self.n_mels, "n_fft": self.n_fft, "hop_length": self.hop_length}
         if "audio_lengths" not in sample:
-            audio, rate = audio_of(sample, self)
+            audio, rate = _audio(sample, self)
             return _with(sample, spectra.log_mel(audio, rate, **options))
         rates = sample["sample_rate"]
         rates = set(rates.tolist() if isinstance(rates, Tensor) else rates)
         if len(rates) > 1:
             raise UsageError(f"The batch has the sample rates {sorted(rates)}. Use Resample first.")
         audio, lengths = as_float(sample["audio"]), sample["audio_lengths"]
-        features, frames = spectra.log_mel_batch(audio, lengths, rates.pop(), **options)
+        features, frames = spectra.log_mel_batch(audio, lengths, _noted(rates.pop(), self), **options)
         fields = {"features": features, "features_lengths": frames}
         return updated(sample, fields, drop=["audio", "audio_lengths"])
 
@@ -70,7 +71,7 @@ class MFCC(_Sized):
         whole_number("n_fft", self.n_fft, self.win_length)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        audio, rate = audio_of(sample, self)
+        audio, rate = _audio(sample, self)
         sizes = self.n_mfcc, self.win_length, self.hop_length, self.n_fft
         return _with(sample, cepstra.htk_style(audio.double().mul_(FULL_SCALE), rate, *sizes))
 
@@ -119,6 +120,8 @@ class TensorFlowMFCC(_Sized):
     sample_rate: int = 16000
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        if "audio" in sample:
+            _audio(sample, self)
         power = features_of(PowerSpectrogram()(sample) if "audio" in sample else sample, self)
         magnitudes = power.clamp(min=0).sqrt_()  # added noise can make a power negative
         return _with(sample, cepstra.tensorflow_style(magnitudes, self.sample_rate, self.n_mfcc))
@@ -191,9 +194,28 @@ def _with(sample: Mapping[str, Any], features: Tensor) -> dict[str, Any]:
     return updated(sample, {"features": features}, {"features": PAD}, drop=["audio"])
 
 
+def _audio(sample: Mapping[str, Any], user: object) -> tuple[Tensor, int]:
+    audio, rate = audio_of(sample, user)
+    return audio, _noted(rate, user)
+
+
+def _noted(rate: int, user: object) -> int:
+    """Return a sample rate, with a warning if it is the second that this transform has met."""
+    met = vars(user).setdefault("_rates", [rate])
+    if met != [rate] and len(met) == 1:
+        met.append(rate)
+        warnings.warn(
+            f"{type(user).__name__} has met audio at {met[0]:,} Hz and at {rate:,} Hz, whose frames "
+            "differ in length and pitch. Put shardpipe.speech.Resample before it, or convert with "
+            "--sample-rate.",
+            stacklevel=1,
+        )
+    return rate
+
+
 def _one_window(sample: Mapping[str, Any], user: object, size: int) -> Tensor:
     """Return a sample's audio, which must fill at least one window."""
-    audio, rate = audio_of(sample, user)
+    audio, rate = _audio(sample, user)
     if len(audio) < size:
         raise UsageError(
             f"Its {len(audio)} samples of audio are shorter than one window of {size}. Leave such "

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from shardpipe.dataset.sample import context, updated
 from shardpipe.errors import UsageError
+from shardpipe.options import whole_number
 from shardpipe.speech.augment.ranges import plain_number
-from shardpipe.stream.options import whole_number
 
 _MOST_MASKS = 1000
 

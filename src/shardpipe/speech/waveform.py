@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardpipe.dataset.sample import LIST, PAD, updated
 from shardpipe.errors import UsageError
-from shardpipe.stream.options import whole_number
+from shardpipe.options import whole_number
 
 FULL_SCALE = 32768
 # The filter has a phase for each output sample in a period, so odd ratios are rounded to this.

@@ -14,13 +14,14 @@ from typing import Any, Self
 
 import torch
 
+from shardpipe import options
 from shardpipe.dataset import calls
 from shardpipe.errors import UsageError
-from shardpipe.stream import options, ranks
+from shardpipe.options import Function, whole_number
+from shardpipe.stream import ranks
 from shardpipe.stream.cursor import Cursor
 from shardpipe.stream.device import CudaMover, Mover, parse_device
 from shardpipe.stream.meter import STAGES, Meter, watched
-from shardpipe.stream.options import Function, whole_number
 from shardpipe.stream.pipeline import BatchResult, ErrorBudget
 from shardpipe.stream.pool import Pool, PoolOptions
 from shardpipe.stream.schedule import Lane

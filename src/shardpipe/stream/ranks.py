@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipe import system
 from shardpipe.errors import UsageError
-from shardpipe.stream.options import whole_number
+from shardpipe.options import whole_number
 
 _MOST_WORKERS = 16
 

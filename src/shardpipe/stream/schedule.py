@@ -13,13 +13,13 @@ from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.dataset.mixture import Mixture
 from shardpipe.dataset.view import View
 from shardpipe.errors import UsageError
+from shardpipe.options import whole_number
 from shardpipe.plan.batches import Sizing
 from shardpipe.plan.mixing import Blend
 from shardpipe.plan.order import BLOCK_BYTES, DEFAULT_WINDOW_BYTES, cut_blocks
 from shardpipe.plan.planner import Epoch, Planner
 from shardpipe.plan.state import History, Identity, Position, malformed, parse_state
 from shardpipe.storage.sizes import parse_size
-from shardpipe.stream.options import whole_number
 from shardpipe.stream.ranks import Place
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from shardpipe.dataset import calls
 from shardpipe.dataset.view import View
 from shardpipe.errors import UsageError
+from shardpipe.options import Function
 from shardpipe.stream.collate import Collate, unshared_fields
-from shardpipe.stream.options import Function
 
 #: Kinds of random keys. The planner has 0 and 1. Results depend on these, so they never change.
 SAMPLE_KEY, FILLER_KEY, BATCH_KEY, STAND_IN_KEY = 2, 3, 4, 5

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipe import system
+from shardpipe import options, system
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.dataset.mixture import Mixture
 from shardpipe.errors import UsageError
+from shardpipe.options import Function, whole_number
 from shardpipe.plan.batches import Sizing, Split
 from shardpipe.plan.state import Position
-from shardpipe.stream import dataloader, options
+from shardpipe.stream import dataloader
 from shardpipe.stream.agreement import Agreement
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.cursor import Cursor
 from shardpipe.stream.meter import Meter
-from shardpipe.stream.options import Function, whole_number
 from shardpipe.stream.pipeline import ErrorBudget, Pipeline
 from shardpipe.stream.ranks import Place
 from shardpipe.stream.schedule import Lane, Schedule

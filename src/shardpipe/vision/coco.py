@@ -9,10 +9,10 @@ import torch
 
 from shardpipe.dataset.sample import LIST, updated
 from shardpipe.errors import DataError, UsageError
-from shardpipe.stream.options import whole_number
+from shardpipe.format.segmentation import rasterize
+from shardpipe.options import whole_number
 from shardpipe.vision.overlays import LeftBehind, OnImage
 from shardpipe.vision.pixels import size_of
-from shardpipe.vision.segmentation import rasterize
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardpipe.dataset.sample import LIST, STACK, Batching, context
 from shardpipe.errors import UsageError
-from shardpipe.stream.options import chance, whole_number
+from shardpipe.options import chance, whole_number
 from shardpipe.vision import draws
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.colour import MEAN

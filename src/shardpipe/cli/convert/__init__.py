@@ -3,30 +3,52 @@
 from shardpipe.cli.common import new_app
 from shardpipe.cli.convert.coco import coco
 from shardpipe.cli.convert.deepspeech import deepspeech
+from shardpipe.cli.convert.folder import folder
 from shardpipe.cli.convert.job import converter
+from shardpipe.cli.convert.kaldi import kaldi
 from shardpipe.cli.convert.keyphrase import keyphrase
 from shardpipe.cli.convert.librispeech import librispeech
 from shardpipe.cli.convert.pickle import pickle
 from shardpipe.cli.convert.shards import shards
+from shardpipe.cli.convert.table import table
 from shardpipe.cli.convert.tokens import tokens
 from shardpipe.cli.convert.voc import voc
+from shardpipe.cli.convert.yolo import yolo
 
 app = new_app(
     """Pack a corpus into tar shards with an index.
 
     \b
+    What you have                                              Command
+      Common Voice, a NeMo manifest, Hugging Face Parquet,
+        metadata.csv, or any table of audio or images          table
+      Images or audio in class folders, or beside captions     folder
+      wav.scp, segments and text                               kaldi
+      LibriSpeech, or DeepSpeech's CSV and SDB files           librispeech, deepspeech
+      Images with boxes                                        coco, voc, yolo
+      Text or token ids in JSON Lines, Parquet or Arrow        tokens
+      Pickled arrays                                           pickle
+      Tar shards to rewrite or transform                       shards
+      Anything else                                            shardpipe.write() in Python
+
+    \b
     Example:
-      shardpipe convert librispeech LibriSpeech/ shards/ --subsets dev-clean
+      shardpipe convert table train.tsv shards/train
     """
 )
+_IMAGES, _AUDIO = ["max_side"], ["sample_rate"]
 for command in (
-    librispeech,
-    deepspeech,
-    pickle,
-    coco,
-    voc,
-    tokens,
-    shards,
-    keyphrase,
+    converter(table, _IMAGES + _AUDIO),
+    converter(folder, _IMAGES + _AUDIO),
+    converter(kaldi, _AUDIO),
+    converter(librispeech, _AUDIO),
+    converter(deepspeech),  # which resamples before it sorts
+    converter(coco, _IMAGES),
+    converter(voc, _IMAGES),
+    converter(yolo, _IMAGES),
+    converter(tokens),
+    converter(pickle),
+    converter(shards, _IMAGES + _AUDIO),
+    converter(keyphrase),
 ):
-    app.command()(converter(command))
+    app.command()(command)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardpipe.cli.convert.job import Job, Out
+from shardpipe.cli.convert.job import ClassList, Job, Out, fixed_classes
 
 
 def coco(
@@ -16,6 +16,7 @@ def coco(
     images: Annotated[
         str, typer.Option(metavar="DIR", help="The folder or URL that file_name is relative to.")
     ],
+    classes: ClassList = None,
 ) -> None:
     """Convert images with COCO annotations, keeping every image and box.
 
@@ -26,4 +27,4 @@ def coco(
     from shardpipe.sources.coco import coco_source
     from shardpipe.storage import locate
 
-    job.run(coco_source(locate(annotations), locate(images)), locate(out))
+    job.run(coco_source(locate(annotations), locate(images), fixed_classes(classes)), locate(out))

@@ -3,22 +3,35 @@
 import enum
 import functools
 import inspect
-import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardpipe.cli.common import byte_amount, length_amount, plural, progress, say
+from shardpipe.cli.common import byte_amount, length_amount, plural, say
 from shardpipe.errors import DataError, UsageError
+from shardpipe.progress import progress
 
 if TYPE_CHECKING:
     from shardpipe.convert.conversion import Summary
+    from shardpipe.sources.classes import Classes
     from shardpipe.sources.source import Progress, Source, Workers
     from shardpipe.storage import Location
 
 Out = Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")]
+Splits = Annotated[
+    str | None, typer.Option(metavar="A,B", help="Which splits.  [default: all that there are]")
+]
+ClassList = Annotated[
+    str | None,
+    typer.Option(
+        metavar="A,B", help="The classes in the order of their labels, or a file of them."
+    ),
+]
+Channel = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="Keep only this channel, counted from 0.")
+]
 
 
 class Engine(enum.StrEnum):
@@ -60,44 +73,66 @@ class Job:
         quiet: Annotated[
             bool, typer.Option("--quiet", help="Print only errors and skipped samples.")
         ] = False,
+        shuffle: Annotated[
+            int | None,
+            typer.Option(
+                min=0, max=1 << 62, metavar="SEED", help="Store the samples in a random order."
+            ),
+        ] = None,
+        max_side: Annotated[
+            int | None,
+            typer.Option(
+                min=1, metavar="N", help="Shrink images with a longer side. Boxes follow."
+            ),
+        ] = None,
+        sample_rate: Annotated[
+            int | None,
+            typer.Option(
+                min=1000, max=384_000, metavar="HZ", help="Resample audio at other rates."
+            ),
+        ] = None,
     ) -> None:
-        from shardpipe.convert.conversion import Settings
-        from shardpipe.convert.engines import LocalWorkers
+        from shardpipe.convert.settings import Settings, parse_part, start_workers
         from shardpipe.storage.sizes import parse_size
 
-        self._quiet = quiet
+        self._quiet, self._shuffle, self._limits = quiet, shuffle, (max_side, sample_rate)
         self.progress: Progress = functools.partial(progress, quiet=quiet)
         self.written: list[Location] = []
-        shard_bytes, share = parse_size(shard_size, "--shard-size"), _parse_part(part)
-        self.workers: Workers = LocalWorkers(workers)
-        if on_ray := engine == Engine.RAY:
-            from shardpipe.convert.ray_engine import RayWorkers
-
-            self.workers = RayWorkers(workers)
-        self.settings = Settings(shard_bytes, self.workers, max_errors, overwrite, share, on_ray)
+        shard_bytes, share = parse_size(shard_size, "--shard-size"), parse_part(part, "--part")
+        self.workers: Workers = start_workers(engine, workers)
+        self.settings = Settings(shard_bytes, self.workers, max_errors, overwrite, share)
         self._started = time.monotonic()
 
     def run_all(self, sources: "dict[str, Source]", out: "Location") -> None:
         """Convert each source into a folder of its name, unless listing any found it to be bad."""
-        from shardpipe.convert.packing import skip
+        from shardpipe.convert.packing import count_error
 
         for source in sources.values():
-            skipped: list[str] = []
-            for piece in source.pieces:
-                if isinstance(piece, DataError):
-                    skip(piece, skipped, self.settings.max_errors)
+            listed = source.pieces if isinstance(source.pieces, list) else []
+            for earlier, error in enumerate(each for each in listed if isinstance(each, DataError)):
+                count_error(error, earlier, self.settings.max_errors)
         for name, source in sources.items():
-            self.run(source, out / name)
+            self.run(source, out / name if name else out)
 
     def run(self, source: "Source", out: "Location") -> None:
         """Convert one source, and say how it went."""
         from shardpipe.convert.conversion import convert
         from shardpipe.sources.source import Piece
 
-        total = source.total_bytes
+        in_bytes = source.sizes != "weights"
+        if any(self._limits):
+            from shardpipe.sources.reducing import reduced
+
+            source = reduced(source, *self._limits)
+        if self._shuffle is not None:
+            from shardpipe.convert.shuffling import shuffled
+
+            source = shuffled(source, self._shuffle, self.settings)
+        total = source.total_size
         if isinstance(source.pieces, list):
             total = sum(piece.size for piece in source.pieces if isinstance(piece, Piece))
-        with self.progress(out.name, total) as advance:
+        in_bytes |= source.sizes != "weights"
+        with progress(out.name, total, quiet=self._quiet, in_bytes=in_bytes) as advance:
             summary = convert(source, out, self.settings, advance)
         self.written.append(out)
         for message in summary.skipped:
@@ -107,9 +142,13 @@ class Job:
         self._started = time.monotonic()
 
 
-def converter(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a function whose first argument is a `Job` into a command with the shared options."""
-    shared = inspect.signature(Job).parameters
+def converter(command: Callable[..., None], limits: Collection[str] = ()) -> Callable[..., None]:
+    """Turn a function whose first argument is a `Job` into a command with the shared options.
+
+    Of `max_side` and `sample_rate`, it gets those in `limits`.
+    """
+    unfit = {"max_side", "sample_rate"}.difference(limits)
+    shared = {n: each for n, each in inspect.signature(Job).parameters.items() if n not in unfit}
     _, *own = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
@@ -122,7 +161,15 @@ def converter(command: Callable[..., None]) -> Callable[..., None]:
                 f"{out} is a file. Give a folder for the dataset: the source comes first, and OUT "
                 "last."
             )
-        command(Job(**{name: arguments.pop(name) for name in shared}), **arguments)
+        job = Job(**{name: arguments.pop(name) for name in shared})
+        try:
+            command(job, **arguments)
+        except DataError as error:
+            if not job.written:
+                error.args = (
+                    str(error) + _better_command(command.__name__, arguments[own[0].name]),
+                )
+            raise
 
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -130,15 +177,32 @@ def converter(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _parse_part(text: str | None) -> tuple[int, int]:
-    if text is None:
-        return 0, 1
-    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
-    if not match or int(match[1]) >= int(match[2]):
-        raise UsageError(
-            f"--part {text!r} is not I/N with I from 0 to N - 1. Four parts are 0/4, 1/4, 2/4 and 3/4."
-        )
-    return int(match[1]), int(match[2])
+def split_names(text: str | None) -> list[str]:
+    """Read `--splits`."""
+    names = [name for each in (text or "").split(",") if (name := each.strip())]
+    if text is not None and not names:
+        raise UsageError("--splits is empty. Name one or more, such as train,test.")
+    return names
+
+
+def fixed_classes(text: str | None) -> "Classes | None":
+    """Read `--classes`."""
+    from shardpipe.sources.classes import Classes
+
+    return None if text is None else Classes.parse(text)
+
+
+def _better_command(used: str, given: str | list[str]) -> str:
+    from shardpipe.sources.recognise import guess
+    from shardpipe.storage import locate
+
+    first = given if isinstance(given, str) else given[0]
+    found = None if first.startswith("pipe:") else guess(locate(first))
+    # These take tables and text too, in forms of their own.
+    also = {"deepspeech": "table", "keyphrase": "tokens"}.get(used)
+    if found is None or found[0] in (used, also):
+        return ""
+    return f" The source seems to be {found[1]}, for which there is `shardpipe convert {found[0]}`."
 
 
 def _report(summary: "Summary", out: "Location", seconds: float, parts: int) -> str:

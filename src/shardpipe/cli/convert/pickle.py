@@ -53,7 +53,7 @@ def pickle(
         trust=trust_pickle,
         max_errors=job.settings.max_errors,
     )
-    if not job.settings.workers_are_remote:
+    if isinstance(job.workers, LocalWorkers):
         # The arrays are in this process, and sending them to another costs more than writing them.
         job.settings = dataclasses.replace(job.settings, workers=LocalWorkers(1))
     job.run(source, locate(out))

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardpipe.cli.convert.job import Job, Out
-from shardpipe.errors import UsageError
+from shardpipe.cli.convert.job import ClassList, Job, Out, fixed_classes, split_names
 
 
 def voc(
@@ -23,6 +22,7 @@ def voc(
             metavar="A,B", help="Such as trainval or VOC2007-test.  [default: all in SRC]"
         ),
     ] = None,
+    classes: ClassList = None,
 ) -> None:
     """Convert Pascal VOC, or a set in its layout, to one dataset per split: OUT/FOLDER-SPLIT.
 
@@ -33,7 +33,5 @@ def voc(
     from shardpipe.sources.voc import voc_sources
     from shardpipe.storage import locate
 
-    names = [name for each in (splits or "").split(",") if (name := each.strip())]
-    if splits is not None and not names:
-        raise UsageError("--splits is empty. Name one or more, such as trainval,test.")
-    job.run_all(voc_sources(locate(src), names, job.workers), locate(out))
+    sources = voc_sources(locate(src), split_names(splits), job.workers, fixed_classes(classes))
+    job.run_all(sources, locate(out))

@@ -17,7 +17,7 @@ from shardpipe.format.record import Record
 from shardpipe.format.tar import packed_size
 from shardpipe.sources.deepspeech import listing, sdb
 from shardpipe.sources.deepspeech.clip import Clip
-from shardpipe.sources.deepspeech.storing import Target, choose_target
+from shardpipe.sources.media.storing import Target, choose_target
 from shardpipe.sources.source import Note, Piece, Progress, Source, Workers
 from shardpipe.storage import Location
 from shardpipe.storage.location import first_and_more
@@ -137,7 +137,7 @@ def _read(target: Target, clips: list[Clip]) -> Iterator[Record | Note | DataErr
             members = {target.extension: sound}
             if clip.text is not None:
                 members["txt"] = clip.text.encode()
-            yield Record(clip.key, members, fields, {"duration": target.header(clip.form).duration})
+            yield Record(clip.key, members, fields, target.header(clip.form).columns())
 
 
 def _load(clip: Clip, opened: Callable[[Location], BinaryIO]) -> bytes:

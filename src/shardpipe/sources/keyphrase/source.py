@@ -20,8 +20,8 @@ from shardpipe.sources.keyphrase import cached, document, features, kp20k, openk
 from shardpipe.sources.keyphrase.document import Document, DroppedError
 from shardpipe.sources.keyphrase.features import Options
 from shardpipe.sources.keyphrase.wordpieces import word_pieces
-from shardpipe.sources.lines import Lines, chunk_bytes, read_lines
 from shardpipe.sources.source import Note, Piece, Source, Workers
+from shardpipe.sources.tables.lines import Lines, chunk_bytes, read_lines
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import Location
 
@@ -92,7 +92,7 @@ def keyphrase_source(
         },
         length=Length("length", "tokens"),
         attachments=tokenizer.attachments(),
-        total_bytes=sum(survey.size for survey in surveys),
+        total_size=sum(survey.size for survey in surveys),
     )
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from shardpipe.dataset.sample import PAD, context, updated
 from shardpipe.errors import UsageError
+from shardpipe.options import whole_number
 from shardpipe.speech.augment.ranges import Range, plain_number
 from shardpipe.speech.features import features_of
 from shardpipe.speech.waveform import audio_of
-from shardpipe.stream.options import whole_number
 
 Stage = Literal["sample", "signal", "spectrogram", "features"]
 

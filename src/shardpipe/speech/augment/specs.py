@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 from shardpipe.errors import ShardpipeError, UsageError
+from shardpipe.options import whole_number
 from shardpipe.speech.augment.base import Augmentation, Stage
 from shardpipe.speech.augment.overlay import Overlay
 from shardpipe.speech.augment.ranges import shown
 from shardpipe.speech.augment.sound import Codec, Resample, Reverb, Volume
 from shardpipe.speech.augment.stretch import Pitch, Tempo, Warp
 from shardpipe.speech.augment.values import Add, Dropout, FrequencyMask, Multiply, TimeMask
-from shardpipe.stream.options import whole_number
 
 KINDS: dict[str, type[Augmentation]] = {
     "overlay": Overlay,

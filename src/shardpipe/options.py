@@ -1,4 +1,4 @@
-"""Check the arguments of streams, loaders and transforms."""
+"""Check the arguments of public functions and classes."""
 
 import numbers
 from collections.abc import Callable, Sequence

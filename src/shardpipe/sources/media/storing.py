@@ -1,4 +1,4 @@
-"""Choose the one container of a dataset's audio, and bring each recording into it."""
+"""Choose a container for audio that is written anew, and bring recordings into it."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -71,6 +71,13 @@ def choose_target(forms: Sequence[AudioForm], wanted: str, sample_rate: int | No
     for extension in ("wav", "flac", "opus", "ogg", "mp3"):
         if all(map(Target(extension, sample_rate).keeps, forms)):
             return Target(extension, sample_rate)
+    return Target(lossless_container(forms, sample_rate), sample_rate)
+
+
+def lossless_container(
+    forms: Sequence[AudioForm], sample_rate: int | None = None
+) -> Literal["flac", "wav"]:
+    """Return FLAC if it holds these recordings exactly and they are not all WAV; else WAV."""
     all_wav = all(form.extension == "wav" for form in forms)
     fits_flac = all(
         form.depth <= 24
@@ -78,7 +85,7 @@ def choose_target(forms: Sequence[AudioForm], wanted: str, sample_rate: int | No
         and _is_flac_rate(sample_rate or form.header.sample_rate)
         for form in forms
     )
-    return Target("flac" if fits_flac and not all_wav else "wav", sample_rate)
+    return "flac" if fits_flac and not all_wav else "wav"
 
 
 def _is_flac_rate(rate: int) -> bool:

@@ -1,4 +1,4 @@
-"""JSON Lines, plain or gzip, in chunks that workers parse."""
+"""Text files, plain or gzip, in chunks of whole lines; and JSON Lines."""
 
 import codecs
 import gzip
@@ -7,12 +7,16 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.storage import Location
 
 MAX_LINE_BYTES = 256 << 20
+SUFFIXES = (".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz", ".json.gz")
+
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
 
 
 class Lines(NamedTuple):
@@ -62,6 +66,10 @@ def read_lines(file: Location, size: int) -> Iterator[Lines]:
 
 
 def _parse(place: str, line: bytes) -> dict[str, Any] | DataError:
+    try:
+        return _OBJECT.decode(line)
+    except (ValueError, RecursionError):
+        pass  # Python's parser is slower, but takes NaN, and says more about what is wrong
     try:
         value = json.loads(line.decode())
     except UnicodeDecodeError:

@@ -1,0 +1,61 @@
+"""Store each field of a dataset under one extension, whatever format a sample brings it in.
+
+Stock readers need the same members in all samples, and decoders go by a file's content.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from shardpipe.format.encode import to_json
+from shardpipe.format.manifest import Field
+from shardpipe.format.record import Record
+
+_FILES = ("audio", "image", "webdataset", "bytes")
+_MEASURES = {"audio": ("duration", "sample_rate", "channels"), "image": ("width", "height")}
+
+
+def settle(records: Iterable[Record]) -> dict[str, Field]:
+    """Return the fields of the first records, taking an empty list for what a later one holds."""
+    known: dict[str, Field] = {}
+    for record in records:
+        known = known or dict(record.fields)
+        known |= {n: record.fields.get(n, f) for n, f in known.items() if f.shape == (0,)}
+    return known
+
+
+def conform(record: Record, known: Mapping[str, Field]) -> Record:
+    """Return a record with the members of the known fields, as far as it has such fields.
+
+    Raises:
+        ValueError: If bytes that are audio or an image in the known fields are not in this record.
+    """
+    if not known or record.fields == known:
+        return record
+    members, fields, columns = dict(record.members), dict(record.fields), record.columns
+    for name, own in record.fields.items():
+        wanted, stem = known.get(name), name.rpartition(".")[0]
+        if wanted is None:
+            continue
+        if wanted.codec == "images" and own.codec == "json" and own.shape == (0,):
+            rest = {n: each for n, each in json.loads(members.pop("json")).items() if n != name}
+            members |= {"json": to_json(rest)} if rest else {}
+            members[wanted.member], fields[name] = msgspec.msgpack.encode([]), wanted
+        elif own.codec == wanted.codec in _FILES and own.member != wanted.member:
+            if stem in known and stem not in fields:
+                raise ValueError(f"its {name!r} is no readable audio or image file")
+            if own.member in members:
+                members[wanted.member] = members.pop(own.member)
+            fields[name] = replace(own, member=wanted.member)
+            if stem in fields and stem not in known:  # plain bytes, as the first release had them
+                del fields[stem]
+                columns = {
+                    n: v
+                    for n, v in columns.items()
+                    if n in fields or n not in _MEASURES.get(stem, ())
+                }
+    if fields == record.fields:
+        return record
+    return Record(record.key, dict(sorted(members.items())), fields, columns)

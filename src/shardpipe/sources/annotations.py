@@ -1,0 +1,81 @@
+"""Move an image's annotations with its pixels."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardpipe.format.segmentation import rasterize
+
+Point = Callable[[float, float], tuple[float, float]]
+
+#: By EXIF orientation, where a point of the upright photo is in the stored one. Sides have length 1.
+STORED: dict[int, Point] = {
+    1: lambda x, y: (x, y),
+    2: lambda x, y: (1 - x, y),
+    3: lambda x, y: (1 - x, 1 - y),
+    4: lambda x, y: (x, 1 - y),
+    5: lambda x, y: (y, x),
+    6: lambda x, y: (y, 1 - x),
+    7: lambda x, y: (1 - y, 1 - x),
+    8: lambda x, y: (1 - y, x),
+}
+
+
+def moved(
+    values: Mapping[str, Any], old: tuple[int, int], new: tuple[int, int], orientation: int = 1
+) -> dict[str, Any]:
+    """Return annotations for an upright image of the `old` size as those of a stored, `new` one.
+
+    Sizes are width and height. Values that are no annotations pass through.
+    """
+
+    def point(x: float, y: float) -> tuple[float, float]:
+        x, y = STORED[orientation](x / old[0], y / old[1])
+        return round(x * new[0], 6), round(y * new[1], 6)
+
+    def box(corners: list[float]) -> list[float]:
+        x1, y1, x2, y2 = corners
+        (x1, y1), (x2, y2) = point(x1, y1), point(x2, y2)
+        return (
+            [x1, y1, x2, y2]
+            if orientation == 1
+            else [min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)]
+        )
+
+    def outline(parts: Any) -> Any:
+        if isinstance(parts, Mapping):
+            return parts and _resized_runs(parts, old, new)
+        if not isinstance(parts[0] if parts else [], int | float):
+            return list(map(outline, parts))
+        return [c for x, y in zip(parts[::2], parts[1::2], strict=True) for c in point(x, y)]
+
+    def keypoints(flat: list[float]) -> list[float]:
+        triples = zip(flat[::3], flat[1::3], flat[2::3], strict=True)
+        return [c for x, y, seen in triples for c in (*(point(x, y) if x or y else (0, 0)), seen)]
+
+    movers: dict[str, Callable[[Any], Any]] = {
+        "boxes": box,
+        "segmentation": outline,
+        "keypoints": keypoints,
+        "area": lambda area: area * new[0] * new[1] / (old[0] * old[1]),
+    }
+    result = dict(values)
+    for name, move in movers.items():
+        if isinstance(values.get(name), list):
+            try:
+                result[name] = [each and move(each) for each in values[name]]
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"its {name!r} cannot follow the image ({error})") from None
+    return result
+
+
+def _resized_runs(runs: Mapping[str, Any], old: tuple[int, int], new: tuple[int, int]) -> Any:
+    from pycocotools import mask as coco
+
+    columns, rows = ((2 * np.arange(n) + 1) * o // (2 * n) for o, n in zip(old, new, strict=True))
+    mask = rasterize(runs, old[1], old[0])[rows][:, columns]
+    return {
+        "size": [new[1], new[0]],
+        "counts": coco.encode(np.asfortranarray(mask))["counts"].decode(),
+    }

@@ -1,0 +1,168 @@
+"""A sample as a listing describes it: where its media are, and its other values."""
+
+import contextlib
+import functools
+import subprocess
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from shardpipe.errors import DataError, StorageError
+from shardpipe.format import media
+from shardpipe.format.encode import encode_sample
+from shardpipe.format.manifest import Length
+from shardpipe.format.record import Record
+from shardpipe.format.tar import MAX_MEMBER_BYTES
+from shardpipe.sources.files import read_file
+from shardpipe.sources.media.cuts import Cut, Recording
+from shardpipe.sources.source import Found, Note, Source, Used
+from shardpipe.storage import Location, Stat
+
+T = TypeVar("T")
+
+_MOST_WAITING = 250_000  # rows that wait for further cuts of their recordings
+
+
+class File(NamedTuple):
+    """A media file."""
+
+    location: Location
+    status: Stat | None = None  # if it was listed, and so is part of its piece's stamp
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+
+class Command(NamedTuple):
+    """A shell command that writes a recording. It may hold credentials, so it is never shown."""
+
+    text: str
+    folder: str
+
+    def __str__(self) -> str:
+        return "the output of its command"
+
+
+Origin = File | Command | bytes
+
+
+class Entry(NamedTuple):
+    """One sample."""
+
+    place: str  # for messages
+    key: str
+    origins: Mapping[media.Kind, Origin]
+    cut: Cut | None  # of the audio
+    values: Mapping[str, Any]
+
+
+def media_source(kinds: Collection[str], **more: Any) -> Source:
+    """Make a source of samples with these kinds of media."""
+    if "audio" in kinds:
+        return Source(kind="speech", length=Length("duration", "seconds"), **more)
+    return Source(kind="images", **more)
+
+
+def gathered(items: Iterable[tuple[str | None, T]]) -> Iterator[list[T]]:
+    """Bring together the items that name one recording, in the place of the first of them."""
+    waiting: dict[object, list[T]] = {}
+    for number, (recording, item) in enumerate(items, 1):
+        if recording is None and not waiting:
+            yield [item]
+            continue
+        waiting.setdefault(number if recording is None else recording, []).append(item)
+        if number % _MOST_WAITING == 0:
+            yield from waiting.values()
+            waiting = {}
+    yield from waiting.values()
+
+
+def read_entries(entries: Iterable[Entry | DataError], columns: Collection[str]) -> Iterator[Found]:
+    """Yield the entries' records. Neighbouring cuts of one recording share its decoding."""
+    with contextlib.ExitStack() as stack:
+        reader = _Reader(stack)
+        for entry in entries:
+            if isinstance(entry, DataError):
+                yield entry
+                continue
+            try:
+                yield reader.record(entry, columns)
+                if entry.values.get("text") == "":
+                    yield Note("samples with an empty text")
+            except DataError as error:
+                yield error
+        yield from reader.used
+
+
+class _Reader:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self.used: list[Used] = []
+        self._stack = stack
+        self._last: tuple[Origin, Recording | ValueError] | None = None
+
+    def record(self, entry: Entry, columns: Collection[str]) -> Record:
+        found: dict[str, media.Media] = {}
+        for kind, origin in entry.origins.items():
+            try:
+                cut = entry.cut if kind == "audio" else None
+                data = self._recording(origin).take(cut) if cut else self._opener(origin)()
+                found[kind] = media.checked(kind, data)
+            except ValueError as error:
+                what = f"its {kind}" if isinstance(origin, bytes) else origin
+                cause = f"it {error}" if str(error).startswith(("is ", "holds ")) else error
+                raise DataError(
+                    f"{entry.place}: cannot use {what}: {cause}. Correct or remove the sample."
+                ) from None
+        try:
+            entry.key.encode()  # JSON can hold half of a surrogate pair
+            record = encode_sample(entry.key, {**found, **entry.values}, columns)
+        except ValueError as error:
+            raise DataError(f"{entry.place}: {error}. Correct or remove the sample.") from None
+        for each in found.values():  # what was measured counts, whatever the table says
+            record.columns = {**record.columns, **each.columns}
+        return record
+
+    def _recording(self, origin: Origin) -> Recording:
+        if self._last is None or self._last[0] != origin:
+            self._stack.close()
+            try:
+                file = origin.location if isinstance(origin, File) else None
+                self._last = origin, Recording(file, self._opener(origin), self._stack)
+            except ValueError as error:
+                self._last = origin, error
+        if isinstance(self._last[1], ValueError):
+            raise self._last[1]
+        return self._last[1]
+
+    def _opener(self, origin: Origin) -> Callable[[], bytes]:
+        """Check that there is something to read, and return what reads it."""
+        if isinstance(origin, bytes):
+            return lambda: origin
+        if isinstance(origin, Command):
+            return functools.partial(_output, origin)
+        file, status = origin
+        if status is None:
+            try:
+                status = file.stat()
+            except StorageError as error:
+                if file.path is None:
+                    raise  # a failing network is not this sample's fault
+                raise ValueError(str(error).rstrip(".")) from None
+            self.used.append(Used(str(file), status))
+        if status is None:
+            raise ValueError("there is no such file; relative paths start at --root")
+        if not status.size:  # so does a pipe or a device, which must not be opened
+            raise ValueError("is empty")
+        return functools.partial(read_file, file, status, MAX_MEMBER_BYTES)
+
+
+def _output(command: Command) -> bytes:
+    done = subprocess.run(
+        ["bash", "-o", "pipefail", "-c", command.text],
+        cwd=command.folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ValueError(f"it ended with status {done.returncode} ({said[:200]!r})")
+    return done.stdout

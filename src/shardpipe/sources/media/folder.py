@@ -1,0 +1,169 @@
+"""Images or recordings in a folder for each class, or beside captions of the same name."""
+
+import functools
+import json
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shardpipe.errors import DataError
+from shardpipe.format import media
+from shardpipe.format.tar import packed_size
+from shardpipe.sources.classes import Classes
+from shardpipe.sources.files import decode_text, is_litter, read_file
+from shardpipe.sources.media import splits
+from shardpipe.sources.media.entries import Entry, File, media_source, read_entries
+from shardpipe.sources.source import Found, Piece, Source
+from shardpipe.storage import Location, Stat
+
+MAX_CAPTION_BYTES = 64 << 20
+
+_BESIDE = {"txt": "text", "json": "json"}  # the field of each extension
+_PLURAL = {"audio": "recordings", "image": "images"}
+
+
+class _Split(NamedTuple):
+    """A listing, sorted into media and the files beside them."""
+
+    folder: Location
+    files: dict[str, Stat]
+    media: list[str]
+    beside: dict[str, dict[str, str]]  # by extension, the file of each stem
+    classes: list[str]  # none if the folders are no classes
+
+
+def folder_sources(
+    folder: Location, *, wanted: Sequence[str], kind: media.Kind | None, classes: Classes | None
+) -> dict[str, Source]:
+    """Return the source of a folder, or one for each of its splits, with one numbering."""
+    inner = [name for name in folder.folders() if not _is_hidden(name)]
+    homes = {"": folder}
+    if inner and all(map(splits.is_split_name, inner)):
+        homes = {name: folder / name for name in inner}
+    chosen = splits.chosen(homes, wanted, folder)
+    listings = {name: _list(home) for name, home in chosen.items()}
+    kind = kind or _only_kind(folder, listings)
+    found = {name: _sort(chosen[name], files, kind, classes) for name, files in listings.items()}
+    if not any(each.media for each in found.values()):
+        raise DataError(f"{folder} holds no {_PLURAL[kind]}. Check the path and the options.")
+    names = {name for each in found.values() for name in each.classes}
+    if classes and not names:
+        raise DataError(f"{folder} has no folder for each class. Leave out --classes.")
+    if names and not classes:
+        # The splits that were not asked for count too, so that choosing cannot move a label.
+        others = (homes[name].folders() for name in homes if name not in chosen)
+        names |= {n for each in others for n in each if not _is_hidden(n) and n != "images"}
+        classes = Classes(sorted(names))
+    return {name: _source(each, kind, classes) for name, each in found.items() if each.media}
+
+
+def _is_hidden(path: str) -> bool:
+    return path.startswith(".") or "/." in path or is_litter(path)
+
+
+def _list(folder: Location) -> dict[str, Stat]:
+    return {
+        name: each for name, each in folder.files(recursive=True).items() if not _is_hidden(name)
+    }
+
+
+def _extension(name: str) -> str:
+    return name.rpartition(".")[2].lower()
+
+
+def _only_kind(folder: Location, listings: Mapping[str, Mapping[str, Stat]]) -> media.Kind:
+    examples = {media.KINDS.get(_extension(n)): n for files in listings.values() for n in files}
+    kinds = [kind for kind in examples if kind]
+    if len(kinds) > 1:
+        raise DataError(
+            f"{folder} holds both images, such as {examples['image']}, and recordings, such as "
+            f"{examples['audio']}. Choose with --media image or --media audio."
+        )
+    if not kinds:
+        other = f", only files such as {examples[None]}" if examples else ""
+        raise DataError(f"{folder} is no folder with images or recordings{other}. Check the path.")
+    return kinds[0]
+
+
+def _sort(folder: Location, files: dict[str, Stat], kind: str, fixed: Classes | None) -> _Split:
+    own = [name for name in files if media.KINDS.get(_extension(name)) == kind]
+    stems = {name.rpartition(".")[0] for name in own}
+    beside: dict[str, dict[str, str]] = {}
+    for name in files:
+        if (extension := _extension(name)) in _BESIDE and (
+            stem := name.rpartition(".")[0]
+        ) in stems:
+            beside.setdefault(extension, {})[stem] = name
+    nested = [name for name in own if "/" in name]
+    classes = [name for name in folder.folders() if not _is_hidden(name)] if nested else []
+    numbered = all(map(str.isdigit, classes)) and not fixed  # as img2dataset's folders are
+    if classes == ["images"] or (beside and (numbered or len(nested) < len(own))):
+        classes = []
+    # As torchvision's ImageFolder has them.
+    order = sorted(
+        nested if classes else own,
+        key=lambda n: (n.split("/")[0] if "/" in n else "", posixpath.split(n)),
+    )
+    return _Split(folder, files, order, dict(sorted(beside.items(), reverse=True)), classes)
+
+
+def _source(split: _Split, kind: media.Kind, classes: Classes | None) -> Source:
+    classes = classes if split.classes else None
+    pieces: list[Piece] = []
+    bad: list[DataError] = []
+    used: set[str] = set()
+    for name in split.media:
+        stem, label = name.rpartition(".")[0], None
+        names = [
+            name,
+            *(each.get(stem, f"{stem}.{ending}") for ending, each in split.beside.items()),
+        ]
+        used.update(names)
+        try:
+            if lacking := [each for each in names if each not in split.files]:
+                raise ValueError(f"{lacking[0]} is missing, while others have such a file. Add it")
+            label = classes.label(name.partition("/")[0]) if classes else None
+        except ValueError as error:
+            bad.append(DataError(f"{split.folder / name}: {error}, or remove the file."))
+            continue
+        payload = label, [(each, *split.files[each]) for each in names]
+        size = packed_size(*(size for _, size, _ in payload[1]), *([16] if classes else []))
+        pieces.append(Piece(size, repr(payload), payload))
+    left = [name for name in split.files if name not in used]
+    return media_source(
+        [kind],
+        name=str(split.folder),
+        pieces=[*bad, *pieces],
+        read=functools.partial(_read, split.folder, kind),
+        sizes="rough",
+        single=True,
+        info={"classes": classes.names} if classes else {},
+        notes=Counter(
+            {f"files that were not read, such as {name}": len(left) for name in left[:1]}
+        ),
+    )
+
+
+def _read(
+    folder: Location, kind: media.Kind, payload: tuple[int | None, list[tuple[str, int, str]]]
+) -> Iterator[Found]:
+    label, ((name, *status), *others) = payload
+    values = {_BESIDE[_extension(each)]: _caption(folder / each, size) for each, size, _ in others}
+    values |= {} if label is None else {"label": label}
+    file = File(folder / name, Stat._make(status))
+    return read_entries(
+        [Entry(str(folder), name.rpartition(".")[0], {kind: file}, None, values)], []
+    )
+
+
+def _caption(file: Location, size: int) -> Any:
+    try:
+        text = decode_text(read_file(file, Stat(size, ""), MAX_CAPTION_BYTES), file)
+        return (
+            json.loads(text)
+            if _extension(file.name) == "json"
+            else text.replace("\r\n", "\n").strip()
+        )
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"Cannot use {file}: {error}. Correct it, or remove the sample.") from None

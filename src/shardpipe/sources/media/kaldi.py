@@ -1,0 +1,165 @@
+"""Kaldi's data folders: `wav.scp` and, where there are any, `segments`, `text` and `utt2spk`."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import re
+from collections.abc import Iterator, Sequence
+
+import xxhash
+
+from shardpipe.errors import DataError, StorageError
+from shardpipe.sources.files import read_list, resolve
+from shardpipe.sources.media import splits
+from shardpipe.sources.media.cuts import SEEKABLE, Cut
+from shardpipe.sources.media.entries import (
+    Command,
+    Entry,
+    File,
+    gathered,
+    media_source,
+    read_entries,
+)
+from shardpipe.sources.source import Found, Piece, Source
+from shardpipe.storage import Location, locate
+
+MAX_LIST_BYTES = 4 << 30
+
+_RECORDINGS = "wav.scp"
+_FIELDS = {"text": "text", "utt2spk": "speaker"}
+_OVERSHOOT = 0.5  # seconds, as Kaldi's extract-segments allows
+
+
+class _List(dict[str, tuple[int, str]]):
+    """A file of lines `ID VALUE`, as the line number and value of each id."""
+
+    def __init__(self, file: Location) -> None:
+        self.file, self._label = file, str(file)
+        for number, line in read_list(file, MAX_LIST_BYTES):
+            id, *value = line.split(None, 1)
+            if self.setdefault(id, (number, "".join(value)))[0] != number:
+                raise DataError(
+                    f"{file}, line {number}: {id!r:.80} is also on line {self[id][0]}. Remove one."
+                )
+
+    def place(self, id: str) -> str:
+        return f"{self._label}, line {self[id][0]}"
+
+
+def kaldi_sources(
+    folder: Location,
+    *,
+    wanted: Sequence[str],
+    root: Location | None,
+    channel: int | None,
+    trust: bool,
+) -> dict[str, Source]:
+    """Return the source of a data folder, or one for each data folder within it."""
+    found = {"": folder}
+    if not (folder / _RECORDINGS).stat():
+        found = {n: folder / n for n in folder.folders() if (folder / n / _RECORDINGS).stat()}
+    if not found:
+        raise DataError(
+            f"{folder} holds no {_RECORDINGS}. Give a folder such as data/train, or data."
+        )
+    chosen = splits.chosen(found, wanted, folder)
+    return {name: _source(each, root, channel, trust) for name, each in chosen.items()}
+
+
+def _source(folder: Location, root: Location | None, channel: int | None, trust: bool) -> Source:
+    recordings = _List(folder / _RECORDINGS)
+    command = next((id for id, (_, value) in recordings.items() if value.endswith("|")), None)
+    if command is not None and not trust:
+        raise DataError(
+            f"{recordings.place(command)} is a command, which could do anything that you can. If you "
+            "trust the file, pass --trust-commands."
+        )
+    segments = _List(folder / "segments") if (folder / "segments").stat() else None
+    lists = {field: _List(folder / n) for n, field in _FIELDS.items() if (folder / n).stat()}
+    root = root or _root(folder, recordings)
+
+    def entry(id: str) -> tuple[str | None, Entry | DataError]:
+        place = (recordings if segments is None else segments).place(id)
+        try:
+            recording, cut = id, None if channel is None else Cut(channel=channel)
+            if segments is not None:
+                recording, cut = _segment(segments[id][1], channel)
+            if recording not in recordings:
+                raise ValueError(f"the recording {recording!r:.80} is not in {_RECORDINGS}")
+            if lacking := [each.file.name for each in lists.values() if id not in each]:
+                raise ValueError(f"the utterance {id!r:.80} is not in {lacking[0]}")
+            origin = _origin(recordings[recording][1], root)
+        except ValueError as error:
+            return None, DataError(f"{place}: {error}. Correct or remove the line.")
+        seekable = isinstance(origin, File) and origin.location.name.lower().endswith(SEEKABLE)
+        values = {field: each[id][1] for field, each in lists.items()}
+        together = recording if segments and not seekable else None
+        return together, Entry(place, id, {"audio": origin}, cut, values)
+
+    def pieces() -> Iterator[Piece | DataError]:
+        utterances = recordings if segments is None else segments
+        texts = lists.get("text", utterances)
+        for id in (id for id in texts if id not in utterances):
+            yield DataError(
+                f"{texts.place(id)}: the utterance {id!r:.80} is not in {utterances.file.name}. "
+                "Add it there, or remove the line."
+            )
+        for found in gathered(map(entry, utterances)):
+            entries = [each for each in found if isinstance(each, Entry)]
+            if not entries:
+                yield from (each for each in found if isinstance(each, DataError))
+                continue
+            stamp = xxhash.xxh3_128_hexdigest(repr([each[1:] for each in entries]).encode())
+            yield Piece(len(entries), stamp, pickle.dumps(entries))
+
+    return media_source(
+        ["audio"],
+        name=str(folder),
+        pieces=pieces(),
+        read=_read,
+        sizes="weights",
+        single=segments is None,
+        computes=segments is not None or command is not None or channel is not None,
+        options={} if channel is None else {"channel": channel},
+        total_size=len(recordings if segments is None else segments),
+    )
+
+
+def _read(payload: bytes) -> Iterator[Found]:
+    entries = pickle.loads(payload)
+    return read_entries(entries, ["speaker"] if "speaker" in entries[0].values else [])
+
+
+def _segment(text: str, channel: int | None) -> tuple[str, Cut]:
+    try:
+        recording, start, end, *own = text.split()
+        (channel,) = map(int, own) if own else (channel,)
+        times = float(start), float(end)
+    except ValueError:
+        raise ValueError("it is not UTTERANCE RECORDING START END, with times like 1.25") from None
+    return recording, Cut(times[0], None, None if times[1] == -1 else times[1], channel, _OVERSHOOT)
+
+
+def _origin(value: str, root: Location) -> File | Command:
+    if value.endswith("|"):
+        return Command(value[:-1], str(root.path or os.getcwd()))
+    if re.search(r"\.ark:\d+$", value):
+        raise ValueError("its recording lies within an archive; write it to a file with wav-copy")
+    try:
+        return File(resolve(root, value)[1])
+    except ValueError as error:
+        raise ValueError(f"the path of its recording {error}") from None
+
+
+def _root(folder: Location, recordings: _List) -> Location:
+    """Kaldi's paths start where its tools are run: here, or else in or above the data folder."""
+    roots = [locate("."), folder, folder.parent, folder.parent.parent, folder.parent.parent.parent]
+    words = [value for _, value in itertools.islice(recordings.values(), 32)]
+    words += [word for value in words if value.endswith("|") for word in value.split()]
+    relative = [word for word in words if not word.startswith("/") and "://" not in word]
+    for word, root in itertools.product(relative, roots):
+        with contextlib.suppress(ValueError, StorageError):
+            if resolve(root, word)[1].stat():
+                return root
+    return roots[0]

@@ -1,0 +1,177 @@
+"""Tables whose rows name or hold audio or images: Common Voice, NeMo, Hugging Face and any other."""
+
+import contextlib
+import functools
+import itertools
+import pickle
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import xxhash
+
+from shardpipe.errors import DataError
+from shardpipe.format.tar import MEMBER_OVERHEAD
+from shardpipe.sources.classes import Classes
+from shardpipe.sources.files import resolve
+from shardpipe.sources.media import columns, splits
+from shardpipe.sources.media.columns import Named, Roles
+from shardpipe.sources.media.cuts import SEEKABLE
+from shardpipe.sources.media.entries import gathered, media_source, read_entries
+from shardpipe.sources.source import Found, Piece, Source
+from shardpipe.sources.tables import arrow
+from shardpipe.sources.tables.table import Table, TextTable, Types, common_type, open_table, survey
+from shardpipe.storage import Location
+from shardpipe.storage.location import first_and_more
+
+_BATCH_BYTES = 8 << 20
+
+
+def table_sources(
+    places: Sequence[Location],
+    named: Named,
+    *,
+    wanted: Sequence[str],
+    root: Location | None,
+    quotes: bool | None,
+    channel: int | None,
+    classes: Classes | None,
+    shard_bytes: int,
+) -> dict[str, Source]:
+    """Return a source for each split that has rows. All have the same fields."""
+    notes: Counter[str] = Counter()
+    files = splits.chosen(splits.table_splits(places, notes), wanted, first_and_more(places))
+    opened = {s: [open_table(f, named.likely(), quotes) for f in each] for s, each in files.items()}
+    tables = {s: [t for t in each if next(t.rows({}), None)] for s, each in opened.items()}
+    every = [table for each in tables.values() for table in each]
+    if not every:
+        raise DataError(f"{first_and_more(places)} has no rows below a header. Check the source.")
+    if empty := [split for split, each in tables.items() if not each]:
+        notes[f"splits without rows ({', '.join(empty)})"] = len(empty)
+    roles, types = _roles(every, named, channel, classes)
+    labels = roles.classes.names if roles.classes else None
+    sources = {}
+    for split, each in tables.items():
+        if not each:
+            continue
+        roots = [root or _root(table, roles) for table in each]
+        doubts = sum(isinstance(table, TextTable) and table.cells.in_doubt for table in each)
+        pieces = (
+            _stretches(each, shard_bytes // 32) if roles.embedded else _rows(each, roles, types)
+        )
+        sources[split] = media_source(
+            roles.media,
+            name=first_and_more([table.file for table in each]),
+            pieces=pieces,
+            read=functools.partial(_read, roles, roots),
+            sizes="rough" if roles.embedded else "weights",
+            single=not (roles.embedded or roles.named.offset),
+            computes=bool(roles.named.offset) or channel is not None,
+            options={
+                "columns": {r: n for r, n in (roles.named._asdict() | roles.media).items() if n},
+                "fields": list(roles.fields),
+                **({} if channel is None else {"channel": channel}),
+            },
+            info={"classes": labels} if labels else {},
+            notes=notes + Counter({"tables whose quotes were kept as text; see --quotes": doubts}),
+        )
+        notes = Counter()
+    return sources
+
+
+def _roles(
+    tables: list[Table], named: Named, channel: int | None, classes: Classes | None
+) -> tuple[Roles, Types]:
+    media, rows = columns.find_media(tables[0], named)
+    if channel is not None and "audio" not in media:
+        raise DataError(f"{tables[0].file} lists images. Leave out --channel.")
+    embedded = any(columns.embedded_bytes(row.get(name)) for row in rows for name in media.values())
+    # The first rows show every column of a CSV, the only format in which texts look like numbers.
+    seen = Named(**{role: n for role, n in named._asdict().items() if n and role not in media})
+    texts: set[str | None] = set(media.values())
+    if any(isinstance(table, TextTable) for table in tables):
+        with contextlib.suppress(DataError):
+            early = columns.settle(tables[0], list(rows[0]), seen, media, embedded)
+            texts |= set(early._replace(label=None))
+    types = survey(tables, {name for name in texts if name})
+    named = columns.settle(tables[0], list(types), seen, media, embedded)
+    own = tables[0].class_names(named.label) if named.label else None
+    if classes and not named.label:
+        raise DataError(
+            f"{tables[0].file} has no column 'label' for --classes. Name it in --label."
+        )
+    classes = classes or (Classes(own) if own else None)
+    if not classes and not seen.label:
+        named = named._replace(label=None)
+    reserved = {*media, *(role for role in ("text", "label") if getattr(named, role))}
+    if "audio" in media:
+        reserved.add("sample_rate")
+    fields = columns.other_fields(types, {*named, *media.values()}, reserved)
+    if named.label:
+        fields["label"] = named.label
+    indexed = [
+        f for f, name in fields.items() if common_type(types[name]) and not f.startswith("_")
+    ]
+    return Roles(media, embedded, named, channel, classes, own, fields, indexed), types
+
+
+def _root(table: Table, roles: Roles) -> Location:
+    """Return the table's folder, or the one beside it where Common Voice has its files."""
+    folder, name = table.file.parent, next(iter(roles.media.values()))
+    for _, row in itertools.islice(table.rows({}), 0 if roles.embedded else 32):
+        for root in (folder, folder / "clips"):
+            with contextlib.suppress(ValueError):
+                if (
+                    isinstance(row, dict)
+                    and resolve(root, columns.path_of(row.get(name)))[1].stat()
+                ):
+                    return root
+    return folder
+
+
+def _rows(tables: list[Table], roles: Roles, types: Types) -> Iterator[Piece | DataError]:
+    """Make a piece of each row, or of all the cuts of a recording that must be decoded whole."""
+    column = roles.media.get("audio") if roles.named.offset else None
+
+    def listed(table: Table) -> Iterator[tuple[str | None, tuple[str, Any]]]:
+        for place, row in table.rows(types):
+            path = columns.path_of(row.get(column)) if column and isinstance(row, dict) else ""
+            yield path if path and not path.lower().endswith(SEEKABLE) else None, (place, row)
+
+    described = xxhash.xxh3_64_intdigest(repr((roles.indexed, roles.own_classes)).encode())
+    for number, table in enumerate(tables):
+        for rows in gathered(listed(table)):
+            places, values = zip(*rows, strict=True)
+            if isinstance(values[0], DataError):
+                yield values[0]
+                continue
+            data = pickle.dumps(values, 5)  # a third of the memory
+            yield Piece(
+                len(rows), xxhash.xxh3_128_hexdigest(data, described), (number, places, data)
+            )
+
+
+def _stretches(tables: list[Table], size: int) -> list[Piece]:
+    return [
+        Piece(
+            each.size + each.rows * 3 * MEMBER_OVERHEAD,
+            f"{table.file.name} {status} {each.groups}",
+            (number, each),
+        )
+        for number, table in enumerate(tables)
+        for status in [table.file.stat()]
+        for each in arrow.stretches(table.file, size)
+    ]
+
+
+def _read(roles: Roles, roots: list[Location], payload: tuple[Any, ...]) -> Iterator[Found]:
+    number, *what = payload
+    rows: Iterable[tuple[str, Any]]
+    if roles.embedded:
+        file, first, groups, size, count = what[0]
+        batches = arrow.read_batches(file, first, groups, 1 + _BATCH_BYTES * count // max(size, 1))
+        rows = (row for start, batch in batches for row in arrow.records(str(file), start, batch))
+    else:
+        rows = zip(what[0], pickle.loads(what[1]), strict=True)
+    entries = (roles.entry(place, row, roots[number]) for place, row in rows)
+    return read_entries(entries, roles.indexed)

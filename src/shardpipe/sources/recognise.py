@@ -1,0 +1,70 @@
+"""Tell from a look at a source which `convert` command takes it."""
+
+import contextlib
+import itertools
+import re
+
+from shardpipe.errors import ShardpipeError
+from shardpipe.format import media
+from shardpipe.sources.tables.table import SUFFIXES
+from shardpipe.storage import Location
+
+#: Commands, what they take, and the paths that show it. The first that fits decides.
+_SIGNS = [
+    ("shards", "a shardpipe dataset", r"shardpipe\.json"),
+    ("kaldi", "a Kaldi data folder", r"([^/]+/)?wav\.scp"),
+    ("librispeech", "in LibriSpeech's layout", r".*\.trans\.txt"),
+    ("table", "a Common Voice release", r"(.*/)?(validated|clip_durations)\.tsv"),
+    ("table", "a folder with a table of metadata", r"([^/]+/)?metadata\.(csv|jsonl|parquet)"),
+    ("yolo", "a YOLO set", r"data(set)?\.ya?ml|(.*/)?labels/.*\.txt"),
+    ("voc", "in Pascal VOC's layout", r"(.*/)?annotations/.+\.xml"),
+    ("coco", "in COCO's format", r"(.*/)?(instances_[^/]*|[^/]*\.coco)\.json"),
+    ("deepspeech", "an SDB", r"[^/]*\.sdb"),
+    ("shards", "tar shards", r"[^/]*\.tar"),
+    ("pickle", "pickled", r"[^/]*\.(pkl|pickle|pt)"),
+]
+_DEPTH, _WIDTH = 4, 4
+
+
+def recognise(place: Location) -> tuple[str, str] | None:
+    """Return the command for a file or folder and what it is, where its layout shows that."""
+    with contextlib.suppress(ShardpipeError):
+        paths = [place.name] if place.stat() else _some_paths(place, "")
+        for command, what, sign in _SIGNS:
+            if any(re.fullmatch(sign, path, re.IGNORECASE) for path in paths):
+                return command, what
+    return None
+
+
+def guess(place: Location) -> tuple[str, str] | None:
+    """Do as `recognise` does, and also go by weaker signs, for a command that has failed."""
+    if found := recognise(place):
+        return found
+    with contextlib.suppress(ShardpipeError):
+        if not (status := place.stat()):
+            paths = _some_paths(place, "")
+            if any(path.lower().endswith((".csv", ".tsv", ".parquet")) for path in paths):
+                return "table", "a folder of tables"
+            if any(path.rpartition(".")[2].lower() in media.KINDS for path in paths):
+                return "folder", "a folder of images or recordings"
+        elif place.name.lower().endswith((".yaml", ".yml")):
+            return "yolo", "a YOLO set"
+        elif status.size and place.name.lower().endswith(SUFFIXES):
+            with place.open() as file:
+                start = file.read(1 << 16).lower()
+            if re.match(rb'\W*"(info|images|licenses|categories|annotations)"\s*:\s*[\[{]', start):
+                return "coco", "in COCO's format"
+            if re.search(rf"\.({'|'.join(media.KINDS)})\b".encode(), start):
+                return "table", "a table of audio or images"
+            if re.search(rb'"(input_ids|tokens|text)"\s*:', start):
+                return "tokens", "text"
+    return None
+
+
+def _some_paths(folder: Location, prefix: str) -> list[str]:
+    paths = [prefix + name for name in folder.files()]
+    paths = [path for path in paths if path.rpartition(".")[2] not in media.KINDS] + paths[:1]
+    if prefix.count("/") < _DEPTH:
+        for name in itertools.islice((n for n in folder.folders() if n != "clips"), _WIDTH):
+            paths += _some_paths(folder / name, f"{prefix}{name}/")
+    return paths

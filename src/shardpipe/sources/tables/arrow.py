@@ -1,0 +1,161 @@
+"""Parquet and Arrow files, in chunks that workers turn into records."""
+
+import contextlib
+import io
+import re
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from shardpipe.errors import DataError
+from shardpipe.storage import Location
+
+SUFFIXES = (".parquet", ".arrow", ".feather")
+#: What `map` and `shuffle` of Hugging Face `datasets` leave beside the rows that they came from.
+CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
+
+_PARQUET, _ARROW = b"PAR1", b"ARROW1"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+class Rows(NamedTuple):
+    """Rows of one file, as an Arrow stream."""
+
+    file: str
+    first: int  # the number of the first row, from 0
+    data: bytes
+
+    def stamp(self) -> str:
+        """Return a hash of the content, for `Piece.stamp`."""
+        return xxhash.xxh3_128_hexdigest(self.data)
+
+    def records(self) -> Iterator[tuple[str, dict[str, Any] | DataError]]:
+        """Yield the place and the fields of each row."""
+        return records(self.file, self.first, pa.ipc.open_stream(self.data).read_next_batch())
+
+
+class Stretch(NamedTuple):
+    """Rows of one file, which a worker reads for itself."""
+
+    file: Location
+    first: int
+    groups: range | None  # of a Parquet file's rows; None for all rows
+    size: int  # in bytes
+    rows: int  # 0 where that takes reading them
+
+
+def records(file: str, first: int, batch: pa.RecordBatch) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the place and the fields of each row. Lists of numbers come as arrays."""
+    columns: dict[str, list[Any]] = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if name in columns:
+            raise DataError(f"{file} has two columns named {name!r}. Rename one.")
+        try:
+            columns[name] = _values(column)
+        except (pa.ArrowException, OverflowError, ValueError) as error:
+            raise DataError(
+                f"{file}: the column {name!r} of {column.type} cannot be read from row "
+                f"{first} on ({error}). Leave it out, or make it text or numbers."
+            ) from None
+    for number, values in enumerate(zip(*columns.values(), strict=True), first):
+        yield f"{file}, row {number}", dict(zip(columns, values, strict=True))
+
+
+def read_rows(file: Location, size: int) -> Iterator[Rows]:
+    """Yield a file's rows in chunks of about `size` bytes."""
+    for number, batch in read_batches(file):
+        step = max(1, size * batch.num_rows // max(1, batch.nbytes))
+        for start in range(0, batch.num_rows, step):
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as writer:
+                writer.write_batch(batch.slice(start, step))
+            yield Rows(str(file), number + start, sink.getvalue().to_pybytes())
+
+
+def read_batches(
+    file: Location, first: int = 0, groups: range | None = None, rows: int = 1024
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Yield batches, each with the number of its first row."""
+    with _opened(file, lambda: first) as raw:
+        for batch in _batches(raw, groups, rows):
+            batch.validate(full=True)  # Arrow follows damaged offsets without a look
+            yield first, batch
+            first += batch.num_rows
+
+
+def read_schema(file: Location) -> pa.Schema:
+    """Return a file's columns and metadata."""
+    with _opened(file) as raw:
+        if (magic := _magic(raw)).startswith(_PARQUET):
+            return pq.read_schema(raw)
+        return (pa.ipc.open_file if magic == _ARROW else pa.ipc.open_stream)(raw).schema
+
+
+def stretches(file: Location, size: int) -> Iterator[Stretch]:
+    """Divide a file into stretches of at least `size` bytes, as far as its footer allows."""
+    with _opened(file) as raw:
+        if not _magic(raw).startswith(_PARQUET):
+            yield Stretch(file, 0, None, raw.seek(0, io.SEEK_END), 0)
+            return
+        footer = pq.read_metadata(raw)
+    first = start = filled = rows = 0
+    for end in range(1, footer.num_row_groups + 1):
+        group = footer.row_group(end - 1)
+        filled, rows = filled + group.total_byte_size, rows + group.num_rows
+        if filled >= size or end == footer.num_row_groups:
+            yield Stretch(file, first, range(start, end), filled, rows)
+            first, start, filled, rows = first + rows, end, 0, 0
+
+
+@contextlib.contextmanager
+def _opened(file: Location, row: Callable[[], int] = int) -> Iterator[IO[bytes]]:
+    try:
+        with file.open() as raw:
+            yield raw
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(
+            f"{file} is cut, damaged or no Parquet or Arrow file (at row {row()}): {error}. Copy "
+            "the file again."
+        ) from None
+
+
+def _magic(raw: IO[bytes]) -> bytes:
+    magic = raw.read(len(_ARROW))
+    raw.seek(0)
+    return magic
+
+
+def _batches(raw: IO[bytes], groups: range | None, rows: int) -> Iterator[pa.RecordBatch]:
+    if (magic := _magic(raw)).startswith(_PARQUET):
+        table = pq.ParquetFile(
+            raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        yield from table.iter_batches(rows, groups, use_threads=False)
+    elif magic == _ARROW:
+        reader = pa.ipc.open_file(raw)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:  # as Hugging Face `datasets` saves them
+        yield from pa.ipc.open_stream(raw)
+        # A writer that was killed leaves whole batches, which Arrow reads without complaint.
+        raw.seek(-len(_END_OF_STREAM), io.SEEK_END)
+        if raw.read() != _END_OF_STREAM:
+            raise pa.ArrowInvalid("it has no end marker, so its writer did not finish")
+
+
+def _values(column: pa.Array) -> list[Any]:
+    kind = column.type
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        column = column.cast(pa.string())
+    inner = getattr(kind, "value_type", None)
+    is_list = inner is not None and hasattr(column, "value_lengths")
+    if is_list and (pa.types.is_integer(inner) or pa.types.is_floating(inner)):
+        flat = column.flatten()
+        if len(flat) and not (column.null_count or flat.null_count):  # else 50 times slower
+            ends = np.cumsum(column.value_lengths().to_pylist())
+            return np.split(np.from_dlpack(flat), ends[:-1])
+    values: list[Any] = column.to_pylist()
+    return values

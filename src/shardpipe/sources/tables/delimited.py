@@ -1,0 +1,154 @@
+"""CSV and TSV files, as programs write them and as spreadsheets save them."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+
+from shardpipe.errors import DataError
+from shardpipe.format.media import KINDS
+from shardpipe.sources.files import decode_text
+from shardpipe.sources.tables.lines import read_lines
+from shardpipe.storage import Location
+
+MAX_CELL_CHARACTERS = 16 << 20
+
+_SEPARATORS = "\t,;|"
+_LINES_TO_HEADER = 20
+_LONGEST_HEADER = 1 << 16
+_CHUNK_BYTES = 1 << 20
+_MEDIA_CELL = re.compile(rf"\.({'|'.join(KINDS)})\"? *([{_SEPARATORS}\r\n]|$)", re.IGNORECASE)
+_QUOTED = r'"(?:[^"]++|"")*+'
+#: Tab-separated lines as a writer that quotes leaves them. They may end within a cell.
+_WELL_QUOTED = re.compile(rf'(?:(?:{_QUOTED}"|[^"\t\r\n]*+)(?:[\t\r\n]|\Z))*+(?:{_QUOTED})?')
+
+
+def plain_name(name: str) -> str:
+    """Return a column's name as it is compared: `File Name` is `file_name`."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+class Delimited:
+    """A file whose header has been found.
+
+    Args:
+        file: The file, plain or gzip.
+        wanted: Plain names, of which the header is likely to have one.
+        quotes: Whether quotes enclose cells. If None, only tab-separated files may do without.
+        remedy: What to say if the file is not UTF-8.
+    """
+
+    def __init__(
+        self,
+        file: Location,
+        wanted: Collection[str],
+        quotes: bool | None,
+        remedy: str = "Save the file as UTF-8.",
+    ) -> None:
+        self.file, self._remedy = file, remedy
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+        head = list(itertools.islice(self._lines(), _LINES_TO_HEADER))
+        self.start = next((line.strip() for line in head if line.strip()), "")
+        self.header_line, self.separator, cells = _find_header(head, wanted)
+        self._spaced = any(cell.startswith(" ") for cell in cells)
+        self.names = [cell.replace('"', "").strip() for cell in cells]
+        while self.names and not self.names[-1]:
+            self.names.pop()
+        #: Whether quotes were left in cells that they may have been meant to enclose.
+        self.in_doubt = False
+        if quotes is None:
+            header = head[self.header_line - 1] if cells else ""
+            quotes = self.separator != "\t" or header.startswith('"') or self._uses_quotes()
+        self._quotes = quotes
+
+    def rows(self, least: int) -> Iterator[tuple[int, list[str] | DataError]]:
+        """Yield the line and cells of each row that is not blank. It needs `least` cells."""
+        width, separator, above = len(self.names), self.separator, self.header_line
+        lines = itertools.islice(self._lines(), above, None)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=self._spaced, strict=True)
+        split = (each.rstrip("\r\n").split(separator) for each in lines)
+        last = above
+        try:
+            for row in reader if self._quotes else split:
+                line, last = last + 1, above + reader.line_num if self._quotes else last + 1
+                if not (row and row[0].strip()) and not "".join(row).strip():
+                    continue
+                if last > line and _swallows(row, separator):
+                    yield (
+                        line,
+                        self._error(
+                            line,
+                            f"a quote opens here and closes on line {last}, which would make these rows "
+                            "one. Double the quotes that belong to the text, and put quotes around it.",
+                        ),
+                    )
+                elif len(row) == width:
+                    yield line, row
+                elif len(row) >= least and not "".join(row[width:]).strip():
+                    yield line, (row + [""] * width)[:width]
+                else:
+                    hint = "" if self._quotes else ", and pass --quotes"
+                    yield (
+                        line,
+                        self._error(
+                            line,
+                            f"the header has {width} cells, but this row has {len(row)}. Fill in what "
+                            f"is missing, or put quotes around text that holds {separator!r}{hint}.",
+                        ),
+                    )
+        except csv.Error as error:
+            raise self._error(
+                last + 1,
+                f"this is not valid CSV ({error}). Put quotes around text that holds a quote, and "
+                'double that one: "say ""hi""".',
+            ) from None
+
+    def _error(self, line: int, cause: str) -> DataError:
+        return DataError(f"{self.file}, line {line}: {cause}")
+
+    def _texts(self) -> Iterator[str]:
+        for chunk in read_lines(self.file, _CHUNK_BYTES):
+            yield decode_text(chunk.data, self.file, self._remedy, chunk.first)
+
+    def _lines(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(io.StringIO(t, newline="") for t in self._texts())
+
+    def _uses_quotes(self) -> bool:
+        """Judge by the first lines that have a quote. Common Voice's sentences just open with one."""
+        text = next((each for each in self._texts() if '"' in each), "")
+        if not text or not _WELL_QUOTED.fullmatch(text):
+            return False
+        cells = re.findall(f'({_QUOTED})"', text)
+        if not cells or _swallows(cells, "\t"):
+            return False
+        # Only a cell that needed its quotes shows that they are not part of the text.
+        self.in_doubt = not any(re.search('["\t\r\n]', cell[1:]) for cell in cells)
+        return not self.in_doubt
+
+
+def _swallows(cells: list[str], separator: str) -> bool:
+    """Tell whether a cell of several lines holds what looks like further rows."""
+    tails = (cell.replace("\r", "\n").partition("\n")[2] for cell in cells)
+    return any(separator in tail and _MEDIA_CELL.search(tail) for tail in tails)
+
+
+def _find_header(head: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    """Pass over what spreadsheets put above the header; return its line, separator and cells.
+
+    It is the widest line with a wanted name, or else the widest, above the first that names media.
+    """
+    best, found = (False, 0), (0, ",", list[str]())
+    for number, line in enumerate(head, 1):
+        has_media = _MEDIA_CELL.search(line[:_LONGEST_HEADER])
+        for separator in _SEPARATORS:
+            cells = next(
+                csv.reader([line[:_LONGEST_HEADER].rstrip("\r\n")], delimiter=separator), []
+            )
+            names = [name for cell in cells if (name := plain_name(cell.strip().strip('"')))]
+            score = any(name in wanted for name in names), len(names)
+            if score > best and (score[0] or not has_media):
+                best, found = score, (number, separator if len(cells) > 1 else ",", cells)
+        if has_media and (best[0] or sum(map(line.count, _SEPARATORS)) >= best[1] - 1 > 0):
+            break
+    return found
