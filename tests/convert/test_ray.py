@@ -11,9 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
+import shardpipe as sp
 from shardpipe.convert.conversion import convert
 from shardpipe.convert.settings import Settings
 from shardpipe.errors import DataError, WorkerError
@@ -112,6 +114,20 @@ def test_ray_and_its_parts_give_the_local_bytes(workers, whole, tmp_path, cli, r
     cli(*arguments, "--part", "0/2")
     assert contents(tmp_path / "out") == whole
     assert "already there" in run_cli(*arguments)
+
+
+def test_write_on_ray_gives_the_local_bytes_and_keeps_tracebacks(workers, tmp_path):
+    def read(item):
+        return {"blob": bytes(9000 // item), "draw": np.random.rand()}
+
+    for size in ("9kB", "1MB"):
+        write = functools.partial(sp.write, range(1, 40), read=read, shard_size=size)
+        write(tmp_path / size / "here")
+        write(tmp_path / size / "ray", engine="ray")
+        assert contents(tmp_path / size / "ray") == contents(tmp_path / size / "here")
+    with pytest.raises(sp.ShardpipeError, match="item 1, 0: ZeroDivisionError") as caught:
+        sp.write([1, 0], tmp_path / "bad", read=read, engine="ray")
+    assert "9000 // item" in str(caught.value.__cause__)
 
 
 def test_workers_need_no_access_to_an_archive_s_scratch_file(workers, whole, tmp_path):

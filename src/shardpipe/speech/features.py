@@ -49,7 +49,9 @@ class LogMel(_Sized):
         if len(rates) > 1:
             raise UsageError(f"The batch has the sample rates {sorted(rates)}. Use Resample first.")
         audio, lengths = as_float(sample["audio"]), sample["audio_lengths"]
-        features, frames = spectra.log_mel_batch(audio, lengths, _noted(rates.pop(), self), **options)
+        features, frames = spectra.log_mel_batch(
+            audio, lengths, _noted(rates.pop(), self), **options
+        )
         fields = {"features": features, "features_lengths": frames}
         return updated(sample, fields, drop=["audio", "audio_lengths"])
 

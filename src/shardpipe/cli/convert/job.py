@@ -166,9 +166,8 @@ def converter(command: Callable[..., None], limits: Collection[str] = ()) -> Cal
             command(job, **arguments)
         except DataError as error:
             if not job.written:
-                error.args = (
-                    str(error) + _better_command(command.__name__, arguments[own[0].name]),
-                )
+                hint = _better_command(command.__name__, arguments[own[0].name], str(error))
+                error.args = (f"{error}{hint}",)
             raise
 
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
@@ -192,14 +191,14 @@ def fixed_classes(text: str | None) -> "Classes | None":
     return None if text is None else Classes.parse(text)
 
 
-def _better_command(used: str, given: str | list[str]) -> str:
+def _better_command(used: str, given: str | list[str], message: str) -> str:
     from shardpipe.sources.recognise import guess
     from shardpipe.storage import locate
 
     first = given if isinstance(given, str) else given[0]
     found = None if first.startswith("pipe:") else guess(locate(first))
-    # These take tables and text too, in forms of their own.
-    also = {"deepspeech": "table", "keyphrase": "tokens"}.get(used)
+    # These take tables and text too, and name a line once they have understood the file.
+    also = {"deepspeech": "table", "keyphrase": "tokens"}.get(used) if ", line" in message else None
     if found is None or found[0] in (used, also):
         return ""
     return f" The source seems to be {found[1]}, for which there is `shardpipe convert {found[0]}`."

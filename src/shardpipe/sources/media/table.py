@@ -20,6 +20,7 @@ from shardpipe.sources.media.cuts import SEEKABLE
 from shardpipe.sources.media.entries import gathered, media_source, read_entries
 from shardpipe.sources.source import Found, Piece, Source
 from shardpipe.sources.tables import arrow
+from shardpipe.sources.tables.delimited import plain_name
 from shardpipe.sources.tables.table import Table, TextTable, Types, common_type, open_table, survey
 from shardpipe.storage import Location
 from shardpipe.storage.location import first_and_more
@@ -68,7 +69,9 @@ def table_sources(
             single=not (roles.embedded or roles.named.offset),
             computes=bool(roles.named.offset) or channel is not None,
             options={
-                "columns": {r: n for r, n in (roles.named._asdict() | roles.media).items() if n},
+                "columns": {
+                    r: plain_name(n) for r, n in (roles.named._asdict() | roles.media).items() if n
+                },
                 "fields": list(roles.fields),
                 **({} if channel is None else {"channel": channel}),
             },

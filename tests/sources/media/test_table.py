@@ -1,0 +1,331 @@
+"""`convert table`, beside the readers that each layout's makers use."""
+
+import csv
+import io
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardpipe as sp
+from shardpipe.format import audio
+from shardpipe.sources.tables.table import open_table
+from shardpipe.storage import locate
+from tests.corpora import contents
+from tests.media_corpora import common_voice, decoded, picture, recording, stored, write_table
+
+
+@pytest.fixture
+def convert(tmp_path, run_cli):
+    def run(*arguments, out="out", status=0):
+        return run_cli(
+            "convert", "table", *arguments, tmp_path / out, "--workers", 1, status=status
+        )
+
+    return run
+
+
+@pytest.fixture
+def rows(tmp_path):
+    texts = ["nan", 'say "hi", twice', "two\nlines", "007"]
+    return [
+        {"path": recording(tmp_path / f"{n}.wav", seed=n).name, "text": text, "snr": n + 0.5}
+        | {"zip": f"0{n}", "votes": n if n else "", "ok": n > 1}
+        for n, text in enumerate(texts)
+    ]
+
+
+def test_common_voice_needs_no_option_and_keeps_its_quotes(tmp_path, convert):
+    release = common_voice(tmp_path / "en")
+    assert "splits without rows (other)" in convert(release)
+
+    assert sorted(each.name for each in (tmp_path / "out").iterdir()) == [
+        "dev",
+        "train",
+        "validated",
+    ]
+    for split in ("train", "dev", "validated"):
+        with (release / f"{split}.tsv").open(newline="") as file:
+            expected = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+        data, clips = sp.open(tmp_path / "out" / split), stored(tmp_path / "out" / split, "audio")
+        assert len(data) == len(expected)
+        for sample, row in zip(data, expected, strict=True):
+            assert clips[sample["__key__"]] == (release / "clips" / row["path"]).read_bytes()
+            assert (sample["text"], sample["up_votes"]) == (row["sentence"], int(row["up_votes"]))
+            assert all(sample[n] == row[n] for n in ("client_id", "sentence_id", "age", "segment"))
+        assert {"age", "up_votes", "duration", "channels"} <= set(data.index.column_names)
+        assert set(data.index["sample_rate"].to_pylist()) == {32000}
+
+
+def test_one_named_file_writes_out_itself_and_languages_stay_apart(tmp_path, convert):
+    for language in ("en", "de"):
+        common_voice(tmp_path / "cv" / language)
+    convert(tmp_path / "cv/en/dev.tsv", out="one")
+    convert(tmp_path / "cv/en/dev.tsv", tmp_path / "cv/en/train.tsv", out="two")
+    convert(tmp_path / "cv", "--splits", "de-train,EN-dev")
+
+    sizes = {"one": 2, "two/dev": 2, "two/train": 4, "out/de-train": 4, "out/en-dev": 2}
+    assert {name: len(sp.open(tmp_path / name)) for name in sizes} == sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype"),
+    [
+        ("a.wav", "PCM_16"),
+        ("a.flac", "PCM_24"),
+        ("a.wav", "FLOAT"),
+        ("a.wav", "ULAW"),
+        ("a.mp3", None),
+    ],
+)
+def test_cuts_are_exact_and_decoded_once(tmp_path, convert, monkeypatch, name, subtype):
+    files = [recording(tmp_path / f"{n}{name}", 3, seed=n, subtype=subtype) for n in range(2)]
+    cuts = [(files[n % 2], round(0.301 * n, 3), 0.25 + n / 100) for n in range(9)]
+    manifest = [
+        {"audio_filepath": str(file), "offset": start, "duration": seconds, "text": str(n)}
+        for n, (file, start, seconds) in enumerate(cuts)
+    ]
+    decodes, decode = [], audio.decode
+    with monkeypatch.context() as patch:
+        patch.setattr(audio, "decode", lambda data: decodes.append(1) or decode(data))
+        convert(write_table(tmp_path / "train_manifest.json", manifest))
+
+    assert len(decodes) == (2 if name == "a.mp3" else 0)
+    samples = {int(each["text"]): each for each in sp.open(tmp_path / "out")}
+    assert len({each["__key__"] for each in samples.values()}) == 9
+    for n, (file, start, seconds) in enumerate(cuts):
+        expected = decoded(file)[round(start * 16000) :][: round(seconds * 16000), 0]
+        # soundfile seeks before it reads, which changes the last bit of what an MP3 gives.
+        assert abs(samples[n]["audio"].numpy() - expected).max() <= 1e-6 * (name == "a.mp3")
+
+
+def test_a_duration_alone_cuts_only_in_nemo_and_only_beyond_rounding(tmp_path, convert):
+    file = recording(tmp_path / "a.flac", 1.004)
+    nemo = [{"audio_filepath": "a.flac", "duration": each, "key": str(each)} for each in (1.0, 0.5)]
+    convert(write_table(tmp_path / "nemo.json", nemo), out="nemo")
+    convert(write_table(tmp_path / "ms.csv", [{"path": "a.flac", "duration": 1004}]), out="ms")
+
+    assert stored(tmp_path / "nemo", "audio")["1.0"] == file.read_bytes()
+    assert sp.open(tmp_path / "nemo").index["duration"].to_pylist() == [1.004, 0.5]
+    other = sp.open(tmp_path / "ms")
+    assert (other[0]["duration"], other.index["duration"].to_pylist()) == (1004, [1.004])
+
+
+def test_a_channel_is_picked_exactly(tmp_path, convert):
+    file = recording(tmp_path / "call.wav", channels=2)
+    table = write_table(tmp_path / "calls.csv", [{"path": "call.wav"}])
+    convert(table, "--channel", 1)
+    assert np.array_equal(sp.open(tmp_path / "out")[0]["audio"], decoded(file)[:, 1])
+    assert "no channel 2, only 2" in convert(table, "--channel", 2, out="none", status=1)
+
+
+@pytest.mark.slow
+def test_hugging_face_parquet_and_arrow_give_what_datasets_gives(tmp_path, convert):
+    import datasets
+
+    files = [picture(tmp_path / f"{n}.{'png' if n % 3 else 'jpg'}", seed=n) for n in range(12)]
+    features = {"image": datasets.Image(), "label": datasets.ClassLabel(names=["z", "a"])}
+    embedded = [{"bytes": file.read_bytes(), "path": None} for file in files]
+    whole = datasets.Dataset.from_dict(
+        {"image": embedded, "label": [n % 2 for n in range(12)]}, datasets.Features(features)
+    )
+    both = datasets.DatasetDict(train=whole.select(range(8)), test=whole.select(range(8, 12)))
+    both.save_to_disk(tmp_path / "saved")
+    for name, part in {
+        "train-00000-of-00002": 0,
+        "train-00001-of-00002": 1,
+        "test-00000-of-00001": 2,
+    }.items():
+        whole.shard(3, part, contiguous=True).to_parquet(tmp_path / f"hub/data/{name}.parquet", 2)
+
+    for layout in ("hub", "saved"):
+        convert(tmp_path / layout, "--shard-size", "9kB", out=f"{layout}-out")
+        for split, expected in both.items():
+            data = sp.open(tmp_path / f"{layout}-out" / split)
+            assert data.info == {"classes": ["z", "a"]}
+            assert len(set(data.index["key"].to_pylist())) == len(expected)
+            for sample, row in zip(data, expected, strict=True):
+                assert np.array_equal(sample["image"].permute(1, 2, 0), np.asarray(row["image"]))
+                assert sample["label"] == row["label"]
+    convert(tmp_path / "hub", "--classes", "a,b,z", out="fixed")
+    assert sp.open(tmp_path / "fixed/test").index["label"].to_pylist() == [2, 0, 2, 0]
+
+
+def test_embedded_audio_wins_over_a_column_of_stale_paths(tmp_path, convert):
+    clips = [recording(tmp_path / f"{n}.flac", seed=n).read_bytes() for n in range(3)]
+    columns = {
+        "file": [f"/gone/{n}.flac" for n in range(3)],
+        "audio": [{"bytes": clip, "path": f"u{n}.flac"} for n, clip in enumerate(clips)],
+        "transcription": ["a", "b", None],
+        "sample_rate": [1, 2, 3],
+        "tags": [["x"], [], None],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "clips.parquet")
+    assert "samples with an empty text: 1" in convert(tmp_path / "clips.parquet")
+
+    assert stored(tmp_path / "out", "audio") == {f"u{n}": clip for n, clip in enumerate(clips)}
+    found = [
+        (s["text"], s["sample_rate"], s["original_sample_rate"], s["tags"])
+        for s in sp.open(tmp_path / "out")
+    ]
+    assert found == [("a", 16000, 1, ["x"]), ("b", 16000, 2, []), ("", 16000, 3, None)]
+
+
+def test_a_second_column_of_media_is_kept_once_the_first_is_chosen(tmp_path, convert):
+    files = [picture(tmp_path / f"{n}.png", seed=n).read_bytes() for n in range(2)]
+    columns = {
+        name: [{"bytes": data, "path": None}]
+        for name, data in zip(("photo", "edges"), files, strict=True)
+    }
+    pq.write_table(pa.table(columns), tmp_path / "pairs.parquet")
+
+    assert "both 'photo' and 'edges'" in convert(tmp_path / "pairs.parquet", status=1)
+    convert(tmp_path / "pairs.parquet", "--image", "photo")
+    assert [
+        *stored(tmp_path / "out", "image").values(),
+        *stored(tmp_path / "out", "edges").values(),
+    ] == files
+
+
+def test_metadata_folders_become_splits_with_the_same_fields(tmp_path, convert):
+    for split, more in (("train", {"score": 1}), ("test", {"note": "late"})):
+        file = picture(tmp_path / "set" / split / "sub/a.b.jpg")
+        write_table(
+            file.parents[1] / "metadata.jsonl",
+            [{"file_name": "sub/a.b.jpg", "url": "x.png"} | more],
+        )
+    convert(tmp_path / "set")
+
+    found = [sp.open(tmp_path / "out" / split)[0] for split in ("train", "test")]
+    assert [(s["__key__"], s["score"], s["note"]) for s in found] == [
+        ("sub/a.b", 1, None),
+        ("sub/a.b", None, "late"),
+    ]
+
+
+def test_only_whole_columns_of_numbers_are_numbers(tmp_path, convert, rows):
+    convert(write_table(tmp_path / "t.csv", rows))
+    for sample, row in zip(sp.open(tmp_path / "out"), rows, strict=True):
+        expected = row | {"votes": row["votes"] or None}
+        assert all(repr(sample[name]) == repr(expected[name]) for name in row if name != "path")
+
+
+SAVED = {
+    "mark": lambda text: "\ufeff" + text,
+    "title": lambda text: "Recordings, checked\r\n,,,\r\n\r\n" + text,
+    "blank rows": lambda text: text.replace("\r\n", "\r\n,,,,,\r\n\r\n"),
+    "spare columns": lambda text: text.replace("\r\n", ",,\r\n"),
+    "capitals": lambda text: text.replace("path,text", " Path ,TEXT").replace("True", "TRUE"),
+}
+
+
+@pytest.mark.parametrize("how", [*SAVED, ";", "\t", "|", "all quoted"])
+def test_a_table_as_spreadsheets_save_it_gives_the_same_samples(tmp_path, convert, rows, how):
+    clean = write_table(tmp_path / "clean.csv", rows)
+    if how in SAVED:
+        (tmp_path / "t.csv").write_bytes(SAVED[how](clean.read_bytes().decode()).encode())
+    else:
+        commas = [row | {"snr": str(row["snr"]).replace(".", ",")} for row in rows]
+        options = {"delimiter": how} if len(how) == 1 else {"quoting": csv.QUOTE_ALL}
+        write_table(tmp_path / "t.csv", commas if how == ";" else rows, **options)
+    convert(clean, out="clean")
+    convert(tmp_path / "t.csv")
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+
+
+cells = st.text(st.sampled_from('ab ",;\t\n'), max_size=6)
+
+
+@settings(max_examples=150)
+@given(st.lists(cells, min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_what_a_csv_writer_writes_comes_back(tmp_path_factory, texts, separator):
+    rows = [{"path": f"{n}.wav", "text": text} for n, text in enumerate(texts)]
+    file = write_table(tmp_path_factory.getbasetemp() / "any.csv", rows, delimiter=separator)
+    assert [row for _, row in open_table(locate(file), ["path"], None).rows({})] == rows
+
+
+@settings(max_examples=150)
+@given(st.lists(st.text(st.sampled_from('ab ",'), max_size=5), min_size=1, max_size=4))
+def test_no_row_of_an_unquoted_tsv_vanishes(tmp_path_factory, texts):
+    file = tmp_path_factory.getbasetemp() / "any.tsv"
+    file.write_text("path\ttext\n" + "".join(f"{n}.wav\t{text}\n" for n, text in enumerate(texts)))
+    found = [row["text"] for _, row in open_table(locate(file), ["path"], None).rows({})]
+    assert len(found) == len(texts) and (found == texts or '""' in "".join(texts))
+
+
+BAD = {
+    "path,text\n0.wav,a\ngone.wav,b\n": "t.csv, line 3: cannot use .*gone.wav: there is no such file",
+    "path,text\n0.wav,a\nt.csv,b\n": "line 3: cannot use .*t.csv: it is not readable audio",
+    "path,text\n0.wav,a\n,b\n": "line 3: 'path' is empty",
+    "path,text\n0.wav,a\n1.wav,b,c\n": "line 3: the header has 2 cells, but this row has 3",
+    'path,text\n0.wav,a\n1.wav,"b\n2.wav,c"\n': "line 3: a quote opens here and closes on line 4",
+    "path,offset,duration\n0.wav,0,0.1\n1.wav,0.1,0.5\n": "line 3: .* 0.1 to 0.6 s .* its 0.2 s",
+    "path,offset\n0.wav,0\n1.wav,nan\n": "line 3: 'offset' is 'nan'",
+    "path,text\n0.wav,a\npipe:touch made.wav,b\n": "line 3: 'path' is a pipe: command",
+}
+
+
+@pytest.mark.parametrize("text", BAD)
+def test_a_bad_row_is_named_and_can_be_skipped(tmp_path, convert, rows, text):
+    (tmp_path / "t.csv").write_text(text)
+    message = convert(tmp_path / "t.csv", status=1)
+    assert re.search(BAD[text], message) and message.count("\n") == 1
+    assert re.search(BAD[text], convert(tmp_path / "t.csv", "--max-errors", 1))
+    assert len(sp.open(tmp_path / "out")) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cause"),
+    [
+        (
+            b"path,text\n0.wav,a\n",
+            ["--text", "words"],
+            "no column 'words'. For --text, choose from 'path', 'text'",
+        ),
+        (b"clean,noisy\n0.wav,1.wav\n", [], "both 'clean' and 'noisy' could be"),
+        (b"0.wav,a\n1.wav,b\n", [], "header"),
+        (b"path,a,a\n0.wav,1,2\n", [], "line 1: two columns are called 'a'"),
+        (b"path,text\n0.wav,caf\xe9\n", [], "line 2: the text is not UTF-8"),
+        (
+            b"path,label\n0.wav,emu\n",
+            ["--classes", "cat,dog"],
+            "line 2: its class 'emu' is not among",
+        ),
+        (b"path,text\n0.wav,a\n", ["--splits", "dev"], "has no split 'dev'"),
+    ],
+)
+def test_a_table_that_cannot_be_used_names_the_cause(tmp_path, convert, rows, text, options, cause):
+    (tmp_path / "t.csv").write_bytes(text)
+    assert cause in convert(tmp_path / "t.csv", *options, status=1)
+    assert not (tmp_path / "out/shardpipe.json").exists()
+
+
+def test_a_file_that_changes_between_two_runs_is_read_again(tmp_path, convert):
+    rows = [{"path": recording(tmp_path / f"{n}.wav", seed=n).name} for n in range(12)]
+    command = [write_table(tmp_path / "t.csv", rows), "--shard-size", "20kB"]
+    convert(*command, "--part", "0/2")
+    recording(tmp_path / "0.wav", seed=99)
+
+    assert "shards kept from an earlier run" in convert(*command)
+    convert(*command, out="fresh")
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
+@pytest.mark.slow
+def test_real_speech_in_a_manifest_with_offsets(tmp_path, convert, shared):
+    files = sorted((shared / "librispeech").rglob("*.flac"))[:4]
+    clips = [soundfile.read(file, dtype="int16")[0] for file in files]
+    soundfile.write(tmp_path / "long.flac", np.concatenate(clips), 16000)
+    starts = np.cumsum([0, *map(len, clips)]).tolist()
+    rows = [
+        {"audio_filepath": "long.flac", "offset": start / 16000, "duration": len(clip) / 16000}
+        for start, clip in zip(starts, clips, strict=False)
+    ]
+    convert(write_table(tmp_path / "manifest.json", rows))
+    for data, clip in zip(stored(tmp_path / "out", "audio").values(), clips, strict=True):
+        assert np.array_equal(soundfile.read(io.BytesIO(data), dtype="int16")[0], clip)
