@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import shardpipe as sp
 from shardpipe.format import audio
-from shardpipe.sources.tables.table import open_table
+from shardpipe.sources.tables.table import open_table, survey
 from shardpipe.storage import locate
 from tests.corpora import contents
 from tests.media_corpora import common_voice, decoded, picture, recording, stored, write_table
@@ -213,6 +213,16 @@ def test_only_whole_columns_of_numbers_are_numbers(tmp_path, convert, rows):
     for sample, row in zip(sp.open(tmp_path / "out"), rows, strict=True):
         expected = row | {"votes": row["votes"] or None}
         assert all(repr(sample[name]) == repr(expected[name]) for name in row if name != "path")
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("separator", ",\t")
+def test_the_last_row_of_a_long_table_still_decides_a_type(tmp_path, separator, ragged):
+    rows = [["path", "a", "b", "c"], *[["x" * 500 + ".wav", "1", "1", ""]] * 3000]
+    rows.append(["last.wav", "007", "2.5", "3", *[""] * ragged])
+    (tmp_path / "t.csv").write_text("Title\n\n" + "\n".join(map(separator.join, rows)))
+    table = open_table(locate(tmp_path / "t.csv"), ["path"], None)
+    assert survey([table], []) == {"path": {str}, "a": {str}, "b": {int, float}, "c": {int}}
 
 
 SAVED = {

@@ -1,15 +1,19 @@
 """CSV and TSV files, as programs write them and as spreadsheets save them."""
 
+import codecs
+import contextlib
 import csv
-import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+
+import pyarrow as pa
+import pyarrow.csv
 
 from shardpipe.errors import DataError
 from shardpipe.format.media import KINDS
 from shardpipe.sources.files import decode_text
-from shardpipe.sources.tables.lines import read_lines
+from shardpipe.sources.tables.lines import Lines, read_lines
 from shardpipe.storage import Location
 
 MAX_CELL_CHARACTERS = 16 << 20
@@ -18,6 +22,7 @@ _SEPARATORS = "\t,;|"
 _LINES_TO_HEADER = 20
 _LONGEST_HEADER = 1 << 16
 _CHUNK_BYTES = 1 << 20
+_BATCH_ROWS = 512
 _MEDIA_CELL = re.compile(rf"\.({'|'.join(KINDS)})\"? *([{_SEPARATORS}\r\n]|$)", re.IGNORECASE)
 _QUOTED = r'"(?:[^"]++|"")*+'
 #: Tab-separated lines as a writer that quotes leaves them. They may end within a cell.
@@ -104,19 +109,57 @@ class Delimited:
                 'double that one: "say ""hi""".',
             ) from None
 
+    def distinct(self, places: Collection[int], least: int) -> Iterator[dict[int, Iterable[str]]]:
+        """Yield, for each batch of rows, the different cells at these places, which may get fewer."""
+        # Arrow is several times as fast, but takes only whole rows that are all alike.
+        with contextlib.suppress(pa.ArrowException, LookupError):
+            for chunk in read_lines(self.file, 4 * _CHUNK_BYTES):
+                if self._spaced or (self._quotes and chunk.data.count(b'"') % 2):
+                    break
+                found = self._parsed_by_arrow(chunk, [f"f{place}" for place in places])
+                yield {n: found[f"f{n}"].unique().to_pylist() for n in places}
+            else:
+                return
+        rows = (row for _, row in self.rows(least) if type(row) is list)
+        while some := list(itertools.islice(rows, _BATCH_ROWS)):
+            yield {n: {row[n] for row in some} for n in places}
+
+    def _parsed_by_arrow(self, chunk: Lines, names: list[str]) -> pa.Table:
+        above = max(0, self.header_line + 1 - chunk.first)
+        quote = self._quotes and '"'
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(chunk.data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, skip_rows=above, autogenerate_column_names=True
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.separator, quote_char=quote, newlines_in_values=self._quotes
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), include_columns=names
+            ),
+        )
+
     def _error(self, line: int, cause: str) -> DataError:
         return DataError(f"{self.file}, line {line}: {cause}")
 
-    def _texts(self) -> Iterator[str]:
-        for chunk in read_lines(self.file, _CHUNK_BYTES):
-            yield decode_text(chunk.data, self.file, self._remedy, chunk.first)
+    def _text(self, chunk: Lines) -> str:
+        return decode_text(chunk.data, self.file, self._remedy, chunk.first)
 
     def _lines(self) -> Iterator[str]:
-        return itertools.chain.from_iterable(io.StringIO(t, newline="") for t in self._texts())
+        def split(chunk: Lines) -> Iterator[str]:
+            if not chunk.data.isascii():
+                self._text(chunk)  # names a line that is not UTF-8
+            # Unlike a string, bytes are not split at form feeds and the like.
+            return map(bytes.decode, chunk.data.removeprefix(codecs.BOM_UTF8).splitlines(True))
+
+        return itertools.chain.from_iterable(map(split, read_lines(self.file, _CHUNK_BYTES)))
 
     def _uses_quotes(self) -> bool:
         """Judge by the first lines that have a quote. Common Voice's sentences just open with one."""
-        text = next((each for each in self._texts() if '"' in each), "")
+        text = next(
+            (self._text(c) for c in read_lines(self.file, _CHUNK_BYTES) if b'"' in c.data), ""
+        )
         if not text or not _WELL_QUOTED.fullmatch(text):
             return False
         cells = re.findall(f'({_QUOTED})"', text)

@@ -1,6 +1,7 @@
 """Text files, plain or gzip, in chunks of whole lines; and JSON Lines."""
 
 import codecs
+import contextlib
 import gzip
 import json
 import zlib
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import xxhash
 
 from shardpipe.errors import DataError
@@ -38,18 +40,31 @@ class Lines(NamedTuple):
                 place = f"{self.file}, line {number}"
                 yield place, _parse(place, line)
 
+    def objects(self) -> list[dict[str, Any]]:
+        """Return just the objects, quickly."""
+        try:
+            return _OBJECT.decode_lines(self.data)
+        except (ValueError, RecursionError):
+            return [each for _, each in self.records() if isinstance(each, dict)]
+
 
 def chunk_bytes(shard_bytes: int) -> int:
     """Return a chunk size that lets shards come close to the size asked for."""
     return max(1, min(1 << 20, shard_bytes // 32))
 
 
+@contextlib.contextmanager
+def unpacked(file: Location) -> Iterator[Any]:
+    """Open a file for reading its plain bytes."""
+    with file.open() as raw:
+        yield gzip.GzipFile(fileobj=raw) if file.name.lower().endswith(".gz") else raw
+
+
 def read_lines(file: Location, size: int) -> Iterator[Lines]:
     """Yield a file's lines in chunks of about `size` bytes."""
     number = 1
     try:
-        with file.open() as raw:
-            stream = gzip.GzipFile(fileobj=raw) if file.name.lower().endswith(".gz") else raw
+        with unpacked(file) as stream:
             while data := stream.read(size):
                 rest = b"" if data.endswith(b"\n") else stream.readline(MAX_LINE_BYTES)
                 if len(rest) == MAX_LINE_BYTES:
@@ -58,7 +73,9 @@ def read_lines(file: Location, size: int) -> Iterator[Lines]:
                         f"{MAX_LINE_BYTES >> 20} MiB. Put one record on each line."
                     )
                 yield Lines(str(file), number, data := data + rest)
-                number += data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
+                number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+                if b"\r" in data:
+                    number += data.count(b"\r") - data.count(b"\r\n")
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise DataError(
             f"{file} is cut or damaged after line {number - 1}: {error}. Copy the file again."

@@ -1,11 +1,9 @@
 """Any table file as rows of named values, with one type for each column in all files."""
 
-import itertools
 import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -24,8 +22,6 @@ Row = tuple[str, dict[str, Any] | DataError]  # with its place
 Types = dict[str, set[type]]  # of the values that each column holds, other than None
 
 _CHUNK_BYTES = 1 << 20
-_BATCH_ROWS = 512
-_MOST_FORMS = 1 << 12  # of rows, that a survey remembers
 _INTEGER = r"0|-?[1-9][0-9]{0,17}"
 #: Only what a program writes for a number is one, so `007`, `+1`, `1e5` and `nan` stay text.
 _FLOAT = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+(?:[eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?"
@@ -41,19 +37,16 @@ class Table:
 
     def survey(self, texts: Collection[str]) -> Types:
         """Find the columns and their types. Those in `texts` are text, whatever they look like."""
-        forms: set[tuple[Any, ...]] = set()
         types: Types = defaultdict(set)
-        for place, row in self.rows({}):
-            if type(row) is dict and (form := (*row, *map(type, row.values()))) not in forms:
-                if len(forms) < _MOST_FORMS:
-                    forms.add(form)
+        for chunk in lines.read_lines(self.file, _CHUNK_BYTES):
+            for row in {(*r, *map(type, r.values())): r for r in chunk.objects()}.values():
                 for name, value in row.items():
                     types[name] |= {type(value)} - {type(None)}
-                if len(types) > MAX_COLUMNS:
-                    raise DataError(
-                        f"{place}: the rows so far have more than {MAX_COLUMNS:,} different keys, "
-                        "which is the limit. Put keys that vary within an object of their own."
-                    )
+            if len(types) > MAX_COLUMNS:
+                raise DataError(
+                    f"{self.file} has more than {MAX_COLUMNS:,} different keys, which is the limit. "
+                    "Put keys that vary within an object of their own."
+                )
         return types
 
     def rows(self, types: Types) -> Iterator[Row]:
@@ -105,16 +98,16 @@ class TextTable(Table):
 
     def survey(self, texts: Collection[str]) -> Types:
         types: Types = {name: {str} if name in texts else set() for name in self._names}
-        rows = (row for _, row in self.cells.rows(self._least) if type(row) is list)
-        while (
-            undecided := [
-                (n, types[name]) for n, name in enumerate(types) if str not in types[name]
-            ]
-        ) and (batch := list(itertools.islice(rows, _BATCH_ROWS))):
-            for place, found in undecided:
-                text = self._pointed("\0".join(set(map(itemgetter(place), batch)))) + "\0"
+        undecided = {n: types[name] for n, name in enumerate(types) if not types[name]}
+        for batch in self.cells.distinct(undecided, self._least) if undecided else ():
+            for place, found in list(undecided.items()):
+                text = self._pointed("\0".join(batch[place])) + "\0"
                 if text.strip(" \0"):
                     found.add(next((k for k, f in _COLUMN_FORMS.items() if f.fullmatch(text)), str))
+                if str in found:
+                    del undecided[place]
+            if not undecided:
+                break
         empty = {
             name
             for name, given in zip(types, self.cells.names, strict=True)
