@@ -19,6 +19,10 @@ class DamagedSampleError(DataError):
     """A stored sample is cut, changed or undecodable. Only these count against `max_errors`."""
 
 
+class DamagedFileError(DataError):
+    """A file of many samples cannot be read to its end, so it is not one sample to skip."""
+
+
 class ReadError(DataError):
     """The `read` function of `write` raised; the original exception is the cause."""
 

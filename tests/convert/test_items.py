@@ -113,13 +113,17 @@ def test_a_group_with_a_skipped_item_is_kept_until_that_item_is_mended(tmp_path)
 
 
 CODE = """
-LIMIT = 3
+import argparse, numpy
+LIMIT, CONFIG, LOG = 3, {'rate': 8}, []
+args = argparse.Namespace(mean=numpy.ones(6))
 def helper(text):
     return text.lower()
 class Reader:
     def __init__(self):
         self.options = {"side": 1}
+        self._k = 7
     def __call__(self, item, scale=2):
+        LOG.append(CONFIG["rate"] * args.mean)
         return {"text": helper(item)[:LIMIT], "known": item in {"a", "b", "c"}}
 read = Reader()
 """
@@ -127,7 +131,16 @@ read = Reader()
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("= 3", "= 4"), ("lower", "upper"), (": 1", ": 2"), ("=2", "=5"), ('"c"', '"d"')],
+    [
+        ("= 3", "= 4"),
+        ("8", "9"),
+        ("6", "7"),
+        ("7", "0"),
+        ("lower", "upper"),
+        (": 1", ": 2"),
+        ("=2", "=5"),
+        ('"c"', '"d"'),
+    ],
 )
 def test_any_change_to_read_s_code_is_noticed_but_not_a_comment(old, new):
     def stamp(text):

@@ -63,18 +63,19 @@ def test_a_smaller_image_shows_the_same(tmp_path, run_cli, mode):
     assert abs(found - np.asarray(ramp.resize((48, 32)))).max() <= 4
 
 
-def test_what_cannot_follow_is_refused(tmp_path, run_cli):
-    image = Image.new("RGB", (40, 20))
-    for name, more in {
-        "boxes": torch.tensor([[4.0, 2, 8, 6]]),
-        "mask": image,
-        "objects": {},
-    }.items():
-        sp.write([{"image": image, name: more}], tmp_path / name)
-        command = "convert", "shards", tmp_path / name, tmp_path / "out", "--max-side", 20
-        assert name == "boxes" or f"{name!r} would not follow" in run_cli(*command, status=2)
-    run_cli("convert", "shards", tmp_path / "boxes", tmp_path / "out", "--max-side", 20)
-    assert sp.open(tmp_path / "out")[0]["boxes"].tolist() == [[2, 1, 4, 3]]
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("boxes", {"boxes": torch.tensor([[0.25, 0.25, 0.5, 0.5]])}),
+        ("edges", {"edges": Image.new("L", (40, 20))}),
+        ("xmin", {"xmin": 4}),
+        ("bbox", {"meta": {"bbox": [1, 2, 3, 4]}}),
+    ],
+)
+def test_what_cannot_follow_is_refused(tmp_path, run_cli, name, more):
+    sp.write([{"image": Image.new("RGB", (40, 20)), **more}], tmp_path / "in")
+    command = "convert", "shards", tmp_path / "in", tmp_path / "out", "--max-side", 20
+    assert f"{name!r} would not follow" in run_cli(*command, status=2)
 
 
 @pytest.fixture

@@ -54,6 +54,15 @@ def test_roboflow_s_layout_and_lists_of_images_give_the_same(tmp_path, convert):
         assert contents(tmp_path / name / "val") == contents(tmp_path / "out/val")
 
 
+def test_labels_are_found_beside_a_root_called_images_or_their_lack_is_an_error(tmp_path, convert):
+    file = yolo_set(tmp_path / "in")
+    file.write_text("path: images\ntrain: train\nnames: [a, b, c]")
+    convert(file)
+    assert sum(sp.open(tmp_path / "out/train").index["num_boxes"].to_pylist()) == 15
+    shutil.rmtree(tmp_path / "in/labels")
+    assert "no image of `train` has a box" in convert(file, out="none", status=1)
+
+
 def test_polygons_and_keypoints_take_coco_s_form(tmp_path, convert):
     file, labels = yolo_set(tmp_path / "in", 2), tmp_path / "in/labels/val/im1.txt"
     labels.write_text("1 0.1 0.1 0.5 0.1 0.5 0.9\n")

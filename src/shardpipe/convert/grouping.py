@@ -88,7 +88,9 @@ class Grouping:
         if source.sizes != "exact":
             sent = [portable(source, settings, payload) for payload in payloads]
             readings = list(
-                read_ahead(source, settings, sent, 0 if source.sizes == "rough" else None)
+                read_ahead(
+                    source, settings, sent, 0 if source.sizes == "rough" else settings.shard_bytes
+                )
             )
         elif all(type(payload) is Read for payload in payloads):
             readings = [Reading(each, each[0].size, list(each)) for each in payloads]

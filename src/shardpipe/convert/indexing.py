@@ -1,15 +1,19 @@
 """Adopt other writers' shards: write an index for them, and leave them as they are."""
 
+import contextlib
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
+import xxhash
+
 from shardpipe.adoption.adopt import KIND, adopt
 from shardpipe.adoption.scan import Scan, scan_file
 from shardpipe.dataset import shards
 from shardpipe.dataset.opening import is_shard
-from shardpipe.errors import DataError
+from shardpipe.errors import DataError, ShardpipeError
 from shardpipe.format.manifest import MANIFEST_NAME, Manifest, is_inside, readable_manifest
 from shardpipe.sources.source import Workers
 from shardpipe.storage import Location
@@ -59,6 +63,8 @@ def write_index(
 
     with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
         manifest, notes = adopt(scans(), Path(scratch), str(folder))
+        if old and not overwrite and _is_intact_twin(old, manifest, out):
+            return out, old, notes
         Path(scratch, MANIFEST_NAME).write_bytes(manifest.encode())
         names = [*(part.path for part in manifest.index), MANIFEST_NAME]
         present = [name for name in names if (out / name).stat() is not None]
@@ -75,3 +81,12 @@ def write_index(
             if name not in same:
                 (out / name).write(Path(scratch, name).read_bytes())
     return out, manifest, notes
+
+
+def _is_intact_twin(old: Manifest, new: Manifest, folder: Location) -> bool:
+    """Tell whether a stored index says the same, though perhaps without newer derived columns."""
+    if msgspec.structs.replace(old, index=new.index) != new:
+        return False
+    with contextlib.suppress(ShardpipeError):
+        return all(xxhash.xxh3_64_hexdigest((folder / p.path).read()) == p.xxh3 for p in old.index)
+    return False

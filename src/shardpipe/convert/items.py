@@ -75,7 +75,7 @@ class ItemReader:
                 yield Note("items that `read` skipped")
             except (MemoryError, ImportError):  # no fault of this item's
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 after = f", after {made:,} samples that are kept" if made else ""
                 raise ReadError(
                     f"`read` failed on item {position}, {_BRIEF.repr(pickle.loads(payload[1]))}{after}: "

@@ -18,7 +18,7 @@ class Reading(NamedTuple):
 
     payload: Any  # `Read`; but the piece's own payload if it held too much to send back
     size: int  # of the records, as far as they were read
-    records: list[Record]  # at least the first
+    records: list[Record]  # at least the first that was read
 
 
 def portable(source: Source, settings: Settings, payload: Any) -> Any:
@@ -30,9 +30,11 @@ def portable(source: Source, settings: Settings, payload: Any) -> Any:
 def read_ahead(
     source: Source, settings: Settings, payloads: Sequence[Any], limit: int | None = None
 ) -> Iterator[Reading]:
-    """Read pieces in order. Reading one stops at `limit` bytes, by default at a shard's."""
-    limit = settings.shard_bytes if limit is None else limit
-    step = max(1, len(payloads) // (_TASKS_PER_WORKER * settings.workers.count))
+    """Read pieces in order. With a `limit`, each is read alone, and only up to so many bytes."""
+    step = 1
+    if limit is None:
+        limit = settings.shard_bytes  # for a whole task
+        step = max(1, len(payloads) // (_TASKS_PER_WORKER * settings.workers.count))
     tasks = (payloads[at : at + step] for at in range(0, len(payloads), step))
     results = settings.workers.map(functools.partial(_read_some, source.read, limit), tasks)
     return itertools.chain.from_iterable(results)
@@ -43,6 +45,9 @@ def _read_some(
 ) -> list[Reading]:
     readings: list[Reading] = []
     for payload in payloads:
+        if limit < 0:
+            readings.append(Reading(payload, 0, []))
+            continue
         records: list[Record] = []
         found, size = Read(), 0
         for each in read_piece(read, payload):
@@ -56,4 +61,5 @@ def _read_some(
                 size += each.size
         else:
             readings.append(Reading(found, size, records))
+        limit -= readings[-1].size
     return readings

@@ -10,9 +10,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+import xxhash
+
 _CONSTANTS = str | bytes | int | float | complex | PurePath | range | None
 _MAX_DEPTH = 32
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen")
+_OWN = str(PurePath(__file__).parents[1])
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen", _OWN)
 
 
 class _Pickler(pickle.Pickler):
@@ -31,8 +35,8 @@ def pickled(item: object) -> bytes:
 def code_of(function: object) -> str:
     """Describe a function: its code, its arguments, and the constants and helpers that it names.
 
-    Lists, dicts and other objects in globals or closures are left out, as they are often caches or
-    logs. So are libraries, comments and line numbers.
+    Of a dict or object in its globals or closure, only the entries and attributes that it names
+    count, since the rest is often a cache or a log. Libraries, comments and line numbers do not.
     """
     return " ".join(_describe(function, set(), 0, given=True))
 
@@ -46,6 +50,8 @@ def _describe(value: Any, seen: set[int], depth: int, *, given: bool) -> Iterato
         yield repr(value)
     elif isinstance(value, frozenset) or (given and isinstance(value, set)):
         yield from sorted(" ".join(each([inner])) for inner in value)
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield xxhash.xxh3_64_hexdigest(value.tobytes())
     elif depth > _MAX_DEPTH:
         return
     elif isinstance(value, tuple):
@@ -58,7 +64,7 @@ def _describe(value: Any, seen: set[int], depth: int, *, given: bool) -> Iterato
             yield value.__name__
         elif isinstance(value, types.FunctionType):
             yield value.__qualname__
-            if not depth or not value.__code__.co_filename.startswith(_LIBRARIES):
+            if not depth or not _is_library(value.__code__.co_filename):
                 yield from each([value.__code__, value.__defaults__, value.__kwdefaults__], True)
                 yield from each(_named(value), False)
         elif isinstance(value, types.MethodType):
@@ -75,8 +81,7 @@ def _describe(value: Any, seen: set[int], depth: int, *, given: bool) -> Iterato
                 yield from each(m for m in methods if isinstance(m, types.FunctionType))
                 yield from each([getattr(value, "__wrapped__", None)])
             if given and not isinstance(value, type):
-                public = {n: v for n, v in getattr(value, "__dict__", {}).items() if n[:1] != "_"}
-                yield from each(_flat(public))
+                yield from each(_flat(getattr(value, "__dict__", {})))
 
 
 def _flat(mapping: Mapping[Any, Any]) -> Iterator[Any]:
@@ -84,11 +89,23 @@ def _flat(mapping: Mapping[Any, Any]) -> Iterator[Any]:
 
 
 def _named(function: types.FunctionType) -> Iterator[Any]:
-    """Yield the values of a function's closure, and of the globals that its code names."""
-    for cell in function.__closure__ or ():
-        if cell != types.CellType():  # not yet assigned
-            yield cell.cell_contents
-    codes = [function.__code__]
+    """Yield a function's closure and the globals that it names, and what it names within those."""
+    codes, names = [function.__code__], dict[str, None]()
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-        yield from (function.__globals__[n] for n in code.co_names if n in function.__globals__)
+        names |= dict.fromkeys([*code.co_names, *(c for c in code.co_consts if isinstance(c, str))])
+    cells = [each.cell_contents for each in function.__closure__ or () if each != types.CellType()]
+    values, opened = [*cells, function.__globals__], set()
+    for value in values:
+        yield value
+        is_library = isinstance(value, types.ModuleType) and _is_library(
+            vars(value).get("__file__")
+        )
+        if id(value) not in opened and not is_library:
+            opened.add(id(value))
+            within = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            values += [within[name] for name in names if name in within]
+
+
+def _is_library(file: str | None) -> bool:
+    return file is None or file.startswith(_LIBRARIES)

@@ -17,6 +17,8 @@ from shardpipe.sources.source import Source
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
 
+log = logging.getLogger("shardpipe")
+
 
 def write(
     samples: Iterable[Any],
@@ -102,7 +104,9 @@ def write(
         error.args = (str(error).replace("--max-errors ", "max_errors="),)
         raise
     for message in summary.skipped:
-        logging.getLogger("shardpipe").warning("Skipped: %s", message)
+        log.warning("Skipped: %s", message)
+    if read and summary.kept_shards:
+        log.warning("Kept %d shards that an earlier run wrote to %s.", summary.kept_shards, out)
     if summary.manifest is None:
         return None  # type: ignore[return-value]  # so that callers without `part` need no check
     return open_dataset(url, storage_options=storage_options)

@@ -14,7 +14,6 @@ from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 
 _FILES = ("audio", "image", "webdataset", "bytes")
-_MEASURES = {"audio": ("duration", "sample_rate", "channels"), "image": ("width", "height")}
 
 
 def settle(records: Iterable[Record]) -> dict[str, Field]:
@@ -34,7 +33,7 @@ def conform(record: Record, known: Mapping[str, Field]) -> Record:
     """
     if not known or record.fields == known:
         return record
-    members, fields, columns = dict(record.members), dict(record.fields), record.columns
+    members, fields = dict(record.members), dict(record.fields)
     for name, own in record.fields.items():
         wanted, stem = known.get(name), name.rpartition(".")[0]
         if wanted is None:
@@ -51,11 +50,6 @@ def conform(record: Record, known: Mapping[str, Field]) -> Record:
             fields[name] = replace(own, member=wanted.member)
             if stem in fields and stem not in known:  # plain bytes, as the first release had them
                 del fields[stem]
-                columns = {
-                    n: v
-                    for n, v in columns.items()
-                    if n in fields or n not in _MEASURES.get(stem, ())
-                }
     if fields == record.fields:
         return record
-    return Record(record.key, dict(sorted(members.items())), fields, columns)
+    return Record(record.key, dict(sorted(members.items())), fields, record.columns)

@@ -149,10 +149,10 @@ def _file_fields(
         return {kind: _media_field(kind, kind, name)}, data, media.measure(kind, data).columns
     if kind and stem and stem not in taken:
         with contextlib.suppress(ValueError):
-            columns, field = media.measure(kind, data).columns, _media_field(stem, kind, suffix)
-            # The first release gave only the bytes, under the whole name.
-            both = {stem: field, name: Field(field.member, "bytes", layout="list")}
-            return both, data, columns if stem == kind else {}
+            media.measure(kind, data)
+            field = _media_field(stem, kind, suffix)
+            # The first release gave only the bytes, under the whole name, and measured nothing.
+            return {stem: field, name: Field(field.member, "bytes", layout="list")}, data, {}
     return {name: Field(_extension(name, "bin"), "bytes", layout="list")}, data, {}
 
 

@@ -16,6 +16,7 @@ class Classes:
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
+        self.has_numbers = any(map(str.isdigit, names))
         self._labels = {name: label for label, name in enumerate(names)}
         self._folded = {name.lower(): label for name, label in self._labels.items()}
 

@@ -7,22 +7,19 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from shardpipe.errors import DataError, UsageError
-from shardpipe.format import audio, image, media, npy
+from shardpipe.format import audio, image, media
 from shardpipe.format.encode import to_json
 from shardpipe.format.record import Record
 from shardpipe.sources.annotations import moved
 from shardpipe.sources.media.storing import Target, lossless_container
 from shardpipe.sources.source import Found, Note, Source
 
-_FOLLOWING = ("boxes", "segmentation", "keypoints", "area")
-#: Fields that may hold positions in an image, in a form that is not known here.
-_POSITIONS = re.compile(
-    r"b?box(es)?|objects?|masks?|keypoints|segmentation|polygons?", re.IGNORECASE
-)
+#: Names of fields and JSON keys that may hold positions in an image.
+_POSITIONS = r"b?box(es)?|objects?|masks?|keypoints|segmentation|polygons?|[xy]_?(min|max|1|2)"
+_POSITION_KEY = re.compile(rf'"({_POSITIONS})"\s*:'.encode(), re.IGNORECASE)
 
 
 def reduced(source: Source, max_side: int | None, sample_rate: int | None) -> Source:
@@ -32,7 +29,7 @@ def reduced(source: Source, max_side: int | None, sample_rate: int | None) -> So
         return source
     return dataclasses.replace(
         source,
-        read=functools.partial(_read, source.read, source.name, max_side, sample_rate),
+        read=functools.partial(_read, source.read, source.name, source.kind, max_side, sample_rate),
         sizes="weights",
         computes=True,
         options=source.options | given,
@@ -42,6 +39,7 @@ def reduced(source: Source, max_side: int | None, sample_rate: int | None) -> So
 def _read(
     read: Callable[[Any], Iterable[Found]],
     name: str,
+    kind: str,
     side: int | None,
     rate: int | None,
     payload: Any,
@@ -51,6 +49,8 @@ def _read(
             yield found
             continue
         try:
+            if side:
+                _check_can_shrink(found, kind)
             record = _shrunk(found, side) if side else found
             record = _resampled(record, rate) if rate else record
         except UsageError:
@@ -62,22 +62,24 @@ def _read(
         yield Note("samples whose media were written anew", int(record is not found))
 
 
-def _shrunk(record: Record, side: int) -> Record:
+def _check_can_shrink(record: Record, kind: str) -> None:
+    """Only detection sets say in what form their positions are."""
     own = record.fields.get("image")
     if own is None or own.codec != "image":
         raise UsageError("The samples have no `image` file. Leave out --max-side.")
-    for name, field in record.fields.items():
-        is_image = (
-            field.codec == "images" or media.KINDS.get(field.member.rpartition(".")[2]) == "image"
-        )
-        follows = name in _FOLLOWING and (field.codec == "json" or name == "boxes")
-        if field.member != own.member and (
-            is_image or (_POSITIONS.fullmatch(name) and not follows)
-        ):
+    for name, field in record.fields.items() if kind != "detection" else ():
+        suffix = field.member.rpartition(".")[2]
+        if suffix == "json" and (key := _POSITION_KEY.search(record.members[field.member])):
+            name = key[1].decode()
+        is_image = field.codec == "images" or media.KINDS.get(suffix) == "image"
+        if field.member != own.member and (is_image or re.fullmatch(_POSITIONS, name.lower())):
             raise UsageError(
                 f"The field {name!r} would not follow a smaller image. Leave out --max-side."
             )
-    data = record.members[own.member]
+
+
+def _shrunk(record: Record, side: int) -> Record:
+    data = record.members[record.fields["image"].member]
     if max(old := image.read_size(data)) <= side:
         return record
     picture, extension = image.shrunk(data, side), media.measure("image", data).extension
@@ -85,15 +87,9 @@ def _shrunk(record: Record, side: int) -> Record:
     if picture.mode == "CMYK":
         kept.pop("icc_profile", None)
     data = media.from_pil(picture, extension if extension in ("jpg", "webp") else None, **kept)
-    result = _replaced(
+    return _replaced(
         record, "image", media.measure("image", data), lambda v: moved(v, old, picture.size)
     )
-    if (boxes := record.fields.get("boxes")) and boxes.codec == "array":
-        corners = npy.decode(record.members[boxes.member], boxes)
-        scaled = corners * np.tile(np.divide(picture.size, old), 2)
-        scaled = scaled if corners.dtype.kind == "f" else np.rint(scaled)
-        result.members = {**result.members, boxes.member: npy.encode(scaled.astype(corners.dtype))}
-    return result
 
 
 def _resampled(record: Record, rate: int) -> Record:

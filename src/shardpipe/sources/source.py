@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from shardpipe.errors import DataError
+from shardpipe.errors import DamagedFileError, DataError
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
 from shardpipe.storage import Stat
@@ -115,5 +115,7 @@ def read_piece(read: Callable[[Any], Iterable[Found]], payload: Any) -> Iterator
     """Yield what a piece holds. A `DataError` that ends the reading comes last."""
     try:
         yield from payload if type(payload) is Read else read(payload)
+    except DamagedFileError:
+        raise
     except DataError as error:
         yield error

@@ -62,6 +62,11 @@ def yolo_sources(
             e for some in workers.map(functools.partial(_label, described), tasks) for e in some
         ]
         good = [each for each in found if isinstance(each, Labelled)]
+        if good and name != "test" and len(good) == len(found) and not any(e.boxes for e in good):
+            raise DataError(
+                f"{file}: no image of `{name}` has a box, and there is none in {good[0].place}. "
+                "Put the label files there, or choose other --splits."
+            )
         sources[name] = detection_source(
             f"The split {name} of {file}",
             root,
@@ -134,11 +139,22 @@ def _find(file: Location, home: Any, split: str, paths: list[str]) -> tuple[Loca
     for root in roots:
         for tried in (paths, [each.removeprefix("../") for each in paths]):
             if all((p := root / each).stat() or p.folders() or p.files() for each in tried):
-                return root, tried
+                return _above_images(root, tried)
     raise DataError(
         f"{file}: the images of `{split}` are not at {roots[0] / paths[0]}. Correct `path` or "
         f"`{split}`, or choose other --splits."
     )
+
+
+def _above_images(root: Location, paths: list[str]) -> tuple[Location, list[str]]:
+    """Move the root so that `images`, beside which the labels lie, is part of the paths."""
+    for above, way in (
+        (root.parent, root.name),
+        (root.parent.parent, f"{root.parent.name}/{root.name}"),
+    ):
+        if way.split("/")[0] == "images" and not any("images" in p.split("/") for p in paths):
+            return above, [posixpath.normpath(f"{way}/{path}") for path in paths]
+    return root, paths
 
 
 def _images(root: Location, path: str) -> Iterator[tuple[str, str, Stat | None]]:

@@ -46,7 +46,7 @@ def test_class_folders_give_what_torchvision_gives(tmp_path, convert):
 def test_splits_have_one_numbering_whichever_are_converted(tmp_path, convert):
     class_folders(tmp_path / "in/train", ("b", "c"), 1)
     class_folders(tmp_path / "in/val", ("a", "c"), 1)
-    picture(tmp_path / "in/test/unknown.jpg")
+    picture(tmp_path / "in/unlabeled/unknown.jpg")
     convert()
     convert("--splits", "train", out="one")
     (tmp_path / "names.txt").write_bytes(b"\xef\xbb\xbfC\r\nb\r\n\r\nunused\r\na\r\n")
@@ -54,7 +54,7 @@ def test_splits_have_one_numbering_whichever_are_converted(tmp_path, convert):
 
     labels = {"out/train": [1, 2], "out/val": [0, 2], "one/train": [1, 2], "fixed/val": [3, 0]}
     assert {name: sp.open(tmp_path / name).index["label"].to_pylist() for name in labels} == labels
-    assert "label" not in sp.open(tmp_path / "out/test")[0]
+    assert "label" not in sp.open(tmp_path / "out/unlabeled")[0]
     assert "val/a/0.JPG: its class 'a' is not among" in convert(
         "--classes", "b,c", out="x", status=1
     )

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 
 import numpy as np
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 import shardpipe as sp
 from shardpipe.format import audio
-from shardpipe.sources.tables.table import open_table, survey
+from shardpipe.sources.tables.table import common_type, open_table, survey
 from shardpipe.storage import locate
 from tests.corpora import contents
 from tests.media_corpora import common_voice, decoded, picture, recording, stored, write_table
@@ -222,7 +223,7 @@ def test_the_last_row_of_a_long_table_still_decides_a_type(tmp_path, separator, 
     rows.append(["last.wav", "007", "2.5", "3", *[""] * ragged])
     (tmp_path / "t.csv").write_text("Title\n\n" + "\n".join(map(separator.join, rows)))
     table = open_table(locate(tmp_path / "t.csv"), ["path"], None)
-    assert survey([table], []) == {"path": {str}, "a": {str}, "b": {int, float}, "c": {int}}
+    assert list(map(common_type, survey([table], []).values())) == [str, str, float, int]
 
 
 SAVED = {
@@ -298,7 +299,8 @@ def test_a_bad_row_is_named_and_can_be_skipped(tmp_path, convert, rows, text):
             "no column 'words'. For --text, choose from 'path', 'text'",
         ),
         (b"clean,noisy\n0.wav,1.wav\n", [], "both 'clean' and 'noisy' could be"),
-        (b"0.wav,a\n1.wav,b\n", [], "header"),
+        (b"0.wav,text\n1.wav,b\n", [], "header"),
+        (b"path,start,end\n0.wav,0,0.1\n0.wav,0.1,0.2\n", [], "seems to list cuts"),
         (b"path,a,a\n0.wav,1,2\n", [], "line 1: two columns are called 'a'"),
         (b"path,text\n0.wav,caf\xe9\n", [], "line 2: the text is not UTF-8"),
         (
@@ -313,6 +315,49 @@ def test_a_table_that_cannot_be_used_names_the_cause(tmp_path, convert, rows, te
     (tmp_path / "t.csv").write_bytes(text)
     assert cause in convert(tmp_path / "t.csv", *options, status=1)
     assert not (tmp_path / "out/shardpipe.json").exists()
+
+
+def test_cuts_may_be_given_by_their_ends(tmp_path, convert, rows):
+    (tmp_path / "t.csv").write_text("clip,start,end,kind\n0.wav,0.05,0.15,audio\n")
+    assert "not used for cutting ('start'" in convert(tmp_path / "t.csv", out="whole")
+    convert(tmp_path / "t.csv", "--offset", "start")
+    assert np.array_equal(
+        sp.open(tmp_path / "out")[0]["audio"], decoded(tmp_path / "0.wav")[800:2400, 0]
+    )
+
+
+def test_numbers_that_would_change_stay_text(tmp_path, convert, rows):
+    text = f"path;share;count;id\n0.wav;0,5;1.200;{10**17 + 1}\n1.wav;1;7;1,5\n"
+    (tmp_path / "t.csv").write_text(text)
+    convert(tmp_path / "t.csv")
+    sample = sp.open(tmp_path / "out")[0]
+    assert [sample[name] for name in ("share", "count", "id")] == [0.5, "1.200", str(10**17 + 1)]
+
+
+def test_tables_that_do_not_go_together_are_refused(tmp_path, convert, rows):
+    write_table(tmp_path / "a/train.csv", rows), write_table(tmp_path / "a/train.jsonl", rows)
+    assert "both train.csv and train.jsonl" in convert(tmp_path / "a", status=1)
+    one = write_table(tmp_path / "one.csv", rows)
+    other = write_table(tmp_path / "two.csv", [{"path": "0.wav", "sentence": "a"}])
+    assert "'sentence' where another table has 'text'" in convert(one, other, status=1)
+
+
+def test_each_file_s_own_class_names_count(tmp_path, convert, rows):
+    for split, names in {"train": ["ant", "cat"], "test": ["cat"]}.items():
+        described = json.dumps({"info": {"features": {"label": {"names": names}}}})
+        table = pa.table({"path": ["0.wav"], "label": [0]}, metadata={"huggingface": described})
+        pq.write_table(table, tmp_path / f"{split}.parquet")
+    assert "number their classes differently" in convert(tmp_path, status=1)
+    convert(tmp_path, "--classes", "ant,cat")
+    assert [sp.open(tmp_path / "out" / split)[0]["label"] for split in ("train", "test")] == [0, 1]
+
+
+def test_a_damaged_file_is_never_skipped_as_one_sample(tmp_path, convert, rows):
+    batch = pa.record_batch({"audio": [(tmp_path / "0.wav").read_bytes()] * 10})
+    with pa.ipc.new_stream(file := tmp_path / "t.arrow", batch.schema) as writer:
+        writer.write_table(pa.Table.from_batches([batch] * 20))
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    assert "is cut, damaged" in convert(file, "--max-errors", 5, status=1)
 
 
 def test_a_file_that_changes_between_two_runs_is_read_again(tmp_path, convert):

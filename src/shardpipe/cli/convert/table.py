@@ -34,6 +34,7 @@ def table(
     key: Annotated[str | None, _column("The samples' keys.  [default: the file's path]")] = None,
     offset: Annotated[str | None, _column("Where each cut starts, in seconds.")] = None,
     duration: Annotated[str | None, _column("How long each cut is, in seconds.")] = None,
+    end: Annotated[str | None, _column("Where each cut ends, in seconds.")] = None,
     label: Annotated[
         str | None, _column("Becomes the field `label`, numbered by --classes.")
     ] = None,
@@ -70,7 +71,7 @@ def table(
 
     sources = table_sources(
         places(src),
-        Named(audio, image, text, key, offset, duration, label),
+        Named(audio, image, text, key, offset, duration, end, label),
         wanted=split_names(splits),
         root=locate(root) if root else None,
         quotes=quotes,

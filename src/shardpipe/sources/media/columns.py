@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _NEMO = "audio_filepath"
 _OWN_MEDIA = ("file_name", _NEMO)  # by a layout's rule, whatever other columns name
 _TEXTS = ("text", "sentence", "transcript", "transcription")
 _USUAL = {*_OWN_MEDIA, *_TEXTS, "path", "file", "filename", "audio", "image", "wav_filename"}
+_TIME = re.compile(r"(start|begin|end|stop)(_?(time|sec|secs|seconds|s))?")
 _ROWS_LOOKED_AT = 32
 
 
@@ -36,11 +38,19 @@ class Named(NamedTuple):
     key: str | None = None
     offset: str | None = None
     duration: str | None = None
+    end: str | None = None
     label: str | None = None
 
     def likely(self) -> set[str]:
         """Return the plain names by which to know a header."""
         return _USUAL | {plain_name(name) for name in self if name}
+
+
+class Home(NamedTuple):
+    """What differs between the tables of one source."""
+
+    root: Location  # where relative paths start
+    classes: list[str] | None  # what its labels stand for
 
 
 @dataclass
@@ -52,21 +62,22 @@ class Roles:
     named: Named
     channel: int | None
     classes: Classes | None
-    own_classes: list[str] | None  # what the table's labels stand for
     fields: dict[str, str]  # the other columns, by the field that each becomes
     indexed: list[str]
 
-    def entry(self, place: str, row: Mapping[str, Any], root: Location) -> Entry | DataError:
-        """Make sense of one row. Relative paths start at `root`."""
-        named = self.named
+    def entry(self, place: str, row: Mapping[str, Any], home: Home) -> Entry | DataError:
+        """Make sense of one row."""
+        named, root = self.named, home.root
         try:
             found = {kind: _origin(name, row.get(name), root) for kind, name in self.media.items()}
-            start, duration = _seconds(row, named.offset), _seconds(row, named.duration)
+            start, duration, end = (
+                _seconds(row, n) for n in (named.offset, named.duration, named.end)
+            )
             values = {field: _value(row.get(name)) for field, name in self.fields.items()}
             if named.text:
                 values["text"] = _text(row, named.text)
             if named.label and self.classes:
-                values["label"] = self._label(self.classes, row.get(named.label))
+                values["label"] = _label(row.get(named.label), self.classes, home.classes)
             key = _text(row, named.key) if named.key else next(iter(found.values()))[0]
         except ValueError as error:
             return DataError(f"{place}: {error}. Correct or remove the row.")
@@ -75,22 +86,9 @@ class Roles:
             key = f"{posixpath.basename(file.rpartition(',')[0]).partition('.')[0]}-{number}"
         elif start is not None and not named.key:
             key += f"@{start:.10g}"
-        whole = start is duration is self.channel is None
-        cut = None if whole else Cut(start, duration, channel=self.channel)
+        whole = start is duration is end is self.channel is None
+        cut = None if whole else Cut(start, duration, end, self.channel)
         return Entry(place, key, {kind: each for kind, (_, each) in found.items()}, cut, values)
-
-    def _label(self, classes: Classes, value: Any) -> int:
-        if type(value) is int and self.own_classes:
-            if value == -1:  # how Hugging Face marks the samples of a test set
-                return value
-            value = self.own_classes[value] if 0 <= value < len(self.own_classes) else value
-        elif (
-            type(value) is int
-            and 0 <= value < len(classes.names)
-            and not classes.names[0].isdigit()
-        ):
-            return value
-        return classes.label(str(value))
 
 
 def find_media(table: Table, named: Named) -> tuple[dict[media.Kind, str], list[dict[str, Any]]]:
@@ -136,7 +134,9 @@ def settle(
             "offset" in plain or named.offset or plain_name(found["audio"]) == _NEMO
         ):
             usual |= {"offset": plain.get("offset"), "duration": plain.get("duration")}
-    elif named.offset or named.duration:
+            if "duration" not in plain and not named.duration:
+                usual["end"] = plain.get("end")
+    elif named.offset or named.duration or named.end:
         raise DataError(f"{table.file} lists images, which cannot be cut. Check the options.")
     else:
         usual["text"] = plain.get("text")
@@ -146,11 +146,41 @@ def settle(
 
 
 def other_fields(
-    names: Iterable[str], taken: set[str | None], reserved: set[str]
+    names: Collection[str], taken: set[str | None], reserved: set[str]
 ) -> dict[str, str]:
     """Name the fields of the columns that are not taken. A reserved name gets a prefix."""
     reserved = {*reserved, *BOOKKEEPING, "key", ""}
-    return {f"original_{n}" if n in reserved else n: n for n in names if n not in taken}
+    fields = {}
+    for name in (name for name in names if name not in taken):
+        field = name
+        while field in reserved or (field != name and field in names):
+            field = f"original_{field}"
+        fields[field] = name
+    return fields
+
+
+def check_alike(tables: Sequence[Table], text: str | None) -> None:
+    """Refuse tables that have their texts under different names."""
+    for table in tables if text else ():
+        names = next((row for _, row in table.rows({}) if isinstance(row, dict)), {})
+        alike = [n for n in names if plain_name(n) in (*_TEXTS, plain_name(text or ""))]
+        if alike and text not in names:
+            raise DataError(
+                f"{table.file} has the column {alike[0]!r} where another table has {text!r}. Give "
+                "them one name, or convert the tables one by one."
+            )
+
+
+def unused_times(table: Table, rows: list[dict[str, Any]], column: str, named: Named) -> list[str]:
+    """Return the columns that look like those of cuts, or raise if the rows cannot be whole files."""
+    times = [n for n in rows[0] if _TIME.fullmatch(plain_name(n)) and n not in named]
+    paths = [path_of(row.get(column)) for row in rows]
+    if times and not named.offset and (named.duration or len(set(paths)) < len(paths)):
+        raise DataError(
+            f"{table.file} seems to list cuts, given its column {times[0]!r}. Name the columns with "
+            "--offset, and with --duration or --end."
+        )
+    return times if not named.offset or not (named.duration or named.end) else []
 
 
 def column(table: Table, names: Sequence[str], option: str, given: str) -> str:
@@ -206,6 +236,17 @@ def _origin(name: str, value: Any, root: Location) -> tuple[str, Origin]:
 def _file(root: Location, path: str) -> tuple[str, Origin]:
     path, location = resolve(root, path)
     return path, File(location)
+
+
+def _label(value: Any, classes: Classes, own: list[str] | None) -> int:
+    """A number stands for one of the table's own classes, else for a name, else for itself."""
+    if type(value) is int and own:
+        if value == -1:  # how Hugging Face marks the samples of a test set
+            return value
+        value = own[value] if 0 <= value < len(own) else value
+    elif type(value) is int and 0 <= value < len(classes.names) and not classes.has_numbers:
+        return value
+    return classes.label(str(value))
 
 
 def _seconds(row: Mapping[str, Any], name: str | None) -> float | None:

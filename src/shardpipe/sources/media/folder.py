@@ -39,7 +39,8 @@ def folder_sources(
     """Return the source of a folder, or one for each of its splits, with one numbering."""
     inner = [name for name in folder.folders() if not _is_hidden(name)]
     homes = {"": folder}
-    if inner and all(map(splits.is_split_name, inner)):
+    # One such name alone may be a class: there are pictures of trains.
+    if inner and sum(map(splits.is_split_name, inner)) >= min(2, len(inner)):
         homes = {name: folder / name for name in inner}
     chosen = splits.chosen(homes, wanted, folder)
     listings = {name: _list(home) for name, home in chosen.items()}

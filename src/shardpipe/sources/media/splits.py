@@ -83,16 +83,23 @@ def _in_folder(folder: Location, notes: Counter[str]) -> dict[str, list[Location
         # Such as the languages of Common Voice, or the configurations of a Hugging Face dataset.
         found = {p: (f"{home[shared:]}/{name}".strip("/"), "") for p, (name, home) in found.items()}
     splits: dict[str, list[Location]] = {}
+    stems: dict[str, str] = {}
     for path, (name, _) in found.items():
+        if (twin := stems.setdefault(_without_suffix(path), path)) != path:
+            raise DataError(f"{folder} has both {twin} and {path}. Name the files to convert.")
         splits.setdefault(name.replace("/", "-"), []).append(folder / path)
     return splits
+
+
+def _without_suffix(name: str) -> str:
+    suffix = max((each for each in SUFFIXES if name.lower().endswith(each)), key=len, default="")
+    return name[: len(name) - len(suffix)]
 
 
 def _split_of(parts: list[str]) -> tuple[str, str]:
     """Return the split that a table's path names, and the folders above what names it."""
     *folders, name = parts
-    suffix = max((each for each in SUFFIXES if name.lower().endswith(each)), key=len, default="")
-    stem = name[: len(name) - len(suffix)]
+    stem = _without_suffix(name)
     if match := _NUMBERED.fullmatch(stem):
         stem = match[1] or match[2]
     stem = re.sub("[-_.]?(manifest|metadata)[-_.]?", "", stem, flags=re.IGNORECASE)

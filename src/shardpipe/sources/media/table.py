@@ -15,7 +15,7 @@ from shardpipe.format.tar import MEMBER_OVERHEAD
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.files import resolve
 from shardpipe.sources.media import columns, splits
-from shardpipe.sources.media.columns import Named, Roles
+from shardpipe.sources.media.columns import Home, Named, Roles
 from shardpipe.sources.media.cuts import SEEKABLE
 from shardpipe.sources.media.entries import gathered, media_source, read_entries
 from shardpipe.sources.source import Found, Piece, Source
@@ -49,13 +49,15 @@ def table_sources(
         raise DataError(f"{first_and_more(places)} has no rows below a header. Check the source.")
     if empty := [split for split, each in tables.items() if not each]:
         notes[f"splits without rows ({', '.join(empty)})"] = len(empty)
-    roles, types = _roles(every, named, channel, classes)
+    roles, types = _roles(every, named, channel, classes, notes)
     labels = roles.classes.names if roles.classes else None
     sources = {}
     for split, each in tables.items():
         if not each:
             continue
-        roots = [root or _root(table, roles) for table in each]
+        homes = [
+            Home(root or _root(t, roles), t.class_names(roles.named.label or "")) for t in each
+        ]
         doubts = sum(isinstance(table, TextTable) and table.cells.in_doubt for table in each)
         pieces = (
             _stretches(each, shard_bytes // 32) if roles.embedded else _rows(each, roles, types)
@@ -64,7 +66,7 @@ def table_sources(
             roles.media,
             name=first_and_more([table.file for table in each]),
             pieces=pieces,
-            read=functools.partial(_read, roles, roots),
+            read=functools.partial(_read, roles, homes),
             sizes="rough" if roles.embedded else "weights",
             single=not (roles.embedded or roles.named.offset),
             computes=bool(roles.named.offset) or channel is not None,
@@ -83,7 +85,11 @@ def table_sources(
 
 
 def _roles(
-    tables: list[Table], named: Named, channel: int | None, classes: Classes | None
+    tables: list[Table],
+    named: Named,
+    channel: int | None,
+    classes: Classes | None,
+    notes: Counter[str],
 ) -> tuple[Roles, Types]:
     media, rows = columns.find_media(tables[0], named)
     if channel is not None and "audio" not in media:
@@ -98,7 +104,16 @@ def _roles(
             texts |= set(early._replace(label=None))
     types = survey(tables, {name for name in texts if name})
     named = columns.settle(tables[0], list(types), seen, media, embedded)
-    own = tables[0].class_names(named.label) if named.label else None
+    columns.check_alike(tables, named.text)
+    if "audio" in media and not embedded:
+        for name in columns.unused_times(tables[0], rows, media["audio"], named):
+            notes[f"columns that were not used for cutting ({name!r}; see --offset and --end)"] = 1
+    own = tables[0].class_names(named.label or "")
+    if not classes and (odd := [t for t in tables if t.class_names(named.label or "") != own]):
+        raise DataError(
+            f"{tables[0].file} and {odd[0].file} number their classes differently. Give all the "
+            "classes in --classes."
+        )
     if classes and not named.label:
         raise DataError(
             f"{tables[0].file} has no column 'label' for --classes. Name it in --label."
@@ -115,7 +130,7 @@ def _roles(
     indexed = [
         f for f, name in fields.items() if common_type(types[name]) and not f.startswith("_")
     ]
-    return Roles(media, embedded, named, channel, classes, own, fields, indexed), types
+    return Roles(media, embedded, named, channel, classes, fields, indexed), types
 
 
 def _root(table: Table, roles: Roles) -> Location:
@@ -141,7 +156,7 @@ def _rows(tables: list[Table], roles: Roles, types: Types) -> Iterator[Piece | D
             path = columns.path_of(row.get(column)) if column and isinstance(row, dict) else ""
             yield path if path and not path.lower().endswith(SEEKABLE) else None, (place, row)
 
-    described = xxhash.xxh3_64_intdigest(repr((roles.indexed, roles.own_classes)).encode())
+    described = xxhash.xxh3_64_intdigest(repr(roles.indexed).encode())
     for number, table in enumerate(tables):
         for rows in gathered(listed(table)):
             places, values = zip(*rows, strict=True)
@@ -167,7 +182,7 @@ def _stretches(tables: list[Table], size: int) -> list[Piece]:
     ]
 
 
-def _read(roles: Roles, roots: list[Location], payload: tuple[Any, ...]) -> Iterator[Found]:
+def _read(roles: Roles, homes: list[Home], payload: tuple[Any, ...]) -> Iterator[Found]:
     number, *what = payload
     rows: Iterable[tuple[str, Any]]
     if roles.embedded:
@@ -176,5 +191,5 @@ def _read(roles: Roles, roots: list[Location], payload: tuple[Any, ...]) -> Iter
         rows = (row for start, batch in batches for row in arrow.records(str(file), start, batch))
     else:
         rows = zip(what[0], pickle.loads(what[1]), strict=True)
-    entries = (roles.entry(place, row, roots[number]) for place, row in rows)
+    entries = (roles.entry(place, row, homes[number]) for place, row in rows)
     return read_entries(entries, roles.indexed)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from shardpipe.errors import DataError
+from shardpipe.errors import DamagedFileError, DataError
 from shardpipe.storage import Location
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
@@ -53,11 +53,11 @@ def records(file: str, first: int, batch: pa.RecordBatch) -> Iterator[tuple[str,
     columns: dict[str, list[Any]] = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if name in columns:
-            raise DataError(f"{file} has two columns named {name!r}. Rename one.")
+            raise DamagedFileError(f"{file} has two columns named {name!r}. Rename one.")
         try:
             columns[name] = _values(column)
         except (pa.ArrowException, OverflowError, ValueError) as error:
-            raise DataError(
+            raise DamagedFileError(
                 f"{file}: the column {name!r} of {column.type} cannot be read from row "
                 f"{first} on ({error}). Leave it out, or make it text or numbers."
             ) from None
@@ -117,7 +117,7 @@ def _opened(file: Location, row: Callable[[], int] = int) -> Iterator[IO[bytes]]
         with file.open() as raw:
             yield raw
     except (pa.ArrowException, OSError) as error:
-        raise DataError(
+        raise DamagedFileError(
             f"{file} is cut, damaged or no Parquet or Arrow file (at row {row()}): {error}. Copy "
             "the file again."
         ) from None

@@ -62,6 +62,7 @@ class Delimited:
             self.names.pop()
         #: Whether quotes were left in cells that they may have been meant to enclose.
         self.in_doubt = False
+        self._guessed = quotes is None
         if quotes is None:
             header = head[self.header_line - 1] if cells else ""
             quotes = self.separator != "\t" or header.startswith('"') or self._uses_quotes()
@@ -79,7 +80,7 @@ class Delimited:
                 line, last = last + 1, above + reader.line_num if self._quotes else last + 1
                 if not (row and row[0].strip()) and not "".join(row).strip():
                     continue
-                if last > line and _swallows(row, separator):
+                if last > line and _swallows(row, separator, width):
                     yield (
                         line,
                         self._error(
@@ -103,10 +104,11 @@ class Delimited:
                         ),
                     )
         except csv.Error as error:
+            hint = " If quotes are just text here, pass --no-quotes." if self._guessed else ""
             raise self._error(
                 last + 1,
                 f"this is not valid CSV ({error}). Put quotes around text that holds a quote, and "
-                'double that one: "say ""hi""".',
+                'double that one: "say ""hi""".' + hint,
             ) from None
 
     def distinct(self, places: Collection[int], least: int) -> Iterator[dict[int, Iterable[str]]]:
@@ -163,17 +165,17 @@ class Delimited:
         if not text or not _WELL_QUOTED.fullmatch(text):
             return False
         cells = re.findall(f'({_QUOTED})"', text)
-        if not cells or _swallows(cells, "\t"):
+        if not cells or _swallows(cells, "\t", len(self.names)):
             return False
         # Only a cell that needed its quotes shows that they are not part of the text.
         self.in_doubt = not any(re.search('["\t\r\n]', cell[1:]) for cell in cells)
         return not self.in_doubt
 
 
-def _swallows(cells: list[str], separator: str) -> bool:
+def _swallows(cells: list[str], separator: str, width: int) -> bool:
     """Tell whether a cell of several lines holds what looks like further rows."""
-    tails = (cell.replace("\r", "\n").partition("\n")[2] for cell in cells)
-    return any(separator in tail and _MEDIA_CELL.search(tail) for tail in tails)
+    wide = (cell for cell in cells if cell.count(separator) >= width - 1)
+    return any(re.search("[\r\n]", cell) and _MEDIA_CELL.search(cell) for cell in wide)
 
 
 def _find_header(head: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
@@ -190,7 +192,7 @@ def _find_header(head: list[str], wanted: Collection[str]) -> tuple[int, str, li
             )
             names = [name for cell in cells if (name := plain_name(cell.strip().strip('"')))]
             score = any(name in wanted for name in names), len(names)
-            if score > best and (score[0] or not has_media):
+            if score > best and not has_media:
                 best, found = score, (number, separator if len(cells) > 1 else ",", cells)
         if has_media and (best[0] or sum(map(line.count, _SEPARATORS)) >= best[1] - 1 > 0):
             break

@@ -22,10 +22,16 @@ Row = tuple[str, dict[str, Any] | DataError]  # with its place
 Types = dict[str, set[type]]  # of the values that each column holds, other than None
 
 _CHUNK_BYTES = 1 << 20
-_INTEGER = r"0|-?[1-9][0-9]{0,17}"
+
+
+class _Long(int):
+    """Stands for whole numbers with more digits than a float holds."""
+
+
+_INTEGER, _LONG = r"0|-?[1-9][0-9]{0,14}", r"0|-?[1-9][0-9]{0,17}"
 #: Only what a program writes for a number is one, so `007`, `+1`, `1e5` and `nan` stay text.
 _FLOAT = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+(?:[eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?"
-_FORMS = {int: _INTEGER, float: _FLOAT, bool: "(?i:true|false)"}
+_FORMS = {int: _INTEGER, _Long: _LONG, float: _FLOAT, bool: "(?i:true|false)"}
 _COLUMN_FORMS = {kind: re.compile(rf"(?: *+(?:{form})? *+\0)*+") for kind, form in _FORMS.items()}
 
 
@@ -99,15 +105,21 @@ class TextTable(Table):
     def survey(self, texts: Collection[str]) -> Types:
         types: Types = {name: {str} if name in texts else set() for name in self._names}
         undecided = {n: types[name] for n, name in enumerate(types) if not types[name]}
+        marks: dict[int, set[str]] = {place: set() for place in undecided}
         for batch in self.cells.distinct(undecided, self._least) if undecided else ():
             for place, found in list(undecided.items()):
-                text = self._pointed("\0".join(batch[place])) + "\0"
+                text = "\0".join(batch[place]) + "\0"
+                marks[place].update(mark for mark in ".," if mark in text)
+                text = self._pointed(text)
                 if text.strip(" \0"):
                     found.add(next((k for k, f in _COLUMN_FORMS.items() if f.fullmatch(text)), str))
                 if str in found:
                     del undecided[place]
             if not undecided:
                 break
+        if any("," in marks[place] for place in undecided):  # so a point is no decimal point
+            for place in (place for place in undecided if "." in marks[place]):
+                undecided[place].add(str)
         empty = {
             name
             for name, given in zip(types, self.cells.names, strict=True)
@@ -166,6 +178,8 @@ def survey(tables: Sequence[Table], texts: Collection[str]) -> Types:
 
 def common_type(types: set[type]) -> type | None:
     """Return the one scalar type that holds values of all these types, if there is one."""
+    if types and types <= {int, _Long}:
+        return int
     if types == {int, float}:
         return float
     return next((kind for kind in (str, int, float, bool) if types <= {kind}), None)
