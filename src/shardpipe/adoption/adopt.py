@@ -102,10 +102,10 @@ def _main_members(found: Mapping[str, Field], crowded: set[str]) -> dict[str, li
         every = [extension for extension in found if kind_of(extension) == kind]
         plain = [extension for extension in every if extension in MEDIA]
         named = [extension for extension in every if extension.startswith(f"{kind}.")]
+        alike = [extension for extension in named if extension.partition(".")[2] in MEDIA]
+        named = alike if alike[:1] == named[:1] and f"{kind}." not in crowded else named[:1]
         chosen = (
-            plain[:1]
-            if kind in crowded
-            else plain or named[:1] or (every if len(every) == 1 else [])
+            plain[:1] if kind in crowded else plain or named or (every if len(every) == 1 else [])
         )
         if chosen and kind not in found:
             main[kind] = chosen

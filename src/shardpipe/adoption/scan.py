@@ -149,10 +149,11 @@ class _Samples:
         taken: defaultdict[str, set[int]] = defaultdict(set)
         for extension, cells in self._cells.items():
             kind = kind_of(extension)
-            if extension in MEDIA:
-                if not taken[kind].isdisjoint(cells):
-                    self.result.crowded.add(kind)
-                taken[kind].update(cells)
+            if extension.removeprefix(f"{kind}.") in MEDIA:
+                family = kind if extension in MEDIA else f"{kind}."  # as image.jpg and image.png
+                if not taken[family].isdisjoint(cells):
+                    self.result.crowded.add(family)
+                taken[family].update(cells)
             self.result.fields.setdefault(extension, Field(extension, "webdataset", "list"))
             rows = [cells.get(row, ()) for row in range(len(self._rows))]
             types = index.MEMBER_COLUMNS | MEASURES.get(kind, {})

@@ -25,6 +25,7 @@ from shardpipe.format.record import merge_fields
 from shardpipe.sources.source import Source
 from shardpipe.storage import Location
 
+_LENGTHS = ("length", "duration")
 _REMEDY = "--overwrite (overwrite=True)"
 
 
@@ -50,6 +51,7 @@ class Comparison:
         self.manifest = manifest
         self._listed = {shard.path: shard for shard in manifest.shards}
         self._files = folder.files()
+        self.notes: Counter[str] = Counter()
         self._groups = Counter(map(group_of, self._listed))
         self._stored = self._stored_rows()
         self._fields: Mapping[str, Field] | None = None
@@ -62,15 +64,21 @@ class Comparison:
             self._add(receipt, shard, rows)
 
     def _add(self, receipt: Receipt, shard: Shard, rows: pa.Table) -> None:
-        if self._listed.get(shard.path) != (shard if shard.samples else None):
+        listed = self._listed.get(shard.path)
+        if (listed and listed.xxh3) != (shard.xxh3 if shard.samples else None):
             raise self._taken()
         if not shard.samples:
             return
         if shard.path not in self._files or self._files[shard.path].size != shard.bytes:
             raise self._broken(shard.path, "has the wrong size")
         stored = next(rows for path, rows in self._stored if path == shard.path)
-        if shard == self.manifest.shards[0] and receipt.length != self.manifest.length:
-            raise self._taken()
+        is_first = listed == self.manifest.shards[0]
+        if listed != shard or (is_first and receipt.length != self.manifest.length):
+            # The bytes are the same, so the first release measured them wrongly.
+            self.notes["shards with wrong lengths in the index, which --overwrite corrects"] += 1
+        rows, stored = (
+            t.select([n for n in t.column_names if n not in _LENGTHS]) for t in (rows, stored)
+        )
         with contextlib.suppress(ValueError, KeyError, pa.ArrowException):  # of other types
             self._fields = merge_fields(self._fields or receipt.fields, receipt.fields)
             fits = merge_fields(self.manifest.fields, receipt.fields) == self.manifest.fields

@@ -32,6 +32,7 @@ from shardpipe.errors import DataError, StorageError
 from shardpipe.format.assemble import Assembler
 from shardpipe.format.manifest import Field, Items, Manifest, Shard, list_attachments
 from shardpipe.format.record import merge_fields
+from shardpipe.sources.files import changed_meanwhile
 from shardpipe.sources.source import Piece, Source, read_piece
 from shardpipe.storage import Location, locate
 
@@ -83,6 +84,9 @@ class _Conversion:
         try:
             for receipt in self._pack(None):
                 self._own += receipt.shards
+            for file, status in self._source.watched.items():
+                if file.stat() != status:
+                    raise changed_meanwhile(str(file))
             if not self._receipts:
                 raise self._empty()
             summary.manifest = self._commit()
@@ -261,7 +265,11 @@ class _Conversion:
 
         assembler = Assembler(scratch)
         tables = (rows for each, table in map(read_receipt, files) for _, rows in each.split(table))
-        index = assembler.write("index", tables, schema)
+        try:
+            index = assembler.write("index", tables, schema)
+        except pa.ArrowInvalid as error:  # such as a whole number that no float holds
+            cause = ValueError(f"from here on, a field does not fit one column ({error})")
+            raise mismatch(source.name, receipts[0].first_key, cause) from None
         shards = [shard for receipt in receipts for shard in receipt.shards]
         items = _write_items(source, assembler)
         for name, data in source.attachments.items():
@@ -292,6 +300,7 @@ class _Conversion:
         manifest = comparison.finish(len(self._receipts), items, whole=whole)
         if whole:
             output.clear_up(manifest)
+        self._summary.notes = comparison.notes
         self._summary.manifest, self._summary.unchanged = manifest, True
         return self._summary
 

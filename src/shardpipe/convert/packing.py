@@ -215,16 +215,16 @@ class _Rows:
         self.count += 1
 
     def table(self) -> pa.Table:
-        columns = {"key": pa.array(self._keys, pa.string())}
+        columns = {"key": index.from_list(self._keys, pa.string())}
         for name, values in self._columns.items():
             try:
-                columns[name] = pa.array(values + [None] * (self.count - len(values)))
+                columns[name] = index.from_list(values + [None] * (self.count - len(values)))
             except (pa.ArrowException, OverflowError, UnicodeError) as error:
                 cause = ValueError(f"from here on, {name!r} does not fit one column ({error})")
                 raise mismatch(self._source, self.first_key, cause) from None
         for member, placed in self._placed.items():
             for place, (what, kind) in enumerate(index.MEMBER_COLUMNS.items()):
-                columns[index.member_column(member, what)] = pa.array(placed[place::3], kind)
+                columns[index.member_column(member, what)] = index.from_list(placed[place::3], kind)
         return pa.table(columns)
 
     def _check(self, record: Record) -> None:

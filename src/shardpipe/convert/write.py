@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from typing import Any
 
+import msgspec
+
 from shardpipe import progress as bars
 from shardpipe.convert.conversion import convert
 from shardpipe.convert.items import ItemReader, sample_pieces
@@ -73,6 +75,13 @@ def write(
     if read is not None and not callable(read):
         raise UsageError(f"read is {read!r:.60}. Give a function that turns an item into a sample.")
     columns = [columns] if isinstance(columns, str) else list(columns)
+    try:
+        info = dict(info or {})
+        msgspec.json.encode(info)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"info cannot be stored: {error}. Give a dict of JSON's types.") from None
+    if not all(isinstance(name, str) for name in columns):
+        raise UsageError(f"columns is {columns!r:.80}. Give the names of fields.")
     if reserved := [name for name in columns if name == "key" or name.startswith("_")]:
         raise UsageError(f"The column name {reserved[0]!r} is reserved. Rename the field.")
     count = (
@@ -90,7 +99,7 @@ def write(
         kind="samples",
         pieces=sample_pieces(samples, columns),
         options={"columns": columns} if columns else {},
-        info=dict(info or {}),
+        info=info,
     )
     if read:
         source.read = reader = ItemReader(read, columns)

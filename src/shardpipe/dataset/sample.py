@@ -21,6 +21,7 @@ class Batching(NamedTuple):
     pad: int | float = 0
 
 
+IGNORED_LABEL = -100  # by PyTorch's losses
 STACK, PAD, LIST = Batching("stack"), Batching("pad"), Batching("list")
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardpipe import system
 from shardpipe.dataset import columns
-from shardpipe.dataset.sample import LIST, STACK, Batching
+from shardpipe.dataset.sample import IGNORED_LABEL, LIST, STACK, Batching
 from shardpipe.dataset.store import Store
 from shardpipe.errors import UsageError
 from shardpipe.format import npy
@@ -44,6 +44,11 @@ class Part(NamedTuple):
         """Return how a field is batched."""
         field, decoder = self.fields[name], self.decoders.get(name)
         if decoder is None:
+            if name == "labels" and field.dtype in ("int32", "int64") and field.layout == "pad":
+                is_text = (
+                    "input_ids" in self.store.fields and self.store.manifest.kind != "keyphrase"
+                )
+                return Batching("pad", IGNORED_LABEL if is_text else field.pad)
             return Batching(field.layout, field.pad)
         if decoder == "raw":
             return LIST
@@ -177,7 +182,7 @@ class View:
         tables = [part.store.public_table() for part in self.parts]
         if sum(table["key"].nbytes for table in tables) >> 30:  # beyond what one `take` can join
             tables = [t.set_column(0, "key", t["key"].cast(pa.large_string())) for t in tables]
-        table = pa.concat_tables(tables, promote_options="permissive")
+        table = pa.concat_tables(_reconciled(tables), promote_options="permissive")
         return table if self.positions is None else table.take(self.positions)
 
     def numbers(self, name: str) -> NDArray[Any]:
@@ -229,6 +234,22 @@ class View:
                 each = [part.store.locate(own, member).checked for member in part.members]
                 ranges = [np.stack(column, axis=1).ravel() for column in zip(*each, strict=True)]
                 part.store.reader.prefetch(Ranges(*(column[ranges[2] > 0] for column in ranges)))
+
+
+def _reconciled(tables: list[pa.Table]) -> list[pa.Table]:
+    """Make text of each column whose values fit no one type."""
+    for name in dict.fromkeys(name for table in tables for name in table.column_names):
+        own = [table.select([name]) for table in tables if name in table.column_names]
+        try:
+            pa.concat_tables(own, promote_options="permissive")
+        except pa.ArrowException:
+            tables = [_as_text(t, name) if name in t.column_names else t for t in tables]
+    return tables
+
+
+def _as_text(table: pa.Table, name: str) -> pa.Table:
+    values = [None if each is None else str(each) for each in table[name].to_pylist()]
+    return table.set_column(table.column_names.index(name), name, pa.array(values, pa.string()))
 
 
 def _check_compatible(first: Store, other: Store) -> None:

@@ -66,7 +66,7 @@ def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     if table.schema == schema:
         return table
     columns = [
-        table[each.name].cast(each.type, safe=False)
+        table[each.name].cast(each.type)
         if each.name in table.column_names
         else pa.nulls(table.num_rows, each.type)
         for each in schema

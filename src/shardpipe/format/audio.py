@@ -22,8 +22,13 @@ MAX_SAMPLES = 1 << 30
 """The most frames x channels in one recording: 18 hours of 16 kHz mono."""
 
 _STREAMINFO_END = 42
+_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 # A WAV that was written to a pipe has a size at least this large in place of the real one.
 _UNKNOWN_WAV_SIZE = 0x7FFF0000
+# Other such writers leave the size at 0. What follows then is sound, and no further chunk.
+_STREAMED_WAV = re.compile(rb"(?s)data\0{4}(?=.{8})(?!LIST|id3 |ID3 |cue |JUNK)")
+_SHORT = re.compile(r"(data|SSND|BODY|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)")
+_UNREADABLE = re.compile(rb"(?s)(?P<MP4>.{4}ftyp)|(?P<WebM>\x1aE\xdf\xa3)|(?P<AAC>\xff[\xf1\xf9])")
 _CONTAINERS = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "OGG": "ogg", "MP3": "mp3"}
 _DEPTHS = dict.fromkeys(("PCM_U8", "PCM_S8", "PCM_16", "ULAW", "ALAW"), 16) | {"PCM_24": 24}
 
@@ -82,6 +87,39 @@ def peek_form(start: bytes, size: int) -> AudioForm | None:
             with _open_other(start, size) as file:
                 return _form(file) if file.subtype.startswith(("PCM", "FLOAT")) else None
     return None
+
+
+def check_whole(data: bytes) -> None:
+    """Refuse what a header cannot show: a FLAC file that is cut, or files joined end to end."""
+    end = 8 + int.from_bytes(data[4:8], "little")
+    if data[:4] == data[end : end + 4] == b"RIFF" or (
+        _is_flac(data) and _FLAC_START.search(data, 4)
+    ):
+        raise ValueError("goes on after the end that its header gives, as joined files do")
+    if _is_flac(data) and (frames := _flac_header(data).frames):
+        with _open_flac(data) as flac:
+            if lib.ma_dr_flac_seek_to_pcm_frame(flac, frames - 1):
+                return
+        try:
+            decode(data)  # which takes 20 times as long, but leaves no doubt
+        except ValueError as error:
+            raise ValueError(f"is cut or damaged: it {error}") from None
+
+
+def check_complete(file: soundfile.SoundFile, start: bytes | memoryview) -> None:
+    """Refuse an open file that is shorter than it states. libsndfile says so only in its log."""
+    log = file.extra_info
+    if re.search("Last page lacks an end-of-stream|Junk after the last", log):
+        raise ValueError("is cut: it does not end with a last Ogg page")
+    for chunk, stated, held in _SHORT.findall(log) if "should be" in log else ():
+        if int(held) < int(stated) < (1 << 62 if "iff" in chunk else _UNKNOWN_WAV_SIZE):
+            raise ValueError(
+                f"holds {int(held):,} bytes of audio, but its header gives {int(stated):,}"
+            )
+    count = re.search(rb"sample_count -i (\d+)", start[:1024]) if start[:4] == b"NIST" else None
+    is_short = file.format in ("MAT4", "VOC", "WVE") and re.search("truncated|should be", log)
+    if is_short or (count and int(count[1]) > file.frames):
+        raise ValueError("is cut: it holds less audio than its header gives")
 
 
 def decode(data: bytes | memoryview) -> tuple[NDArray[np.float32], int]:
@@ -265,18 +303,17 @@ class _Bytes(io.BytesIO):
 def _open_other(data: bytes | memoryview, size: int = 0) -> Iterator[soundfile.SoundFile]:
     if not len(data):
         raise ValueError("is empty")
+    if data[:4] == b"RIFF" and (streamed := _STREAMED_WAV.search(data[:4096])):
+        data = b"".join((data[: streamed.start() + 4], b"\xff" * 4, data[streamed.end() :]))
+    if named := _UNREADABLE.match(data):
+        raise ValueError(
+            f"is {named.lastgroup}, which is not read here (FLAC, WAV, Ogg and MP3 are)"
+        )
     try:
         with soundfile.SoundFile(_Bytes(data, size or len(data))) as file:
             if file.format == "OGG" and _is_chained(data):
                 raise ValueError("holds several Ogg streams, as joined files do")
-            # libsndfile shortens a cut file to what is left, and says so only in its log.
-            if re.search("Last page lacks an end-of-stream|Junk after the last", file.extra_info):
-                raise ValueError("is cut: it does not end with a last Ogg page")
-            cut = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
-            if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_WAV_SIZE:
-                raise ValueError(
-                    f"holds {int(cut[2]):,} bytes of audio, but its header gives {int(cut[1]):,}"
-                )
+            check_complete(file, data)
             yield file
     except soundfile.LibsndfileError as error:
         raise ValueError(f"is not readable audio ({error.error_string.rstrip('.')})") from None

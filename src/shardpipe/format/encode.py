@@ -17,6 +17,7 @@ from shardpipe.format.record import SEQUENCES, Record
 from shardpipe.format.tar import MAX_EXTENSION, safe_name
 
 MAX_NESTING = 64
+_MOST_CHANNELS = 8
 
 BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
 _SCALARS = {bool: "bool", int: "int64", float: "float64"}
@@ -65,7 +66,7 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
                 values[name] = _plain(value, MAX_NESTING)
                 fields[name] = _json_field(values[name])
                 continue
-        except ValueError as error:
+        except (ValueError, TypeError, RuntimeError) as error:  # torch raises the last two
             raise ValueError(f"its field {name!r} cannot be stored: {error}") from None
         member = next(iter(new.values())).member
         if member in members:
@@ -78,7 +79,8 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
     if not members:
         raise ValueError("it has no fields")
 
-    measured |= _lengths(fields, values)
+    # Budgets count these, so the sample's own numbers of the same names stay out of the index.
+    lengths = _lengths(fields, values) | {n: v for n, v in measured.items() if n == "duration"}
     for name in SEQUENCES:
         if name in fields and (shape := fields[name].shape):
             fields[name] = replace(fields[name], layout="pad", shape=(None, *shape[1:]))
@@ -91,7 +93,7 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
         if name not in values and fields.get(name) != _TEXT:
             raise ValueError(f"it has no number or string {name!r} to put in the index")
     named = {name: values.get(name, sample[name]) for name in columns}
-    return Record(key, dict(sorted(members.items())), fields, measured | numbers | named)
+    return Record(key, dict(sorted(members.items())), fields, measured | numbers | named | lengths)
 
 
 def to_json(values: Mapping[str, Any]) -> bytes:
@@ -110,12 +112,21 @@ def natural_length(record: Record) -> Length | None:
 
 
 def _lengths(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str, Any]:
-    rows = {name: field.shape[0] for name, field in fields.items() if field.shape}
+    shapes = {name: field.shape for name, field in fields.items() if field.shape}
+    if not shapes:
+        return {}
+    rows = {name: shape[0] or 0 for name, shape in shapes.items()}
     lengths: dict[str, Any] = {}
-    rate = values.get("sample_rate")
-    if rows.get("audio") is not None and isinstance(rate, int) and rate > 0:
-        lengths["duration"] = (rows["audio"] or 0) / rate
-    if main := next((name for name in (*SEQUENCES, *sorted(rows)) if name in rows), None):
+    if "audio" in shapes:
+        if len(shapes["audio"]) == 2 and rows["audio"] <= _MOST_CHANNELS:  # [channels, N]
+            rows["audio"] = max(size or 0 for size in shapes["audio"])
+        if isinstance(rate := values.get("sample_rate"), int | float) and rate > 0:
+            lengths["duration"] = rows["audio"] / rate
+    main = next(name for name in (*SEQUENCES, *sorted(rows)) if name in rows)
+    # A list or an embedding is seldom what a sample's own `length` is about.
+    is_vector = len(shapes[main]) == 1 and "float" in str(fields[main].dtype)
+    is_aside = main not in SEQUENCES and (is_vector or fields[main].codec == "json")
+    if not (is_aside and isinstance(values.get("length"), int | float)):
         lengths["length"] = rows[main]
     return lengths
 
@@ -146,7 +157,11 @@ def _file_fields(
         return {name: _media_field(name, value.kind, value.extension)}, value.data, columns
     data = bytes(value)
     if kind and name in _MAIN_EXTENSIONS and kind not in taken:
-        return {kind: _media_field(kind, kind, name)}, data, media.measure(kind, data).columns
+        return (
+            {kind: _media_field(kind, kind, name)},
+            data,
+            media.measure(kind, data, whole=True).columns,
+        )
     if kind and stem and stem not in taken:
         with contextlib.suppress(ValueError):
             media.measure(kind, data)
@@ -185,13 +200,17 @@ def _image_list(name: str, images: Sequence[Any]) -> tuple[Field, bytes]:
 def _array_field(name: str, value: Any) -> tuple[Field, bytes]:
     dtype = stored = None
     if hasattr(value, "detach"):  # a tensor
-        value = value.detach().cpu().resolve_conj()
+        value = value.detach().cpu().resolve_conj().resolve_neg()
         if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type; float32 holds it exactly
             value, dtype, stored = value.float(), "bfloat16", "float32"
         value = value.numpy()
+    if np.ma.is_masked(value):
+        raise ValueError("its mask would be lost")
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
         raise ValueError(f"it is an array of {array.dtype}, not of numbers")
+    if array.dtype.char in "gG":
+        raise ValueError(f"torch has no {array.dtype}")
     member = array_member(name)
     field = Field(
         member, "array", dtype=dtype or array.dtype.name, stored=stored, shape=array.shape
@@ -203,7 +222,8 @@ def _json_field(value: Any) -> Field:
     numbers, shape = (value, (len(value),)) if isinstance(value, list) else ([value], ())
     types = {_SCALARS.get(type(number)) for number in numbers} or {"int64"}
     dtype = "float64" if types == {"int64", "float64"} else types.pop() if len(types) == 1 else None
-    if dtype is None or (dtype == "int64" and any(abs(number) >> 63 for number in numbers)):
+    bits = 63 if dtype == "int64" else 53
+    if dtype is None or any(type(number) is int and abs(number) >> bits for number in numbers):
         return Field("json", "json", layout="list")
     return Field("json", "json", dtype=dtype, shape=shape)
 

@@ -6,6 +6,7 @@ Bad input raises `ValueError` with a short cause, to which callers add the file 
 import contextlib
 import functools
 import io
+import re
 import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,9 @@ _MAYBE_DEEP = (b"II", b"MM", b"P2", b"P3", b"P5", b"P6")  # TIFF, PGM and PPM
 _ORIENTATION = 274  # the EXIF tag
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # Pillow knows more formats, and reads some of them by starting other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF", "AVIF")
+_UNREADABLE = re.compile(rb"(?s)(?P<HEIC>.{4}ftyp(?:hei|mif))|(?P<JXL>\xff\x0a|.{4}JXL )")
+_ODD_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#.*+)++\d++){2}(?:\s|#.*+)++(?!255\s|65535\s)\d")
 
 
 def read_size(data: bytes | memoryview) -> tuple[int, int]:
@@ -41,9 +44,11 @@ def read_size(data: bytes | memoryview) -> tuple[int, int]:
 
 def read_orientation(data: bytes) -> int:
     """Return the EXIF orientation, from 1 for upright to 8."""
-    if b"Exif" not in data[: 1 << 17]:
+    if data[:2] == b"\xff\xd8" and data.find(b"Exif", 0, 1 << 17) < 0:
         return 1
-    with contextlib.suppress(ValueError, struct.error), _opened(data) as image:
+    if data[:16] == _PNG and b"eXIf" not in data:
+        return 1
+    with contextlib.suppress(ValueError, struct.error), _opened(data, turned=True) as image:
         found = image.getexif().get(_ORIENTATION, 1)
         return int(found) if found in range(1, 9) else 1
     return 1
@@ -63,7 +68,8 @@ def shrunk(data: bytes, side: int) -> "Image":
 def decode(data: bytes | memoryview) -> NDArray[np.uint8]:
     """Return uint8 RGB `[H, W, 3]`, whatever the file's colours and depth. Alpha is dropped."""
     width, height = read_size(data)
-    pixels = _imdecode(data, opencv().IMREAD_COLOR_RGB | opencv().IMREAD_IGNORE_ORIENTATION)
+    is_usual = data[:2] in (b"\xff\xd8", b"\x89P")
+    pixels = _imdecode(data, _rgb()) if is_usual else _decode_other(bytes(data))
     if pixels is None or pixels.shape != (height, width, 3):
         raise ValueError("is a cut or damaged image")
     return pixels
@@ -111,10 +117,41 @@ def opencv() -> Any:
     return cv2
 
 
+def _rgb() -> int:
+    return int(opencv().IMREAD_COLOR_RGB | opencv().IMREAD_IGNORE_ORIENTATION)
+
+
+def _decode_other(data: bytes) -> NDArray[Any] | None:
+    """OpenCV multiplies TIFF by its alpha, ignores a PPM's maximum, and fails on some GIFs."""
+    with _opened(data) as image:
+        kind, mode = image.format, image.mode
+    if mode == "F" or (mode, kind) == ("I", "TIFF"):
+        raise ValueError("holds floats or 32-bit numbers, which only the decoder 'raw' gives")
+    is_odd = kind == "AVIF" or (kind == "TIFF" and "A" in mode) or _ODD_MAXIMUM.match(data[:200])
+    if not is_odd and (pixels := _imdecode(data, _rgb())) is not None:
+        return pixels
+    image = _load(data)
+    if mode[0] == "I":
+        return np.dstack([np.asarray(image) >> 8] * 3).astype(np.uint8)
+    return np.array(image.convert("RGBA").convert("RGB"))
+
+
+def _unturned(data: Any) -> Any:
+    """Return a TIFF without its orientation, which both libraries would apply; other files as is."""
+    if order := {b"II": "<", b"MM": ">"}.get(bytes(data[:2])):
+        with contextlib.suppress(struct.error):
+            (first,) = struct.unpack_from(f"{order}I", data, 4)
+            (count,) = struct.unpack_from(f"{order}H", data, first)
+            for at in range(first + 2, first + 2 + 12 * count, 12):
+                if struct.unpack_from(f"{order}HH", data, at) == (_ORIENTATION, 3):
+                    return b"".join((data[: at + 8], struct.pack(f"{order}H", 1), data[at + 10 :]))
+    return data
+
+
 def _imdecode(data: bytes | memoryview, flags: int) -> NDArray[Any] | None:
     cv2 = opencv()
     try:
-        pixels: NDArray[Any] | None = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+        pixels: NDArray[Any] | None = cv2.imdecode(np.frombuffer(_unturned(data), np.uint8), flags)
     except cv2.error:
         return None
     return pixels
@@ -127,12 +164,12 @@ def _load(data: bytes) -> "Image":
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator["Image"]:
+def _opened(data: bytes, *, turned: bool = False) -> Iterator["Image"]:
     from PIL import Image
 
     read_size(data)
     try:
-        yield Image.open(io.BytesIO(data), formats=_FORMATS)
+        yield Image.open(io.BytesIO(data if turned else _unturned(data)), formats=_FORMATS)
     except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise ValueError(f"is a cut or damaged image ({error})") from None
 
@@ -154,9 +191,13 @@ def _any_size(data: bytes | memoryview) -> tuple[int, int]:
     from PIL import Image
 
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with Image.open(io.BytesIO(_unturned(data)), formats=_FORMATS) as image:
             return image.size
     except Image.DecompressionBombError:
         raise ValueError("its header gives more pixels than Pillow's limit") from None
     except (OSError, SyntaxError, ValueError):
+        if named := _UNREADABLE.match(data):
+            raise ValueError(
+                f"is {named.lastgroup}, which is not read here (JPEG and PNG are)"
+            ) from None
         raise ValueError("is no readable image" if len(data) else "is empty") from None

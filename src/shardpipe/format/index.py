@@ -47,6 +47,21 @@ def to_numpy(column: pa.ChunkedArray, *, missing: int | float) -> NDArray[Any]:
     return np.from_dlpack(array) if len(array) else np.empty(0, np.int64)
 
 
+def from_list(values: list[Any], kind: pa.DataType | None = None) -> pa.Array:
+    """Do as `pa.array` does, but for plain columns without its import of pandas."""
+    types = set(map(type, values))
+    if types == {str} and sum(map(len, values)) < 1 << 28:
+        data = list(map(str.encode, values))
+        edges = np.cumsum([0, *map(len, data)], dtype=np.int32)
+        buffers = [None, pa.py_buffer(edges), pa.py_buffer(b"".join(data))]
+        return pa.Array.from_buffers(pa.string(), len(values), buffers)
+    if types in ({int}, {float}):
+        kind = kind or (pa.int64() if int in types else pa.float64())
+        numbers = np.array(values, str(kind))
+        return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(numbers)])
+    return pa.array(values, kind)
+
+
 def string_buffers(column: pa.ChunkedArray) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
     """Return the byte length of each string, and all their bytes."""
     array = column.combine_chunks()

@@ -2,12 +2,9 @@
 
 import io
 import sys
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardpipe.format import image
-
-if TYPE_CHECKING:
-    from shardpipe.format.audio import AudioForm
 
 Kind = Literal["audio", "image"]
 
@@ -16,12 +13,14 @@ IMAGE_EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp"})
 #: What a file's extension says about it.
 KINDS: dict[str, Kind] = {
     **dict.fromkeys(AUDIO_EXTENSIONS | {"oga", "aif", "aiff", "au", "sph"}, "audio"),
-    **dict.fromkeys(IMAGE_EXTENSIONS | {"bmp", "gif", "ppm", "pgm", "tif", "tiff"}, "image"),
+    **dict.fromkeys(
+        IMAGE_EXTENSIONS | {"avif", "bmp", "gif", "ppm", "pgm", "tif", "tiff"}, "image"
+    ),
 }
 
 _QUALITY = 95
 _IMAGE_STARTS = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp", b"GI": "gif"}
-_IMAGE_STARTS |= {b"II": "tif", b"MM": "tif"}
+_IMAGE_STARTS |= {b"II": "tif", b"MM": "tif", b"\0\0": "avif"}
 _IMAGE_ENDINGS = {b"\xff\xd8": b"\xff\xd9", b"\x89P": b"\0\0\0\0IEND\xaeB`\x82"}
 
 
@@ -34,17 +33,14 @@ class Media(NamedTuple):
     columns: dict[str, Any]  # for the index
 
 
-def audio_form(data: bytes) -> "AudioForm":
-    """Describe a recording, or raise ValueError."""
-    from shardpipe.format import audio  # its libraries would delay a first batch of other data
-
-    return audio.read_form(data)
-
-
-def measure(kind: Kind, data: bytes) -> Media:
-    """Read a file's header, or raise ValueError."""
+def measure(kind: Kind, data: bytes, *, whole: bool = False) -> Media:
+    """Read a file's header, or raise ValueError. `whole` also checks a recording's end."""
     if kind == "audio":
-        form = audio_form(data)
+        from shardpipe.format import audio  # its libraries would delay a first batch of other data
+
+        form = audio.read_form(data)
+        if whole:
+            audio.check_whole(data)
         return Media(kind, data, form.extension or "wav", form.header.columns())
     width, height = image.read_size(data)
     extension = _IMAGE_STARTS.get(data[:2], "ppm")
@@ -53,7 +49,7 @@ def measure(kind: Kind, data: bytes) -> Media:
 
 def checked(kind: Kind, data: bytes) -> Media:
     """Do as `measure` does, and also refuse an image that is cut and a recording of nothing."""
-    media = measure(kind, data)
+    media = measure(kind, data, whole=True)
     if kind == "image" and not data.endswith(_IMAGE_ENDINGS.get(data[:2], ())):
         image.decode(data)  # it is cut, or has a trailer, or its format has no end marker
     if kind == "audio" and not media.columns["duration"]:

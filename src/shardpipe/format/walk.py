@@ -19,6 +19,7 @@ _HEADER = struct.Struct("100s24x12s12x8sc100s6s82x155s12x")
 _ZEROS = bytes(BLOCK)
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ\0)|(?P<zstd>\x28\xb5\x2f\xfd)"
+    rb'|(?P<lz4>\x04"M\x18)|(?P<zip>PK\x03\x04)|(?P<p7zip>7z\xbc\xaf\x27\x1c)'
 )
 Kind = Literal["file", "hard link", "folder", "other"]
 _KINDS: dict[bytes, Kind] = {

@@ -45,7 +45,7 @@ def moved(
 
     def outline(parts: Any) -> Any:
         if isinstance(parts, Mapping):
-            return parts and _resized_runs(parts, old, new)
+            return parts and _moved_runs(parts, old, new, orientation)
         if not isinstance(parts[0] if parts else [], int | float):
             return list(map(outline, parts))
         return [c for x, y in zip(parts[::2], parts[1::2], strict=True) for c in point(x, y)]
@@ -70,12 +70,16 @@ def moved(
     return result
 
 
-def _resized_runs(runs: Mapping[str, Any], old: tuple[int, int], new: tuple[int, int]) -> Any:
+def _moved_runs(
+    runs: Mapping[str, Any], old: tuple[int, int], new: tuple[int, int], orientation: int
+) -> Any:
     from pycocotools import mask as coco
 
-    columns, rows = ((2 * np.arange(n) + 1) * o // (2 * n) for o, n in zip(old, new, strict=True))
-    mask = rasterize(runs, old[1], old[0])[rows][:, columns]
-    return {
-        "size": [new[1], new[0]],
-        "counts": coco.encode(np.asfortranarray(mask))["counts"].decode(),
-    }
+    mask = rasterize(runs, old[1], old[0])
+    across, down = (-1 if mirrored else 1 for mirrored in STORED[orientation](0, 0))
+    mask = (mask.T if orientation > 4 else mask)[::down, ::across]
+    rows, columns = (
+        (2 * np.arange(n) + 1) * o // (2 * n) for o, n in zip(mask.shape, new[::-1], strict=True)
+    )
+    counts = coco.encode(np.asfortranarray(mask[rows][:, columns]))["counts"]
+    return {"size": [new[1], new[0]], "counts": counts.decode()}

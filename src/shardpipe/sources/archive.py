@@ -1,12 +1,10 @@
-"""Unpack a .tar.gz into one scratch file, so that its members can be read in any order.
+"""Unpack a tar archive into one scratch file, so that its members can be read in any order.
 
 Member names are only keys of a table here. They never become paths.
 """
 
 import contextlib
-import gzip
 import posixpath
-import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
@@ -14,6 +12,7 @@ import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format.walk import Walk
+from shardpipe.sources.compressed import plain
 from shardpipe.sources.scratch import append, scratch_file
 from shardpipe.storage import Location
 
@@ -53,8 +52,8 @@ def spool(
     with scratch_file() as (scratch, location):
         try:
             with progress as advance, archive.open() as raw:
-                members = _unpack(raw, scratch, wanted, advance)
-        except (EOFError, gzip.BadGzipFile, ValueError, zlib.error) as error:
+                members = _unpack(raw, plain(raw, str(archive)), scratch, wanted, advance)
+        except ValueError as error:
             raise DataError(
                 f"{archive} is cut, damaged or no .tar.gz file: {error}. Download or copy it again."
             ) from None
@@ -63,14 +62,15 @@ def spool(
 
 def _unpack(
     raw: IO[bytes],
+    unpacked: IO[bytes],
     scratch: IO[bytes],
     wanted: Callable[[str], bool],
     advance: Callable[[int], object],
 ) -> dict[str, Member]:
     members: dict[str, Member] = {}
     reported = 0
-    with gzip.GzipFile(fileobj=raw, mode="rb") as plain:
-        for entry in Walk(plain.read):
+    with unpacked:
+        for entry in Walk(unpacked.read):
             name, target = posixpath.normpath(entry.name), posixpath.normpath(entry.target)
             if wanted(name) and entry.kind == "file":
                 version = xxhash.xxh3_64_hexdigest(entry.data)

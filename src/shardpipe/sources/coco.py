@@ -5,10 +5,13 @@ The file is held once, as bytes. Segmentations, which are most of it, are never 
 
 import codecs
 import contextlib
+import io
 import json
+import os
 import posixpath
 import re
 from collections import defaultdict
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,7 +20,8 @@ from msgspec import Raw, Struct
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import Field, is_inside
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.detection import OPTIONAL, Box, Labelled, check_box, detection_source
+from shardpipe.sources.compressed import unpacked
+from shardpipe.sources.detection import OPTIONAL, Box, Frame, Labelled, check_box, detection_source
 from shardpipe.sources.source import Source
 from shardpipe.storage import Location, Stat
 
@@ -68,9 +72,16 @@ class _Ids(Struct):
     image_id: Any = None
 
 
-def coco_source(file: Location, images: Location, fixed: Classes | None = None) -> Source:
+def coco_source(
+    file: Location, images: Location, fixed: Classes | None = None, frame: Frame = "stated"
+) -> Source:
     """Read the annotations, and find their images in a folder."""
     content = _load(file)
+    if content.annotations and b'"segments_info"' in bytes(content.annotations[0]):
+        raise DataError(
+            f"{file} is in COCO's panoptic format, whose masks are separate images. Give the "
+            "instances file of the same images."
+        )
     categories = _categories(file, content.categories)
     labels = {str(each.id): label for label, each in enumerate(categories)}
     listed, faults = _images(file, content.images)
@@ -118,6 +129,7 @@ def coco_source(file: Location, images: Location, fixed: Classes | None = None) 
         info=info,
         optional=optional,
         fixed=fixed,
+        frame=frame,
     )
 
 
@@ -162,7 +174,7 @@ def _labelled(
     optional: dict[str, Field],
 ) -> Labelled | DataError:
     place, name = f"{file}, image {_brief(entry.id)}", entry.file_name.replace("\\", "/")
-    if not is_inside(name):
+    if not is_inside(name) and not is_inside(name := _from_root(name, folder.root)):
         return DataError(
             f"{place}: its file_name {_brief(entry.file_name)} is no path inside {folder.root}. "
             "Make it relative to --images."
@@ -184,13 +196,29 @@ def _labelled(
     )
 
 
+def _from_root(name: str, root: Location) -> str:
+    """Make a path or URL that lies inside a folder relative to that."""
+    if root.path and name.startswith("/") and "\0" not in name:
+        folder, within = os.path.split(name)
+        for tidy in (os.path.normpath, os.path.realpath):  # the second sees through links
+            if (path := Path(tidy(folder), within)).is_relative_to(tidy(root.path)):
+                return str(path.relative_to(tidy(root.path)))
+    return name if root.path else name.removeprefix(f"{root}/")
+
+
 def _load(file: Location) -> _File:
     status = file.stat()
     if status is None:
         raise DataError(f"{file} is no file. Give a COCO file, such as instances_val2017.json.")
-    if status.size > MAX_JSON_BYTES:
+    whole = io.BytesIO()
+    with unpacked(file) as stream:
+        while max(status.size, whole.tell()) <= MAX_JSON_BYTES and whole.write(
+            stream.read(1 << 24)
+        ):
+            pass
+    if max(status.size, whole.tell()) > MAX_JSON_BYTES:
         raise DataError(f"{file} is larger than the limit of {MAX_JSON_BYTES >> 30} GiB. Split it.")
-    text = file.read().removeprefix(codecs.BOM_UTF8)
+    text = whole.getvalue().removeprefix(codecs.BOM_UTF8)
     try:
         try:
             return msgspec.json.decode(text, type=_File)

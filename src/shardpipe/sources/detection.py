@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import json
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import xxhash
@@ -24,7 +25,7 @@ from shardpipe.storage import Location, Stat
 IMAGE_EXTENSIONS = {
     "jpg": "jpg",
     "jpeg": "jpg",
-    **{each: each for each in ("png", "webp", "bmp", "tif", "tiff", "ppm", "gif")},
+    **{each: each for each in ("png", "webp", "bmp", "tif", "tiff", "ppm", "gif", "avif")},
 }
 
 # The members are JSON, but not named so: readers that infer one Arrow type for all samples fail
@@ -36,6 +37,9 @@ OPTIONAL = {
     "annotation_id": Field("details.txt", "json", layout="list", optional=True),
 }
 
+#: What coordinates refer to where EXIF turns a photo: the stored pixels, the upright photo, or the
+#: one whose size is stated. "shares" are of the upright photo's width and height.
+Frame = Literal["stored", "upright", "stated", "shares"]
 Box = tuple[float, float, float, float]
 
 _FLOAT32_MAX = 3.4e38
@@ -76,12 +80,11 @@ def detection_source(
     info: dict[str, Any],
     optional: Mapping[str, Field],
     fixed: Classes | None = None,
-    relative: bool = False,
+    frame: Frame = "stated",
 ) -> Source:
     """Make the source of these images in `folder`.
 
-    `flag` names the field of their flags, and `fixed` renumbers the classes in `info`. `relative`
-    coordinates are shares of the width and height of the photo, held upright.
+    `flag` names the field of their flags, and `fixed` renumbers the classes in `info`.
     """
     if fixed:
         found, info = _renumbered(found, info, fixed)
@@ -105,8 +108,9 @@ def detection_source(
         kind="detection",
         # Bad samples come first, so that they stop a conversion before it has written anything.
         pieces=[*(each for each in found if isinstance(each, DataError)), *_pieces(good, schema)],
-        read=functools.partial(_read, folder, fields, flag, relative),
+        read=functools.partial(_read, folder, fields, flag, frame),
         single=True,
+        options={"exif": frame} if frame in ("upright", "stored") else {},
         info=info,
     )
 
@@ -141,7 +145,7 @@ def _pieces(images: Iterable[Labelled], schema: int) -> Iterator[Piece]:
 
 
 def _read(
-    folder: Location, fields: Mapping[str, Field], flag: str, relative: bool, payload: bytes
+    folder: Location, fields: Mapping[str, Field], flag: str, frame: Frame, payload: bytes
 ) -> Iterator[Record | Note]:
     sample: Labelled = pickle.loads(payload)
     file = folder / sample.file
@@ -163,8 +167,16 @@ def _read(
         "height": height,
         **sample.extras,
     }
-    if relative:
-        values = moved(values, (1, 1), (width, height), image.read_orientation(data))
+    size, stated = (width, height), sample.stated_size
+    orientation = 1 if frame == "stored" else image.read_orientation(data)
+    upright = (height, width) if orientation > 4 else size
+    if frame == "shares":
+        values = moved(values, (1, 1), size, orientation)
+    elif orientation > 1 and (frame == "upright" or stated == upright != size):
+        values, stated = _turned(sample.place, values, upright, size, orientation), (None, None)
+        yield Note("photos whose annotations were turned to fit the stored pixels")
+    elif orientation > 1 and not stated == size != upright:
+        yield Note("photos turned by EXIF whose annotations may be for either way up; see --exif")
     documents: dict[str, dict[str, Any]] = {}
     for name, field in fields.items():
         if field.codec == "json":
@@ -174,7 +186,7 @@ def _read(
     columns = {"width": width, "height": height, "num_boxes": len(sample.boxes)}
     yield Record(str(sample.id), members, fields, columns)
 
-    sizes = zip(sample.stated_size, (width, height), strict=True)
+    sizes = zip(stated, size, strict=True)
     yield Note("images without boxes", int(not sample.boxes))
     yield Note(_FLAG_NOTES[flag], sum(sample.flags))
     yield Note("boxes without area", sum(x1 == x2 or y1 == y2 for x1, y1, x2, y2 in sample.boxes))
@@ -182,6 +194,25 @@ def _read(
         "images whose stated size is not their file's",
         int(any(stated not in (None, true) for stated, true in sizes)),
     )
+
+
+def _turned(
+    place: str,
+    values: dict[str, Any],
+    upright: tuple[int, int],
+    stored: tuple[int, int],
+    orientation: int,
+) -> dict[str, Any]:
+    if "difficult" in values:  # VOC names a box's last pixel, where others name the edge after it
+        upright, stored = (
+            (max(1, width - 1), max(1, height - 1)) for width, height in (upright, stored)
+        )
+    raw = values.keys() & {"segmentation", "keypoints"}
+    try:
+        plain = {name: json.loads(msgspec.json.encode(values[name])) for name in raw}
+        return moved(values | plain, upright, stored, orientation)
+    except ValueError as error:
+        raise DataError(f"{place}: {error}. Correct or remove the annotation.") from None
 
 
 def _compact(document: dict[str, Any]) -> bytes:

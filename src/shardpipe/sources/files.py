@@ -1,6 +1,7 @@
 """What the input formats share in finding and reading a user's files."""
 
 import io
+from collections.abc import Iterable
 
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.storage import Location, Stat, is_url, locate
@@ -21,12 +22,25 @@ def real_name(place: Location) -> str:
     return place.path.resolve().name if place.path and place.name == ".." else place.name
 
 
+def exists(file: Location) -> bool:
+    """Tell whether an optional file is there. A broken link is, so that reading it fails."""
+    return file.stat() is not None or bool(file.path and file.path.is_symlink())
+
+
+def watch(files: Iterable[Location]) -> dict[Location, Stat | None]:
+    """Note what files are like before they are read, for `Source.watched`."""
+    return {file: file.stat() for file in files}
+
+
 def read_file(file: Location, status: Stat, limit: int) -> bytes:
     """Read one sample's file, or raise ValueError where the fault is that sample's alone."""
     if status.size > limit:
         raise ValueError(f"it is larger than the limit of {round(limit / (1 << 20)):,} MiB")
     try:
-        return file.read()
+        data = file.read()
+        if len(data) != status.size or (file.path and file.stat() != status):
+            raise ValueError("it changed during the conversion")
+        return data
     except StorageError as error:
         if file.path is None:
             raise  # a failing network must not be skipped

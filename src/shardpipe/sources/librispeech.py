@@ -11,13 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.format import audio
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
 from shardpipe.sources.archive import Member, read_member, spool
-from shardpipe.sources.files import decode_text, is_litter, real_name
+from shardpipe.sources.files import decode_text, is_litter, read_file, real_name
 from shardpipe.sources.openslr import MD5
 from shardpipe.sources.source import Piece, Progress, Source
 from shardpipe.storage import Location, Stat
@@ -94,7 +94,7 @@ class _Files:
     def read(self, path: str, entry: _Entry) -> bytes:
         if isinstance(entry, Member):
             return read_member(self.store, entry)
-        return (self.store / path).read()
+        return read_file(self.store / path, entry, MAX_MEMBER_BYTES)
 
     def describe(self, path: str) -> str:
         return str(self.origin / path) if self.store == self.origin else f"{path} in {self.origin}"
@@ -230,7 +230,10 @@ def _lines(files: _Files, path: str, entry: _Entry) -> Iterator[tuple[int, str, 
             f"{files.describe(path)} is larger than a transcript's limit of "
             f"{MAX_TRANSCRIPT_BYTES >> 20} MiB. Split the chapter."
         )
-    content = decode_text(files.read(path, entry), files.describe(path))
+    try:
+        content = decode_text(files.read(path, entry), files.describe(path))
+    except ValueError as error:
+        raise DataError(f"Cannot use {files.describe(path)}: {error}. Run again.") from None
     for number, line in enumerate(io.StringIO(content, newline=None), 1):
         if words := line.split():
             yield number, words[0], " ".join(words[1:])
@@ -263,10 +266,6 @@ def _read(
             f"{_at(place)}: cannot use {path.rpartition('/')[2]}: {error}. Replace the file, or "
             "remove the line."
         ) from None
-    except StorageError as error:
-        if files.store.path is None or isinstance(entry, Member):
-            raise  # a failing network or scratch disk is not this sample's fault
-        raise DataError(f"{_at(place)}: {error}") from None
     speaker, chapter, _ = key.split("-", 2)
     columns = {**header.columns(), "speaker": int(speaker), "chapter": int(chapter)}
     return [Record(key, {container: sound, "txt": text}, _FIELDS[container], columns)]
@@ -281,4 +280,5 @@ def _header(flac: bytes, container: str) -> audio.AudioHeader:
         raise ValueError("its header gives 0 frames")
     if container == "wav" and depth + 1 > 16:
         raise ValueError(f"it has {depth + 1}-bit samples, and --audio wav holds 16 bits")
+    audio.check_whole(flac)
     return header

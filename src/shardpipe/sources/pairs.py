@@ -18,6 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError
+from shardpipe.sources.compressed import unpacked
 from shardpipe.storage import Location
 
 #: In place of a row: the name's sample is bad, or several samples have the name.
@@ -99,7 +100,7 @@ def _misfit(
 def _chunks(file: Location) -> Iterator[tuple[list[tuple[str, int]], dict[int, str]]]:
     """Yield runs of pairs, and by place what is wrong with entries that are none."""
     done, text = 0, ""
-    with io.TextIOWrapper(file.open(), "utf-8-sig") as stream:
+    with unpacked(file) as raw, io.TextIOWrapper(raw, "utf-8-sig") as stream:
         while True:
             try:
                 more = stream.read(_CHUNK)

@@ -4,8 +4,9 @@ Samples are checked and encoded as they are listed, never in a worker. So the ro
 before a pair refers to it, whatever is skipped.
 """
 
+import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import SEQUENCES, merge_fields
 from shardpipe.format.tar import MAX_MEMBER_BYTES
-from shardpipe.sources import unpickle
-from shardpipe.sources.files import changed_meanwhile, is_litter
+from shardpipe.sources import compressed, splits, unpickle
+from shardpipe.sources.files import changed_meanwhile, is_litter, watch
 from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
 from shardpipe.sources.source import ItemTable, Piece, Source, encoded_piece
 from shardpipe.storage import Location
@@ -50,7 +51,9 @@ def pickle_source(
 ) -> Source:
     """Return the samples in order. `index` is a file of pairs and their segment size."""
     statistics = _statistics(attr, trust) if attr else {}
-    files = None if src.stat() else _files(src, attr)
+    notes: Counter[str] = Counter()
+    files = None if src.stat() else _files(src, attr, notes)
+    watched = watch([src / name for name in files or ()] or [src])
     held = deque(() if files else _entries(src, _stem(src.name), "", trust))
 
     def checked(*, last: bool) -> Iterator[_Checked]:
@@ -64,6 +67,8 @@ def pickle_source(
         kind="features",
         pieces=(each.outcome for each in checked(last=True)),
         single=True,
+        watched=watched,
+        notes=notes + splits.merged(files or ()),
         info={name: values.tolist() for name, values in statistics.items()},
         total_size=sum(files.values()) if files else sum(map(_bytes_of, held)) or None,
     )
@@ -116,13 +121,17 @@ def _unchanged(
         raise changed_meanwhile(name)
 
 
-def _files(folder: Location, attr: Location | None) -> dict[str, int]:
+def _files(folder: Location, attr: Location | None, notes: Counter[str]) -> dict[str, int]:
+    listing = {n: s.size for n, s in folder.files(recursive=True).items() if not is_litter(n)}
+    listing = {name: size for name, size in listing.items() if str(folder / name) != str(attr)}
+    every = tuple(a + b for a in (*_SUFFIXES, ".joblib") for b in ("", *compressed.SUFFIXES))
+    known = {name: size for name, size in listing.items() if name.lower().endswith(every)}
+    # Beside plain files, compressed ones may be what those came from.
     found = {
-        name: status.size
-        for name, status in folder.files(recursive=True).items()
-        if name.lower().endswith(_SUFFIXES) and not is_litter(name)
-        if str(folder / name) != str(attr)
-    }
+        name: size for name, size in known.items() if name.lower().endswith(_SUFFIXES)
+    } or known
+    if left := sorted(known.keys() - found):
+        notes[f"files that were not read, such as {left[0]}"] = len(left)
     if not found:
         raise DataError(
             f"{folder} is no file, and no folder with files ending in {', '.join(_SUFFIXES)}. "
@@ -141,34 +150,47 @@ def _folder_entries(folder: Location, names: Iterable[str], trust: bool) -> Iter
 
 
 def _entries(file: Location, stem: str, prefix: str, trust: bool) -> Iterator[_Entry]:
-    held = unpickle.load(file, trust=trust)
+    objects, numbers = unpickle.load(file, trust=trust), itertools.count()
+    stems = [stem] if len(objects) == 1 else [f"{stem}-{n}" for n in range(len(objects))]
+    named = (
+        _named(file, held, own, prefix, numbers) for held, own in zip(objects, stems, strict=True)
+    )
+    for key, value in itertools.chain.from_iterable(named):
+        if not isinstance(key, str | bytes | int | np.integer):
+            raise DataError(f"{file} has a {type(key).__name__} as a key. Use strings or numbers.")
+        text = key.decode(errors="backslashreplace") if isinstance(key, bytes) else key
+        yield _Entry(file, str(unpickle.modern(text)), value)
+
+
+def _named(
+    file: Location, held: Any, stem: str, prefix: str, numbers: Iterator[int]
+) -> Iterable[tuple[Any, Any]]:
+    """Return the samples in one of a file's objects, with their keys."""
+    if type(held).__name__ == "DataFrame":
+        if not held.columns.is_unique:
+            raise DataError(f"{file} holds a DataFrame with two columns of one name. Rename one.")
+        rows = held.to_dict("records")
+        if any(isinstance(key, str) for key in held.index[:1]):
+            return zip(held.index, rows, strict=True)
+        held = rows
+    if type(held).__name__ == "Series" and held.dtype == object:
+        return list(held.items())
     if isinstance(held, np.ndarray) and held.dtype == object and held.ndim:
         held = list(held)
-    named: Iterable[tuple[Any, Any]]
     if _is_array(held):
-        named = [(stem, held)]
-    elif isinstance(held, Mapping):
+        return [(stem, held)]
+    if isinstance(held, Mapping):
         one = any(_is_array(held.get(name)) for name in SEQUENCES)
-        named = [(held.get("__key__", stem), held)] if one else held.items()
-    elif type(held) in (list, tuple):
-        named = (
-            (
-                each["__key__"]
-                if isinstance(each, Mapping) and "__key__" in each
-                else f"{prefix}{n}",
-                each,
-            )
-            for n, each in enumerate(held)
-        )
-    else:
+        return [(held.get("__key__", stem), held)] if one else held.items()
+    if type(held) not in (list, tuple):
         raise DataError(
             f"{file} holds a {type(held).__name__}. Give a dict or list of arrays, tensors or records."
         )
-    for key, value in named:
-        if not isinstance(key, str | bytes | int | np.integer):
-            raise DataError(f"{file} has a {type(key).__name__} as a key. Use strings or numbers.")
-        text = key.decode(errors="backslashreplace") if isinstance(key, bytes) else str(key)
-        yield _Entry(file, text, value)
+    keys = (f"{prefix}{number}" for number in numbers)
+    return (
+        (each.get("__key__", key) if isinstance(each, Mapping) else key, each)
+        for each, key in zip(held, keys, strict=False)
+    )
 
 
 def _check(
@@ -215,6 +237,7 @@ def _sample(value: Any) -> dict[str, Any]:
         raise ValueError(f"it is of type {type(value).__name__}, not an array, a tensor or a dict")
     sample = {FEATURES: value} if _is_array(value) else dict(value)
     _check_size(sample)
+    sample = dict(unpickle.modern(sample))
     for name, each in sample.items():
         if not _is_array(each):
             continue
@@ -245,7 +268,11 @@ def _check_size(sample: dict[str, Any]) -> None:
 
 
 def _statistics(file: Location, trust: bool) -> dict[str, Any]:
-    held, found = unpickle.load(file, trust=trust), {}
+    (held, *more), found = unpickle.load(file, trust=trust), {}
+    if more:
+        raise DataError(
+            f"{file} holds several pickles. Give --attr one dict with 'mean' and 'std'."
+        )
     for name in ("mean", "std"):
         try:
             found[name] = np.asarray(_sample({name: held[name]})[name].tolist(), np.float64)
@@ -276,6 +303,8 @@ def _bytes_of(entry: _Entry) -> int:
 
 
 def _stem(name: str) -> str:
+    if name.lower().endswith(compressed.SUFFIXES):
+        name = name.rpartition(".")[0]
     return name.rpartition(".")[0] or name
 
 

@@ -25,6 +25,7 @@ from shardpipe.format.tar import BLOCK, MAX_EXTENSION, Placed, packed_size
 from shardpipe.format.walk import compression
 from shardpipe.sources.scratch import scratch_file
 from shardpipe.sources.source import ItemTable, Note, Piece, Progress, Source, Workers
+from shardpipe.sources.splits import merged
 from shardpipe.sources.unpacking import unpack, unpack_output
 from shardpipe.storage import Location, locate
 
@@ -89,6 +90,7 @@ def open_source(
                 with progress("Reading", None) as advance:
                     inputs.append(_survey(found, stack, workers, advance, notes))
         stores = [store for store, _ in inputs]
+        notes += merged(file.label for _, files in inputs for file in files)
         first = opening.view_of_stores(stores).manifest  # which refuses what cannot be joined
         items = first.items
         if items and (transform or (fields and items.field not in fields)):

@@ -17,7 +17,7 @@ import xxhash
 from shardpipe.errors import DamagedFileError, DataError
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
-from shardpipe.storage import Stat
+from shardpipe.storage import Location, Stat
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -85,6 +85,8 @@ class Source:
     info: dict[str, Any] = field(default_factory=dict)  # becomes `Dataset.info`
     length: Length | None = None  # inferred from the records if not given
     items: ItemTable | None = None
+    # Files that many samples come from. If one has changed by the end, nothing is committed.
+    watched: dict[Location, Stat | None] = field(default_factory=dict)
     attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says
     # Puts into a payload what only this machine can read, for a worker on another.
     embed_bytes: Callable[[Any], Any] | None = None

@@ -10,7 +10,7 @@ import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import TOKENIZER_NAME
-from shardpipe.storage import locate
+from shardpipe.storage import Location, locate
 
 if TYPE_CHECKING:
     import tokenizers
@@ -35,6 +35,7 @@ class Tokenizer:
     vocab_size: int
     pad_id: int
     definition: str = field(repr=False)
+    guessed_pad_id: int = 0  # from `tokenizer.json` alone
 
     @classmethod
     def load(cls, name: str) -> Self:
@@ -56,6 +57,7 @@ class Tokenizer:
                 loaded = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
             else:
                 loaded = tokenizers.Tokenizer.from_pretrained(name)
+            named = _named_tokens(file if is_file else name)
         except Exception as error:  # the library raises nothing more specific
             raise DataError(
                 f"Cannot load the tokenizer {name!r}: {str(error).strip().splitlines()[0]}. Give a "
@@ -63,11 +65,13 @@ class Tokenizer:
             ) from None
         known = [loaded.token_to_id(token) for token in _PADDING_TOKENS]
         own = [loaded.padding["pad_id"]] if loaded.padding else []
-        pad_id = next(each for each in (*own, *known, 0) if each is not None)
+        pad, end = (loaded.token_to_id(named.get(each, "")) for each in ("pad_token", "eos_token"))
+        guessed = next(each for each in (*own, *known, 0) if each is not None)
+        pad_id = next(each for each in (pad, *own, *known, end, 0) if each is not None)
         loaded.no_padding()
         loaded.no_truncation()
         size = max(loaded.get_vocab().values(), default=0) + 1
-        return cls(locate(name).name if is_file else name, size, pad_id, loaded.to_str())
+        return cls(locate(name).name if is_file else name, size, pad_id, loaded.to_str(), guessed)
 
     @property
     def engine(self) -> "tokenizers.Tokenizer":
@@ -88,6 +92,25 @@ class Tokenizer:
             "vocabulary": xxhash.xxh3_64_hexdigest(vocabulary),
             "definition": xxhash.xxh3_64_hexdigest(self.definition.encode()),
         }
+
+
+def _named_tokens(tokenizer: Location | str) -> dict[str, str]:
+    """Return the special tokens that the files beside a `tokenizer.json` name."""
+    named = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if isinstance(tokenizer, str):
+            from huggingface_hub import errors, hf_hub_download
+
+            try:
+                file = locate(hf_hub_download(tokenizer, name))
+            except errors.EntryNotFoundError:
+                continue
+        elif not (file := tokenizer.parent / name).stat():
+            continue
+        for key, value in json.loads(file.read()).items():
+            if isinstance(token := value.get("content") if isinstance(value, dict) else value, str):
+                named[key] = token
+    return named
 
 
 @functools.lru_cache(maxsize=2)

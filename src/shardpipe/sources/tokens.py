@@ -8,7 +8,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,8 @@ from shardpipe.format.encode import BOOKKEEPING, array_member, encode_sample
 from shardpipe.format.manifest import MANIFEST_NAME, Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MEMBER_OVERHEAD
-from shardpipe.sources.files import changed_meanwhile, is_litter
+from shardpipe.sources import splits
+from shardpipe.sources.files import changed_meanwhile, is_litter, watch
 from shardpipe.sources.source import Piece, Source, Workers
 from shardpipe.sources.tables import arrow, lines
 from shardpipe.sources.tables.lines import Lines, chunk_bytes, read_lines
@@ -70,9 +71,21 @@ class _Range:
 class _Count:
     """What one chunk holds."""
 
+    stamp: str
     records: int = 0
     values: dict[str, int] = field(default_factory=dict)  # in lists of numbers
     other_bytes: int = 0
+
+
+def token_splits(sources: Sequence[Location]) -> Mapping[str, Sequence[Location]]:
+    """Find the splits of a folder that has its files in subfolders. Other sources have one."""
+    if len(sources) == 1 and not sources[0].stat():
+        names = sources[0].files()
+        is_parent = "dataset_dict.json" in names or not _data_files(names)
+        if is_parent and any(map(splits.may_hold_splits, sources[0].folders())):
+            found = splits.table_splits(sources, Counter())
+            return found if any(found) else {"": sources}
+    return {"": sources}
 
 
 def tokens_source(
@@ -87,6 +100,7 @@ def tokens_source(
     """Survey the files, and return their records in order."""
     notes: Counter[str] = Counter()
     files = [file for source in sources for file in _files(source, notes)]
+    watched = watch(files)
     name, size = ", ".join(map(str, sources)), chunk_bytes(shard_bytes)
     schema = _schema(name, files, tokenizer, text_field)
     counts: list[_Count] = []
@@ -121,7 +135,8 @@ def tokens_source(
         length=Length("length", "tokens"),
         attachments=tokenizer.attachments() if tokenizer else {},
         total_size=sum(sizes),
-        notes=notes,
+        watched=watched,
+        notes=notes + splits.merged(files),
     )
 
 
@@ -135,20 +150,27 @@ def _files(source: Location, notes: Counter[str]) -> list[Location]:
             "to rewrite a dataset, use `shardpipe convert shards`."
         )
     if "dataset_dict.json" in names:
-        raise DataError(f"{source} holds several splits. Give one subfolder, such as train.")
-    names = [name for name in names if name not in _DESCRIPTIONS]
-    # Beside other data files, a .json is a description of them.
-    for suffixes in ((*lines.SUFFIXES, *arrow.SUFFIXES), (".json",)):
-        if found := {
-            n for n in names if n.lower().endswith(suffixes) and not arrow.CACHE.fullmatch(n)
-        }:
-            if left := [name for name in names if name not in found and name[0] != "."]:
-                notes[f"files in {source} that were not read, such as {left[0]}"] = len(left)
-            return [source / name for name in names if name in found]
-    raise DataError(
-        f"{source} is no file, and no folder of JSON Lines, Parquet or Arrow files. Check the path; "
-        "subfolders are not searched."
-    )
+        raise DataError(f"{source} holds several splits. Give it alone, or one subfolder.")
+    if not (found := _data_files(names)):
+        raise DataError(
+            f"{source} is no file, and no folder of JSON Lines, Parquet or Arrow files. Check the "
+            "path; only subfolders that are named as splits are searched."
+        )
+    left = sorted(set(names).difference(found, _DESCRIPTIONS))
+    if left := [name for name in left if name[0] != "."]:
+        notes[f"files in {source} that were not read, such as {left[0]}"] = len(left)
+    return [source / name for name in arrow.owned(source, found, notes)]
+
+
+def _data_files(names: Iterable[str]) -> list[str]:
+    names = [
+        n for n in names if not (n in _DESCRIPTIONS or is_litter(n) or arrow.CACHE.fullmatch(n))
+    ]
+    # Beside other data files, a .json describes them, and a .zst may be what they came from.
+    for suffixes in ((*lines.SUFFIXES, *arrow.SUFFIXES), lines.PACKED_SUFFIXES, (".json",)):
+        if found := [name for name in names if name.lower().endswith(suffixes)]:
+            return found
+    return []
 
 
 def _chunks(files: list[Location], size: int) -> Iterator[Chunk]:
@@ -250,12 +272,9 @@ def _numbers(value: Any) -> NDArray[Any] | None:
     """Return a flat list of numbers as an array, and None for anything else."""
     if isinstance(value, np.ndarray):
         return value
-    if not isinstance(value, list) or (value and not isinstance(value[0], int | float)):
+    if not isinstance(value, list) or not set(map(type, value)) <= {int, float, bool}:
         return None
-    try:
-        array = np.array(value)
-    except ValueError:
-        return None
+    array = np.array(value)
     # NumPy also makes floats of whole numbers that no one integer type holds.
     lossy = (
         array.dtype.kind == "f"
@@ -270,7 +289,7 @@ def _survey(schema: _Schema, chunks: list[Chunk]) -> tuple[list[_Count], dict[st
     counts: list[_Count] = []
     lists: dict[str, list[NDArray[Any] | None]] = {name: [] for name in schema.names}
     for chunk in chunks:
-        counts.append(count := _Count())
+        counts.append(count := _Count(chunk.stamp()))
         for place, found in chunk.records():
             count.records += 1
             try:
@@ -330,7 +349,9 @@ def _pieces(
     first = 0
     try:
         for chunk, count, size in zip(chunks, counts, sizes, strict=True):
-            yield Piece(size, f"{first} {chunk.stamp()} {types}", (first, chunk))
+            if chunk.stamp() != count.stamp:
+                raise changed_meanwhile(chunk.file)
+            yield Piece(size, f"{first} {count.stamp} {types}", (first, chunk))
             first += count.records
     except ValueError:
         raise changed_meanwhile(name) from None

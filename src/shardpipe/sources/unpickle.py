@@ -4,21 +4,28 @@ No name in the file reaches NumPy or torch, whose constructors can be made to tr
 pointers. Each allowed name has a stand-in here, and tensors become NumPy arrays.
 """
 
+import codecs
+import contextlib
 import functools
 import io
 import pickle
 import re
 import zipfile
-from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError, ShardpipeError
+from shardpipe.format.walk import compression
+from shardpipe.sources.compressed import unpacked
+from shardpipe.sources.scratch import append, scratch_file
 from shardpipe.storage import Location
 
 _ZIP = b"PK\x03\x04"
+_ZLIB = (b"x\x01", b"x^", b"x\x9c", b"x\xda")
+_OLD_ENCODING = "shardpipe_python2"
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of torch's format without zip
 _STORAGES = {
     "Bool": "bool",
@@ -41,30 +48,78 @@ class _RefusedError(Exception):
     """The file needs more than the allow-list; the message says what."""
 
 
-def load(file: Location, *, trust: bool = False) -> Any:
-    """Return what a file holds. Only with `trust` may it call what it likes."""
+class _OldText(str):
+    """A string of Python 2, whose bytes stand here as Latin-1, since arrays are written as such."""
+
+
+def _old_codec(name: str) -> codecs.CodecInfo | None:
+    def decode(data: Any, errors: str = "strict") -> tuple[str, int]:
+        return _OldText(data, "latin1"), len(data)
+
+    return codecs.CodecInfo(codecs.latin_1_encode, decode) if name == _OLD_ENCODING else None
+
+
+codecs.register(_old_codec)
+
+
+def modern(value: Any, depth: int = 65) -> Any:
+    """Return a value whose Python 2 strings are read as UTF-8, where they are valid as that."""
+    if type(value) is _OldText:
+        with contextlib.suppress(UnicodeDecodeError):
+            return value.encode("latin1").decode()
+        return str(value)
+    if depth and isinstance(value, dict):
+        return {modern(key, 0): modern(each, depth - 1) for key, each in value.items()}
+    return (
+        [modern(e, depth - 1) for e in value] if depth and type(value) in (list, tuple) else value
+    )
+
+
+@contextlib.contextmanager
+def _seekable(file: Location) -> Iterator[IO[bytes]]:
     with file.open() as stream:
+        method = compression(stream.read(16))
+        stream.seek(0)
+        if method in (None, "zip"):
+            yield stream
+            return
+    with scratch_file() as (scratch, copy), unpacked(file) as plain:
+        while data := plain.read(1 << 20):
+            append(scratch, data, str(file))
+        with copy.open() as stream:
+            yield stream
+
+
+def load(file: Location, *, trust: bool = False) -> list[Any]:
+    """Return the objects that were dumped to a file. Only with `trust` may it call what it likes."""
+    with _seekable(file) as stream:
         size = stream.seek(0, io.SEEK_END)
         stream.seek(max(0, size - 1))
         last = stream.read()
         stream.seek(0)
         head = stream.read(32)
         stream.seek(0)
-        zipped = head.startswith(_ZIP)
+        zipped, by_joblib = head.startswith(_ZIP), head[:2] in _ZLIB
         # Protocols 0 and 1 have no header.
-        if not (zipped or head[:1] == pickle.PROTO or (head[:1] in b"(]}c" and last == b".")):
+        is_pickle = head[:1] == pickle.PROTO or (head[:1] in b"(]}c" and last == b".")
+        if not (zipped or by_joblib or is_pickle):
             what = f"starts with {head[:8]!r}" if head else "is empty"
-            raise DataError(
-                f"{file} is no pickle or torch.save file: it {what}. Check the path, and unpack "
-                "the file if it is compressed."
-            )
-        by_torch = zipped or _TORCH_MAGIC.to_bytes(10, "little") in head
+            raise DataError(f"{file} is no pickle or torch.save file: it {what}. Check the path.")
+        by_torch = _TORCH_MAGIC.to_bytes(10, "little") in head
         try:
-            if trust:
-                return _load_trusted(stream, by_torch)
             if zipped:
-                return _load_zip(stream, size)
-            return _load_unzipped(stream, size) if by_torch else _Unpickler(stream).load()
+                return [_load_zip(file, stream, size, trust)]
+            if by_joblib and not trust:
+                raise _RefusedError("is compressed with zlib, as joblib does it")
+            objects: list[Any] = []
+            while not _at_end(stream):
+                if trust:
+                    objects.append(_load_trusted(stream, by_torch, by_joblib))
+                else:
+                    objects.append(
+                        _load_unzipped(stream, size) if by_torch else _Unpickler(stream).load()
+                    )
+            return objects
         except _RefusedError as error:
             raise DataError(
                 f"{file} {error}, and only containers, arrays and tensors of numbers are loaded, "
@@ -86,12 +141,42 @@ def load(file: Location, *, trust: bool = False) -> Any:
             ) from None
 
 
-def _load_trusted(stream: BinaryIO, by_torch: bool) -> Any:
-    if not by_torch:
-        return pickle.load(stream, encoding="latin1")
-    import torch
+def _at_end(stream: IO[bytes]) -> bool:
+    """Tell whether only padding is left."""
+    start = stream.tell()
+    while (block := stream.read(512)) and not block.strip(b"\0 \r\n"):
+        pass
+    stream.seek(start)
+    return not block
 
-    return torch.load(stream, map_location="cpu", weights_only=False)
+
+class _JoblibError(Exception):
+    """The arrays lie between the pickle's instructions, where only joblib finds them."""
+
+
+class _Trusting(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.endswith("joblib.numpy_pickle"):
+            raise _JoblibError
+        return super().find_class(module, name)
+
+
+def _load_trusted(stream: IO[bytes], by_torch: bool, by_joblib: bool = False) -> Any:
+    if by_torch:
+        import torch
+
+        return torch.load(stream, map_location="cpu", weights_only=False)
+    start = stream.tell()
+    if not by_joblib:
+        with contextlib.suppress(_JoblibError):
+            return _Trusting(stream, encoding=_OLD_ENCODING).load()
+    import joblib
+
+    stream.seek(start)
+    held = joblib.load(stream)
+    if by_joblib:
+        stream.seek(0, io.SEEK_END)
+    return held
 
 
 class _Sealed:
@@ -259,10 +344,9 @@ _CALLABLES: dict[str, Callable[..., Any]] = {
 
 class _Unpickler(pickle.Unpickler):
     def __init__(
-        self, stream: BinaryIO, storage: Callable[[_Element, str, int], _Storage] | None = None
+        self, stream: IO[bytes], storage: Callable[[_Element, str, int], _Storage] | None = None
     ) -> None:
-        # Python 2 wrote arrays as strings, which only Latin-1 keeps whole.
-        super().__init__(stream, encoding="latin1")
+        super().__init__(stream, encoding=_OLD_ENCODING)
         self._storage = storage
 
     def find_class(self, module: str, name: str) -> Any:
@@ -279,12 +363,23 @@ class _Unpickler(pickle.Unpickler):
         return self._storage(_element(pid[1]), pid[2], pid[4])
 
 
-def _load_zip(stream: BinaryIO, size: int) -> Any:
+def _load_zip(file: Location, stream: IO[bytes], size: int, trust: bool) -> Any:
     with zipfile.ZipFile(stream) as archive:
         names = archive.namelist()
         root = names[0].partition("/")[0]
         if f"{root}/data.pkl" not in names:
-            raise ValueError("it is a zip archive, but none that torch.save wrote")
+            raise DataError(
+                f"{file} is a zip archive, such as NumPy's .npz, but none that torch.save wrote. "
+                "Unpack it, or use shardpipe.write()."
+            )
+        stream.seek(0)
+        if min(each.header_offset for each in archive.infolist()):
+            raise DataError(
+                f"{file} holds several results of torch.save, of which only one can be read. Save "
+                "one to each file, and convert their folder."
+            )
+        if trust:
+            return _load_trusted(stream, by_torch=True)
         if sum(each.file_size for each in archive.infolist()) > size:
             raise _RefusedError("is a compressed archive, which torch.save does not write")
         if f"{root}/byteorder" in names and archive.read(f"{root}/byteorder") != b"little":
@@ -296,7 +391,7 @@ def _load_zip(stream: BinaryIO, size: int) -> Any:
         ).load()
 
 
-def _load_unzipped(stream: BinaryIO, size: int) -> Any:
+def _load_unzipped(stream: IO[bytes], size: int) -> Any:
     """Read three pickles of preamble, the object, its storages' names, and their contents."""
     storages: dict[str, _Storage] = {}
 

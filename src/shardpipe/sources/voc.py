@@ -9,21 +9,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-from xml.etree.ElementTree import Element, ParseError
 
-from defusedxml import DefusedXmlException, ElementTree
+from lxml import etree
+from lxml.etree import _Element as Element
 
 from shardpipe.errors import DataError
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import (
     IMAGE_EXTENSIONS,
     Box,
+    Frame,
     Labelled,
     check_box,
     detection_source,
 )
 from shardpipe.sources.files import is_litter, read_file, read_list, real_name
 from shardpipe.sources.source import Source, Workers
+from shardpipe.sources.splits import is_split_name
 from shardpipe.storage import Location, Stat
 
 MAX_XML_BYTES = 16 << 20  # real ones have some kilobytes
@@ -36,6 +38,7 @@ _CLASSES = [
 _UNSPLIT = "all"  # the one split of a set without lists
 _XML_PER_TASK = 250
 _ANNOTATION = re.compile(r"(.*?/|)annotations/.+\.xml", re.IGNORECASE)
+_BESIDE = re.compile(r"([^/]+/)[^/]+\.xml", re.IGNORECASE)
 _CLASS_LINE = re.compile(r".*\S\s+(-1|0|1)")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _DIFFICULT = dict.fromkeys(("", "0", "0.0", "false", "unspecified"), False)
@@ -62,6 +65,7 @@ class _Root:
 
     folder: Location
     files: dict[str, Stat]
+    is_split: bool = False
 
     def __post_init__(self) -> None:
         self.annotations = self._by_stem(["annotations/", ""], ["xml"])
@@ -90,7 +94,11 @@ class _Root:
 
 
 def voc_sources(
-    src: Location, wanted: Sequence[str], workers: Workers, fixed: Classes | None = None
+    src: Location,
+    wanted: Sequence[str],
+    workers: Workers,
+    fixed: Classes | None = None,
+    frame: Frame = "stated",
 ) -> dict[str, Source]:
     """Return the wanted splits, or all, by names like VOC2007-trainval."""
     roots = _roots(src)
@@ -105,7 +113,7 @@ def voc_sources(
         for name in objects.names
     )
     labels = {name.lower(): label for label, name in enumerate(classes)}
-    return {
+    sources = {
         name: detection_source(
             str(split.origin),
             root.folder,
@@ -114,9 +122,20 @@ def voc_sources(
             info={"classes": classes},
             optional={},
             fixed=fixed,
+            frame=frame,
         )
         for name, (root, split) in splits.items()
     }
+    for name, (root, _) in {root.name: (n, (root, s)) for n, (root, s) in splits.items()}.values():
+        ids = [id for each in _splits(root).values() for _, id in each.ids]
+        unlisted = root.annotations.keys() - {*ids, *(id.rpartition(".")[0] for id in ids)}
+        notes = sources[name].notes
+        notes[f"XML files of {root.name} that no list names"] = len(unlisted)
+        if len(roots) == 1 and is_split_name(root.name) and not (fixed or classes is _CLASSES):
+            notes["classes numbered for this split alone; convert its parent instead"] = len(
+                classes
+            )
+    return sources
 
 
 def _roots(src: Location) -> list[_Root]:
@@ -127,12 +146,15 @@ def _roots(src: Location) -> list[_Root]:
         flat = not homes and any("/" not in n and n.lower().endswith(".xml") for n in files)
         if flat or "" in homes:
             return [_Root(top, files)]
+        # Otherwise each split may be a folder of XML files and images, as Roboflow exports them.
+        beside = not homes and top is src
+        homes = homes or sorted({m[1] for n in files if beside and (m := _BESIDE.fullmatch(n))})
         roots: dict[str, _Root] = {}
         for home in homes:
             own = {
                 n.removeprefix(home): status for n, status in files.items() if n.startswith(home)
             }
-            root = _Root(top / home[:-1], own)
+            root = _Root(top / home[:-1], own, beside)
             if (first := roots.setdefault(root.name, root)) is not root:
                 raise DataError(
                     f"{first.folder} and {root.folder} have the same name. Give one of them as SRC."
@@ -152,7 +174,7 @@ def _choose(
     known: defaultdict[str, list[str]] = defaultdict(list)
     for root in roots:
         for short, split in _splits(root).items():
-            name = f"{root.name}-{short}"
+            name = root.name if root.is_split else f"{root.name}-{short}"
             if chosen.setdefault(name, (root, split))[1] is not split:
                 raise DataError(
                     f"{chosen[name][1].origin} and {split.origin} would both become {name}. "
@@ -221,12 +243,14 @@ def _parse_some(folder: Location, files: list[tuple[str, Stat]]) -> list[_Object
 
 
 def _parse(file: Location, status: Stat) -> _Objects | DataError:
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     try:
-        top: Element = ElementTree.fromstring(read_file(file, status, MAX_XML_BYTES))
-    except DefusedXmlException:
-        return DataError(f"{file} declares XML entities, which are refused. Remove its DOCTYPE.")
-    except (ParseError, ValueError, LookupError) as error:
+        top = etree.fromstring(read_file(file, status, MAX_XML_BYTES), parser)
+    except (etree.XMLSyntaxError, ValueError) as error:
         return DataError(f"{file} is no readable XML: {error}. Repair it, and save it as UTF-8.")
+    declared = top.getroottree().docinfo.internalDTD
+    if next(top.iter(etree.Entity), None) is not None or (declared and declared.entities()):
+        return DataError(f"{file} declares XML entities, which are refused. Remove its DOCTYPE.")
     for element in top.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if top.tag != "annotation":
@@ -271,4 +295,4 @@ def _stated(top: Element, path: str) -> float | None:
 
 
 def _text(element: Element, path: str) -> str:
-    return element.findtext(path, "").strip()
+    return str(element.findtext(path, "")).strip()

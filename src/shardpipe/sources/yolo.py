@@ -13,9 +13,9 @@ import yaml
 from shardpipe.errors import DataError
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import IMAGE_EXTENSIONS, OPTIONAL, Box, Labelled, detection_source
-from shardpipe.sources.files import decode_text, is_litter, read_file, read_list
-from shardpipe.sources.media.splits import chosen
+from shardpipe.sources.files import decode_text, exists, is_litter, read_file, read_list
 from shardpipe.sources.source import Source, Workers
+from shardpipe.sources.splits import chosen
 from shardpipe.storage import Location, Stat
 
 MAX_YAML_BYTES = 4 << 20
@@ -79,7 +79,7 @@ def yolo_sources(
                 if any(any(each.extras[field]) for each in good)
             },
             fixed=fixed,
-            relative=True,
+            frame="shares",
         )
     return sources
 
@@ -193,7 +193,7 @@ def _labelled(described: _Description, id: str, path: str, status: Stat | None) 
     file = root / (f"{before}/labels/{after}" if images else after)[1:]
     boxes, labels = [], []
     extras: dict[str, list[Any]] = {"segmentation": [], "keypoints": []}
-    for number, line in read_list(file, MAX_LABEL_BYTES) if file.stat() else []:
+    for number, line in read_list(file, MAX_LABEL_BYTES) if exists(file) else []:
         try:
             label, box, polygon, keypoints = _object(line, described)
         except ValueError as error:

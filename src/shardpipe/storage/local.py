@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe import system
+from shardpipe.errors import StorageError
 from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
 
 TEMPORARY_SUFFIX = ".tmp"
@@ -58,7 +59,11 @@ class LocalLocation(Location):
 
     def folders(self) -> list[str]:
         with self._doing("list"):
-            return sorted(each.name for each in self.path.glob("*/"))
+            entries = list(os.scandir(self.path)) if self.path.is_dir() else []
+            for each in entries:
+                if each.is_symlink() and "." not in each.name and not os.path.exists(each):
+                    raise _broken_link(Path(each))
+            return sorted(each.name for each in entries if each.is_dir())
 
     def read(self) -> bytes:
         with self._doing("read"), open(self.path, "rb", buffering=0) as file:
@@ -102,6 +107,8 @@ class LocalLocation(Location):
         try:
             yield
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and self.path.is_symlink():
+                raise _broken_link(self.path) from None
             raise os_failure(action, self, error) from None
 
 
@@ -116,6 +123,12 @@ class _EagerFile(io.FileIO):
             os.posix_fadvise(self.fileno(), self._sent, end - self._sent, os.POSIX_FADV_DONTNEED)
             self._sent = end
         return count
+
+
+def _broken_link(path: Path) -> StorageError:
+    return StorageError(
+        f"{path} is a link to {path.readlink()}, which does not exist. Restore that, or remove the link."
+    )
 
 
 def _summary(status: os.stat_result) -> Stat:
@@ -135,8 +148,13 @@ def _walk(
         return
     for entry in entries:
         if not entry.is_dir():
-            with contextlib.suppress(FileNotFoundError):  # a dangling link, or just deleted
+            try:
                 yield prefix + entry.name, _summary(entry.stat())
+            except FileNotFoundError:
+                if entry.is_symlink():  # else it has just been deleted
+                    if recursive and "." not in entry.name:  # likely to stand for a folder
+                        raise _broken_link(Path(entry.path)) from None
+                    yield prefix + entry.name, Stat(1, "broken link")  # for its reader to refuse
         elif recursive:
             yield from _walk(entry.path, f"{prefix}{entry.name}/", True, above | {identity})
 

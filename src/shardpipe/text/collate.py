@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.dataset.sample import IGNORED_LABEL
 from shardpipe.errors import UsageError
 from shardpipe.stream import memory
 from shardpipe.stream.collate import Collate
 
-IGNORED_LABEL = -100
 #: Losses take no other types.
 _LABEL_TYPES = {torch.float64: torch.float32, torch.bool: torch.int64, torch.int32: torch.int64}
 

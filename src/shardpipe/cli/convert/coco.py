@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardpipe.cli.convert.job import ClassList, Job, Out, fixed_classes
+from shardpipe.cli.convert.job import ClassList, ExifOption, Job, Out, fixed_classes, frame_of
 
 
 def coco(
@@ -17,6 +17,7 @@ def coco(
         str, typer.Option(metavar="DIR", help="The folder or URL that file_name is relative to.")
     ],
     classes: ClassList = None,
+    exif: ExifOption = None,
 ) -> None:
     """Convert images with COCO annotations, keeping every image and box.
 
@@ -27,4 +28,7 @@ def coco(
     from shardpipe.sources.coco import coco_source
     from shardpipe.storage import locate
 
-    job.run(coco_source(locate(annotations), locate(images), fixed_classes(classes)), locate(out))
+    job.run(
+        coco_source(locate(annotations), locate(images), fixed_classes(classes), frame_of(exif)),
+        locate(out),
+    )

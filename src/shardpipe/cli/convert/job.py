@@ -1,5 +1,6 @@
 """The options, progress and closing summary that every `convert` command has."""
 
+import dataclasses
 import enum
 import functools
 import inspect
@@ -16,7 +17,9 @@ from shardpipe.progress import progress
 if TYPE_CHECKING:
     from shardpipe.convert.conversion import Summary
     from shardpipe.sources.classes import Classes
+    from shardpipe.sources.detection import Frame
     from shardpipe.sources.source import Progress, Source, Workers
+    from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.storage import Location
 
 Out = Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")]
@@ -37,6 +40,25 @@ Channel = Annotated[
 class Engine(enum.StrEnum):
     LOCAL = "local"
     RAY = "ray"
+
+
+class Exif(enum.StrEnum):
+    STORED = "stored"
+    UPRIGHT = "upright"
+
+
+ExifOption = Annotated[
+    Exif | None,
+    typer.Option(
+        case_sensitive=False,
+        help="Which way up photos were annotated.  [default: as their stated sizes show]",
+    ),
+]
+
+
+def frame_of(exif: Exif | None) -> "Frame":
+    """Read `--exif`."""
+    return "stated" if exif is None else "stored" if exif is Exif.STORED else "upright"
 
 
 class Job:
@@ -102,6 +124,24 @@ class Job:
         self.workers: Workers = start_workers(engine, workers)
         self.settings = Settings(shard_bytes, self.workers, max_errors, overwrite, share)
         self._started = time.monotonic()
+
+    def tokenizer(self, name: str, out: "Location") -> "Tokenizer":
+        """Load a tokenizer, with the padding that the first release chose if that wrote OUT."""
+        from shardpipe.format.manifest import readable_manifest
+        from shardpipe.sources.tokenizer import Tokenizer
+
+        loaded = Tokenizer.load(name)
+        guessed = dataclasses.replace(loaded, pad_id=loaded.guessed_pad_id)
+        if guessed == loaded or self.settings.overwrite:
+            return loaded
+        stored = readable_manifest(out)
+        if stored is None or stored.info.get("tokenizer") != guessed.describe():
+            return loaded
+        say(
+            f"{out} was made with {guessed.pad_id} as the tokenizer's padding id, but that is "
+            f"{loaded.pad_id}. Pass --overwrite to correct it."
+        )
+        return guessed
 
     def run_all(self, sources: "dict[str, Source]", out: "Location") -> None:
         """Convert each source into a folder of its name, unless listing any found it to be bad."""

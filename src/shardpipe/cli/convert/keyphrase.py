@@ -73,12 +73,11 @@ def keyphrase(
     """
     from shardpipe.dataset.opening import expand
     from shardpipe.sources.keyphrase.source import keyphrase_source
-    from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.storage import locate
 
     source = keyphrase_source(
         [locate(each) for each in expand(src)],
-        Tokenizer.load(tokenizer),
+        job.tokenizer(tokenizer, locate(out)),
         model_class=model_class.value,
         mode=mode.value if mode else None,
         dataset=dataset.value if dataset else None,

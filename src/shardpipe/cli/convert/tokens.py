@@ -12,7 +12,8 @@ def tokens(
     src: Annotated[
         list[str],
         typer.Argument(
-            metavar="SRC...", help="JSON Lines (gzip too), Parquet or Arrow files, or folders."
+            metavar="SRC...",
+            help="JSON Lines (compressed too), Parquet or Arrow files, or folders.",
         ),
     ],
     out: Out,
@@ -35,16 +36,18 @@ def tokens(
       shardpipe convert tokens train.jsonl.gz shards/train --tokenizer bert-base-cased
     """
     from shardpipe.dataset.opening import expand
-    from shardpipe.sources.tokenizer import Tokenizer
-    from shardpipe.sources.tokens import tokens_source
+    from shardpipe.sources.tokens import token_splits, tokens_source
     from shardpipe.storage import locate
 
-    source = tokens_source(
-        [locate(each) for each in expand(src)],
-        Tokenizer.load(tokenizer) if tokenizer else None,
-        text_field=text_field,
-        pad_id=pad_id,
-        shard_bytes=job.settings.shard_bytes,
-        workers=job.workers,
-    )
-    job.run(source, locate(out))
+    target = locate(out)
+    loaded = job.tokenizer(tokenizer, target) if tokenizer else None
+    for split, files in token_splits([locate(each) for each in expand(src)]).items():
+        source = tokens_source(
+            files,
+            loaded,
+            text_field=text_field,
+            pad_id=pad_id,
+            shard_bytes=job.settings.shard_bytes,
+            workers=job.workers,
+        )
+        job.run(source, target / split if split else target)

@@ -4,7 +4,15 @@ from typing import Annotated
 
 import typer
 
-from shardpipe.cli.convert.job import ClassList, Job, Out, fixed_classes, split_names
+from shardpipe.cli.convert.job import (
+    ClassList,
+    ExifOption,
+    Job,
+    Out,
+    fixed_classes,
+    frame_of,
+    split_names,
+)
 
 
 def voc(
@@ -23,6 +31,7 @@ def voc(
         ),
     ] = None,
     classes: ClassList = None,
+    exif: ExifOption = None,
 ) -> None:
     """Convert Pascal VOC, or a set in its layout, to one dataset per split: OUT/FOLDER-SPLIT.
 
@@ -33,5 +42,7 @@ def voc(
     from shardpipe.sources.voc import voc_sources
     from shardpipe.storage import locate
 
-    sources = voc_sources(locate(src), split_names(splits), job.workers, fixed_classes(classes))
+    sources = voc_sources(
+        locate(src), split_names(splits), job.workers, fixed_classes(classes), frame_of(exif)
+    )
     job.run_all(sources, locate(out))

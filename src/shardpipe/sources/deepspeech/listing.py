@@ -1,5 +1,6 @@
 """A CSV collection: a row per recording, with `wav_filename` and perhaps `transcript`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ class Row(NamedTuple):
     file: Location
 
 
-def read_rows(file: Location, size: int) -> Iterator[Row | DataError]:
+def read_rows(file: Location, size: int, notes: Counter[str]) -> Iterator[Row | DataError]:
     """Yield the rows that are not blank."""
     if size > MAX_CSV_BYTES:
         raise DataError(f"{file} is larger than a CSV's limit of 2 GiB. Split it.")
@@ -40,6 +41,10 @@ def read_rows(file: Location, size: int) -> Iterator[Row | DataError]:
     if twice := [name for name in (_FILE, _TEXT) if names.count(name) > 1]:
         raise DataError(
             f"{file}, line {table.header_line}: two columns are called {twice[0]}. Remove one."
+        )
+    if left := [name for name in names if name not in ("", _FILE, _TEXT, "wav_filesize")]:
+        notes[f"columns ignored ({', '.join(left):.200}), which `convert table` would use"] = len(
+            left
         )
     columns = [names.index(name) for name in (_FILE, _TEXT) if name in names]
     folder, label = file.parent, str(file)

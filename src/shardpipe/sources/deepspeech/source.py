@@ -10,16 +10,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.format import audio
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import packed_size
 from shardpipe.sources.deepspeech import listing, sdb
 from shardpipe.sources.deepspeech.clip import Clip
+from shardpipe.sources.files import read_file, watch
 from shardpipe.sources.media.storing import Target, choose_target
 from shardpipe.sources.source import Note, Piece, Progress, Source, Workers
-from shardpipe.storage import Location
+from shardpipe.sources.splits import merged
+from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 
 _HEADERS_PER_TASK = 256
@@ -40,7 +42,8 @@ def deepspeech_source(
     """Return the samples of CSV and SDB files, shortest first; equal ones keep their order."""
     clips: list[Clip] = []
     bad: list[DataError] = []
-    surveys = _surveys(files)
+    watched, ignored = watch(files), merged(files)
+    surveys = _surveys(files, ignored)
     with progress("Reading headers", None) as advance:
         for found in workers.map(_call, surveys):
             clips += [each for each in found if isinstance(each, Clip)]
@@ -61,11 +64,12 @@ def deepspeech_source(
         read=functools.partial(_read, target),
         options={"audio": target.extension, "sample_rate": sample_rate},
         length=Length("duration", "seconds"),
-        notes=+Counter(notes),
+        watched=watched,
+        notes=ignored + Counter(notes),
     )
 
 
-def _surveys(files: Sequence[Location]) -> list[_Survey]:
+def _surveys(files: Sequence[Location], notes: Counter[str]) -> list[_Survey]:
     """Read the collections' lists, and return tasks that read their recordings' headers."""
     tasks: list[_Survey] = []
     by_labels: dict[bool, Location] = {}
@@ -80,7 +84,7 @@ def _surveys(files: Sequence[Location]) -> list[_Survey]:
             tasks += [functools.partial(sdb.survey, opened, entries[run]) for run in _runs(entries)]
             labelled = {opened.transcript is not None for _ in entries[:1]}
         else:
-            rows = list(listing.read_rows(file, status.size))
+            rows = list(listing.read_rows(file, status.size, notes))
             tasks += [functools.partial(listing.survey, rows[run]) for run in _runs(rows)]
             labelled = {row.text is not None for row in rows if isinstance(row, listing.Row)}
         by_labels |= dict.fromkeys(labelled, file)
@@ -129,11 +133,6 @@ def _read(target: Target, clips: list[Clip]) -> Iterator[Record | Note | DataErr
                 what = clip.file if clip.offset is None else "its audio"
                 yield DataError(f"{clip.place}: cannot use {what}: {error}. Replace or remove it.")
                 continue
-            except StorageError as error:
-                if clip.file.path is None or clip.offset is not None:
-                    raise  # a failing network or a vanished SDB is not this sample's fault
-                yield DataError(f"{clip.place}: {error}")
-                continue
             members = {target.extension: sound}
             if clip.text is not None:
                 members["txt"] = clip.text.encode()
@@ -143,7 +142,7 @@ def _read(target: Target, clips: list[Clip]) -> Iterator[Record | Note | DataErr
 def _load(clip: Clip, opened: Callable[[Location], BinaryIO]) -> bytes:
     """Return a recording as a whole audio file."""
     if clip.offset is None:
-        data = clip.file.read()
+        data = read_file(clip.file, Stat(clip.size, clip.version), clip.size)
     else:
         stream = opened(clip.file)
         stream.seek(clip.offset)
@@ -151,4 +150,5 @@ def _load(clip: Clip, opened: Callable[[Location], BinaryIO]) -> bytes:
     sound = sdb.to_ogg(data) if clip.bare_opus else data
     if len(data) != clip.size or audio.read_form(sound) != clip.form:
         raise ValueError("is damaged, or has changed since its header was read")
+    audio.check_whole(sound)
     return sound

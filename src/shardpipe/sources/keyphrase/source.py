@@ -15,12 +15,13 @@ from shardpipe.format import npy
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MEMBER_OVERHEAD
-from shardpipe.sources.files import changed_meanwhile
+from shardpipe.sources.files import changed_meanwhile, watch
 from shardpipe.sources.keyphrase import cached, document, features, kp20k, openkp
 from shardpipe.sources.keyphrase.document import Document, DroppedError
 from shardpipe.sources.keyphrase.features import Options
 from shardpipe.sources.keyphrase.wordpieces import word_pieces
 from shardpipe.sources.source import Note, Piece, Source, Workers
+from shardpipe.sources.splits import merged
 from shardpipe.sources.tables.lines import Lines, chunk_bytes, read_lines
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import Location
@@ -64,6 +65,7 @@ def keyphrase_source(
     workers: Workers,
 ) -> Source:
     """Survey the files, and return their documents in order."""
+    watched = watch(files)
     word_pieces(tokenizer)  # refuses one without the special tokens
     name = ", ".join(map(str, files))
     chosen = _reconciled(files, {"model_class": model_class, "mode": mode, "dataset": dataset})
@@ -92,6 +94,8 @@ def keyphrase_source(
         },
         length=Length("length", "tokens"),
         attachments=tokenizer.attachments(),
+        watched=watched,
+        notes=merged(files),
         total_size=sum(survey.size for survey in surveys),
     )
 

@@ -62,6 +62,8 @@ class Recording:
                 opened = stack.enter_context(soundfile.SoundFile(origin))
                 # A FLAC file that does not state its length is given the largest.
                 if opened.subtype.startswith(_PLAIN_SUBTYPES) and 0 < opened.frames < 1 << 36:
+                    with file.open() as stream:
+                        audio.check_complete(opened, stream.read(1024))
                     self._open = opened
         self._form = audio.form_of(self._open) if self._open else audio.read_form(self._load())
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from shardpipe.errors import DataError
 from shardpipe.format import media
 from shardpipe.format.tar import packed_size
+from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.files import decode_text, is_litter, read_file
-from shardpipe.sources.media import splits
 from shardpipe.sources.media.entries import Entry, File, media_source, read_entries
 from shardpipe.sources.source import Found, Piece, Source
 from shardpipe.storage import Location, Stat
@@ -150,7 +150,9 @@ def _read(
     folder: Location, kind: media.Kind, payload: tuple[int | None, list[tuple[str, int, str]]]
 ) -> Iterator[Found]:
     label, ((name, *status), *others) = payload
-    values = {_BESIDE[_extension(each)]: _caption(folder / each, size) for each, size, _ in others}
+    values = {
+        _BESIDE[_extension(each)]: _caption(folder / each, Stat._make(own)) for each, *own in others
+    }
     values |= {} if label is None else {"label": label}
     file = File(folder / name, Stat._make(status))
     return read_entries(
@@ -158,9 +160,9 @@ def _read(
     )
 
 
-def _caption(file: Location, size: int) -> Any:
+def _caption(file: Location, status: Stat) -> Any:
     try:
-        text = decode_text(read_file(file, Stat(size, ""), MAX_CAPTION_BYTES), file)
+        text = decode_text(read_file(file, status, MAX_CAPTION_BYTES), file)
         return (
             json.loads(text)
             if _extension(file.name) == "json"

@@ -5,13 +5,14 @@ import itertools
 import os
 import pickle
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import xxhash
 
 from shardpipe.errors import DataError, StorageError
-from shardpipe.sources.files import read_list, resolve
-from shardpipe.sources.media import splits
+from shardpipe.sources import splits
+from shardpipe.sources.files import exists, read_list, resolve, watch
 from shardpipe.sources.media.cuts import SEEKABLE, Cut
 from shardpipe.sources.media.entries import (
     Command,
@@ -28,6 +29,7 @@ MAX_LIST_BYTES = 4 << 30
 
 _RECORDINGS = "wav.scp"
 _FIELDS = {"text": "text", "utt2spk": "speaker"}
+_KNOWN = (*_FIELDS, "utt2dur", "utt2num_frames")
 _OVERSHOOT = 0.5  # seconds, as Kaldi's extract-segments allows
 
 
@@ -57,8 +59,8 @@ def kaldi_sources(
 ) -> dict[str, Source]:
     """Return the source of a data folder, or one for each data folder within it."""
     found = {"": folder}
-    if not (folder / _RECORDINGS).stat():
-        found = {n: folder / n for n in folder.folders() if (folder / n / _RECORDINGS).stat()}
+    if not exists(folder / _RECORDINGS):
+        found = {n: folder / n for n in folder.folders() if exists(folder / n / _RECORDINGS)}
     if not found:
         raise DataError(
             f"{folder} holds no {_RECORDINGS}. Give a folder such as data/train, or data."
@@ -68,6 +70,8 @@ def kaldi_sources(
 
 
 def _source(folder: Location, root: Location | None, channel: int | None, trust: bool) -> Source:
+    watched = watch(folder / name for name in (_RECORDINGS, "segments", *_FIELDS))
+    left = [n for n in folder.files() if n.startswith(("utt2", "reco2f")) and n not in _KNOWN]
     recordings = _List(folder / _RECORDINGS)
     command = next((id for id, (_, value) in recordings.items() if value.endswith("|")), None)
     if command is not None and not trust:
@@ -75,8 +79,8 @@ def _source(folder: Location, root: Location | None, channel: int | None, trust:
             f"{recordings.place(command)} is a command, which could do anything that you can. If you "
             "trust the file, pass --trust-commands."
         )
-    segments = _List(folder / "segments") if (folder / "segments").stat() else None
-    lists = {field: _List(folder / n) for n, field in _FIELDS.items() if (folder / n).stat()}
+    segments = _List(folder / "segments") if exists(folder / "segments") else None
+    lists = {field: _List(folder / n) for n, field in _FIELDS.items() if exists(folder / n)}
     root = root or _root(folder, recordings)
 
     def entry(id: str) -> tuple[str | None, Entry | DataError]:
@@ -122,6 +126,8 @@ def _source(folder: Location, root: Location | None, channel: int | None, trust:
         single=segments is None,
         computes=segments is not None or command is not None or channel is not None,
         options={} if channel is None else {"channel": channel},
+        watched=watched,
+        notes=Counter({f"files that were not read ({', '.join(left)})": len(left)}),
         total_size=len(recordings if segments is None else segments),
     )
 

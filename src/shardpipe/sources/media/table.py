@@ -12,9 +12,10 @@ import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format.tar import MEMBER_OVERHEAD
+from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.files import resolve
-from shardpipe.sources.media import columns, splits
+from shardpipe.sources.files import resolve, watch
+from shardpipe.sources.media import columns
 from shardpipe.sources.media.columns import Home, Named, Roles
 from shardpipe.sources.media.cuts import SEEKABLE
 from shardpipe.sources.media.entries import gathered, media_source, read_entries
@@ -42,6 +43,7 @@ def table_sources(
     """Return a source for each split that has rows. All have the same fields."""
     notes: Counter[str] = Counter()
     files = splits.chosen(splits.table_splits(places, notes), wanted, first_and_more(places))
+    watched = {split: watch(each) for split, each in files.items()}
     opened = {s: [open_table(f, named.likely(), quotes) for f in each] for s, each in files.items()}
     tables = {s: [t for t in each if next(t.rows({}), None)] for s, each in opened.items()}
     every = [table for each in tables.values() for table in each]
@@ -78,6 +80,7 @@ def table_sources(
                 **({} if channel is None else {"channel": channel}),
             },
             info={"classes": labels} if labels else {},
+            watched=watched[split],
             notes=notes + Counter({"tables whose quotes were kept as text; see --quotes": doubts}),
         )
         notes = Counter()

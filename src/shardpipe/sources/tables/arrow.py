@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -18,7 +20,9 @@ SUFFIXES = (".parquet", ".arrow", ".feather")
 #: What `map` and `shuffle` of Hugging Face `datasets` leave beside the rows that they came from.
 CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 
+_ONE_OF_SEVERAL = re.compile(r"(.+)-\d{5}-of-(\d{5})\b")
 _PARQUET, _ARROW = b"PAR1", b"ARROW1"
+_JOINED = "it goes on after its end, as joined files do"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -46,6 +50,29 @@ class Stretch(NamedTuple):
     groups: range | None  # of a Parquet file's rows; None for all rows
     size: int  # in bytes
     rows: int  # 0 where that takes reading them
+
+
+def owned(folder: Location, names: list[str], notes: Counter[str]) -> list[str]:
+    """Return those of a folder's data files that Hugging Face `datasets` would read, in its order."""
+    if any(name.endswith(".arrow") for name in names) and (state := folder / "state.json").stat():
+        try:
+            listed = [each["filename"] for each in json.loads(state.read())["_data_files"]]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise DataError(
+                f"{state} does not list the folder's files. Mend or remove it."
+            ) from None
+        if missing := [name for name in listed if name not in names]:
+            raise DataError(f"{state} lists {missing[0]}, which is missing. Copy the folder again.")
+        if stale := sorted(set(names).difference(listed)):
+            notes[f"files that {state} does not list, such as {stale[0]}"] = len(stale)
+        return listed
+    series = Counter((m[1], int(m[2])) for m in map(_ONE_OF_SEVERAL.match, names) if m)
+    for (stem, count), found in series.items():
+        if found < count:
+            notes[f"files {stem}-*-of-{count:05d} that are missing from {folder}"] = count - found
+        if sum(other == stem for other, _ in series) > 1:
+            notes[f"files {stem}-* of several exports, which may repeat rows"] += found
+    return names
 
 
 def records(file: str, first: int, batch: pa.RecordBatch) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -134,16 +161,38 @@ def _batches(raw: IO[bytes], groups: range | None, rows: int) -> Iterator[pa.Rec
         table = pq.ParquetFile(
             raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
+        if not groups or groups.stop == table.num_row_groups:
+            _check_no_joint(raw, _end_of_data(table.metadata), 2 * _PARQUET)
         yield from table.iter_batches(rows, groups, use_threads=False)
     elif magic == _ARROW:
         reader = pa.ipc.open_file(raw)
         yield from map(reader.get_batch, range(reader.num_record_batches))
+        _check_no_joint(raw, raw.tell(), 2 * _ARROW)
     else:  # as Hugging Face `datasets` saves them
         yield from pa.ipc.open_stream(raw)
+        if raw.read(1):
+            raise pa.ArrowInvalid(_JOINED)
         # A writer that was killed leaves whole batches, which Arrow reads without complaint.
         raw.seek(-len(_END_OF_STREAM), io.SEEK_END)
         if raw.read() != _END_OF_STREAM:
             raise pa.ArrowInvalid("it has no end marker, so its writer did not finish")
+
+
+def _end_of_data(footer: pq.FileMetaData) -> int:
+    if not (footer.num_row_groups and footer.num_columns):
+        return 0
+    last = footer.row_group(footer.num_row_groups - 1).column(footer.num_columns - 1)
+    return int((last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size)
+
+
+def _check_no_joint(raw: IO[bytes], start: int, joint: bytes) -> None:
+    """In joined files, the last one's footer would lead to the first one's rows."""
+    raw.seek(start)
+    tail = b""
+    while block := raw.read(1 << 20):
+        if joint in tail + block:
+            raise pa.ArrowInvalid(_JOINED)
+        tail = block[-len(joint) :]
 
 
 def _values(column: pa.Array) -> list[Any]:

@@ -38,7 +38,7 @@ class Delimited:
     """A file whose header has been found.
 
     Args:
-        file: The file, plain or gzip.
+        file: The file, plain or compressed.
         wanted: Plain names, of which the header is likely to have one.
         quotes: Whether quotes enclose cells. If None, only tab-separated files may do without.
         remedy: What to say if the file is not UTF-8.

@@ -1,10 +1,7 @@
-"""Text files, plain or gzip, in chunks of whole lines; and JSON Lines."""
+"""Text files, plain or compressed, in chunks of whole lines; and JSON Lines."""
 
 import codecs
-import contextlib
-import gzip
 import json
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,10 +10,12 @@ import numpy as np
 import xxhash
 
 from shardpipe.errors import DataError
+from shardpipe.sources import compressed
 from shardpipe.storage import Location
 
 MAX_LINE_BYTES = 256 << 20
 SUFFIXES = (".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz", ".json.gz")
+PACKED_SUFFIXES = tuple(a + b for a in (".jsonl", ".ndjson", ".json") for b in compressed.SUFFIXES)
 
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 
@@ -53,33 +52,21 @@ def chunk_bytes(shard_bytes: int) -> int:
     return max(1, min(1 << 20, shard_bytes // 32))
 
 
-@contextlib.contextmanager
-def unpacked(file: Location) -> Iterator[Any]:
-    """Open a file for reading its plain bytes."""
-    with file.open() as raw:
-        yield gzip.GzipFile(fileobj=raw) if file.name.lower().endswith(".gz") else raw
-
-
 def read_lines(file: Location, size: int) -> Iterator[Lines]:
     """Yield a file's lines in chunks of about `size` bytes."""
     number = 1
-    try:
-        with unpacked(file) as stream:
-            while data := stream.read(size):
-                rest = b"" if data.endswith(b"\n") else stream.readline(MAX_LINE_BYTES)
-                if len(rest) == MAX_LINE_BYTES:
-                    raise DataError(
-                        f"{file}: a line from line {number} on is longer than the limit of "
-                        f"{MAX_LINE_BYTES >> 20} MiB. Put one record on each line."
-                    )
-                yield Lines(str(file), number, data := data + rest)
-                number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-                if b"\r" in data:
-                    number += data.count(b"\r") - data.count(b"\r\n")
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise DataError(
-            f"{file} is cut or damaged after line {number - 1}: {error}. Copy the file again."
-        ) from None
+    with compressed.unpacked(file) as stream:
+        while data := stream.read(size):
+            rest = b"" if data.endswith(b"\n") else stream.readline(MAX_LINE_BYTES)
+            if len(rest) == MAX_LINE_BYTES:
+                raise DataError(
+                    f"{file}: a line from line {number} on is longer than the limit of "
+                    f"{MAX_LINE_BYTES >> 20} MiB. Put one record on each line."
+                )
+            yield Lines(str(file), number, data := data + rest)
+            number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            if b"\r" in data:
+                number += data.count(b"\r") - data.count(b"\r\n")
 
 
 def _parse(place: str, line: bytes) -> dict[str, Any] | DataError:
@@ -90,10 +77,7 @@ def _parse(place: str, line: bytes) -> dict[str, Any] | DataError:
     try:
         value = json.loads(line.decode())
     except UnicodeDecodeError:
-        return DataError(
-            f"{place}: the text is not UTF-8. Give JSON Lines saved as UTF-8; the name of a gzip "
-            "file must end in .gz."
-        )
+        return DataError(f"{place}: the text is not UTF-8. Give JSON Lines saved as UTF-8.")
     except RecursionError:
         cause = "it is nested too deeply"
     except json.JSONDecodeError as error:

@@ -9,13 +9,15 @@ from typing import Any
 import pyarrow as pa
 
 from shardpipe.errors import DataError
+from shardpipe.sources import compressed
 from shardpipe.sources.files import changed_meanwhile
 from shardpipe.sources.tables import arrow, lines
 from shardpipe.sources.tables.delimited import Delimited, plain_name
 from shardpipe.storage import Location
 
-JSON_SUFFIXES = (*lines.SUFFIXES, ".json")
-SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *JSON_SUFFIXES, *arrow.SUFFIXES)
+JSON_SUFFIXES = (*lines.SUFFIXES, *lines.PACKED_SUFFIXES, ".json")
+_TEXT_SUFFIXES = [a + b for a in (".csv", ".tsv") for b in ("", *compressed.SUFFIXES)]
+SUFFIXES = (*_TEXT_SUFFIXES, *JSON_SUFFIXES, *arrow.SUFFIXES)
 MAX_COLUMNS = 4096
 
 Row = tuple[str, dict[str, Any] | DataError]  # with its place

@@ -3,12 +3,12 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import MANIFEST_NAME
-from shardpipe.sources.files import is_litter
+from shardpipe.sources.files import exists, is_litter
 from shardpipe.sources.tables import arrow
 from shardpipe.sources.tables.table import SUFFIXES
 from shardpipe.storage import Location
@@ -32,6 +32,11 @@ def is_split_name(name: str) -> bool:
     return _ONLY_SPLIT.fullmatch(name) is not None
 
 
+def may_hold_splits(folder: str) -> bool:
+    """Tell whether a folder's name is that of a split, or of where Hugging Face keeps them."""
+    return folder == "data" or _SPLIT.search(folder) is not None
+
+
 def chosen(found: Mapping[str, T], wanted: Sequence[str], source: object) -> dict[str, T]:
     """Return the wanted splits, or all. A source without splits has one, whose name is empty."""
     names = {name.lower(): name for name in found} | {name: name for name in found}
@@ -40,6 +45,14 @@ def chosen(found: Mapping[str, T], wanted: Sequence[str], source: object) -> dic
         raise DataError(f"{source} has no split {unknown[0]!r}. {choice}.")
     picked = [names.get(name) or names[name.lower()] for name in wanted]
     return {name: found[name] for name in picked or found}
+
+
+def merged(files: Iterable[object]) -> Counter[str]:
+    """Return a note for the summary if files of several splits go into one dataset."""
+    ends = (str(file).lower().split("/")[:-3:-1] for file in files)
+    found = {next((m[1] for m in map(_SPLIT.search, parts) if m), "") for parts in ends} - {""}
+    what = f"splits merged into one dataset, going by the files' names ({', '.join(sorted(found))})"
+    return Counter({what: len(found)} if len(found) > 1 else {})
 
 
 def table_splits(places: Sequence[Location], notes: Counter[str]) -> dict[str, list[Location]]:
@@ -66,7 +79,7 @@ def table_splits(places: Sequence[Location], notes: Counter[str]) -> dict[str, l
 
 
 def _in_folder(folder: Location, notes: Counter[str]) -> dict[str, list[Location]]:
-    paths = list(_tables(folder, ""))
+    paths = list(_tables(folder, "", notes))
     if not paths:
         raise DataError(
             f"{folder} is no file, and no folder with CSV, TSV, JSON Lines, Parquet or Arrow files. "
@@ -112,7 +125,7 @@ def _split_of(parts: list[str]) -> tuple[str, str]:
     return "", ""
 
 
-def _tables(folder: Location, prefix: str) -> Iterator[str]:
+def _tables(folder: Location, prefix: str, notes: Counter[str]) -> Iterator[str]:
     """List tables without listing the media beside them, where that can be helped."""
     if (folder / MANIFEST_NAME).stat():
         if prefix:
@@ -120,14 +133,14 @@ def _tables(folder: Location, prefix: str) -> Iterator[str]:
         raise DataError(
             f"{folder} is a shardpipe dataset already. Name the source first, and OUT last."
         )
-    names = [name for name in METADATA if (folder / name).stat()][:1]
-    names = names or [name for name in folder.files() if _is_table(name)]
+    names = [name for name in METADATA if exists(folder / name)][:1]
+    names = names or arrow.owned(folder, [n for n in folder.files() if _is_table(n)], notes)
     yield from (prefix + name for name in names)
     if prefix.count("/") < _DEPTH:
         for name in folder.folders():
             hidden = name.startswith(".") or is_litter(name) or name == "clips"
-            if not hidden and (not names or _SPLIT.search(name) or name == "data"):
-                yield from _tables(folder / name, f"{prefix}{name}/")
+            if not hidden and (not names or may_hold_splits(name)):
+                yield from _tables(folder / name, f"{prefix}{name}/", notes)
 
 
 def _is_table(name: str) -> bool:
