@@ -289,3 +289,11 @@ def test_shards_on_the_web_are_read_through_an_index_kept_here(tmp_path, run_cli
         run_cli("index", f"{url}/part-{{0..2}}.tar", "--out", tmp_path / "index", "--workers", 1)
         for each in (url, f"{url}/part-{{0..2}}.tar"):
             assert plain(list(sp.open(each, index=tmp_path / "index"))) == expected
+
+
+def test_named_members_in_several_formats_are_one_field_unless_a_sample_has_both(tmp_path):
+    members = [("a.image.jpg", picture("JPEG")), ("b.image.png", picture("PNG"))]
+    data = sp.open(write_tar(tmp_path / "one.tar", members))
+    assert len(next(iter(sp.Stream(data, batch_size=2)))["image"]) == 2
+    both = sp.open(write_tar(tmp_path / "two.tar", [*members, ("b.image.jpg", picture("JPEG"))]))
+    assert {"image", "image.png"} <= both[1].keys()

@@ -299,3 +299,45 @@ def test_writing_and_opening_do_not_import_torch(tmp_path):
         "assert len(data) == len(data.index) == 1 and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+@pytest.mark.parametrize(
+    ("sample", "measured"),
+    [
+        ({"features": np.ones((500, 2)), "length": 5.0}, {"length": 500}),
+        ({"mel": np.ones((500, 2)), "length": 5.0}, {"length": 500}),
+        ({"embedding": np.ones(500), "length": 5}, {"length": 5}),
+        ({"audio": np.ones((1, 8000)), "sample_rate": 16000, "duration": 500}, {"duration": 0.5}),
+        ({"audio": np.ones((8000, 2)), "sample_rate": 16000.0}, {"duration": 0.5, "length": 8000}),
+    ],
+)
+def test_the_index_has_measured_lengths_and_the_sample_its_own(tmp_path, sample, measured):
+    data = sp.write([sample], tmp_path)
+    assert data.index.select(list(measured)).to_pylist() == [measured]
+    assert all(data[0][name] == sample[name] for name in measured if name in sample)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [torch.eye(2).to_sparse()],
+        [torch.zeros(2, dtype=torch.float8_e4m3fn)],
+        [torch.zeros(2, device="meta")],
+        [np.ones(2, np.longdouble)],
+        [np.ma.array([1, 2], mask=[0, 1])],
+        [2**53 + 1, 0.5],
+    ],
+)
+def test_a_value_that_would_not_come_back_is_refused(tmp_path, values):
+    with pytest.raises(sp.ShardpipeError):
+        sp.write(({"v": value} for value in values), tmp_path, shard_size=1)
+
+
+def test_a_column_of_two_types_across_datasets_is_text(tmp_path):
+    for name, speaker in {"a": 19, "b": "abc"}.items():
+        sp.write(
+            [{"speaker": speaker, "ids": [2**53 + 1, 0.5]}], tmp_path / name, columns="speaker"
+        )
+    both = sp.open([tmp_path / "a", tmp_path / "b"])
+    assert both.index["speaker"].to_pylist() == ["19", "abc"]
+    assert (both[0]["speaker"], both[0]["ids"]) == (19, [2**53 + 1, 0.5])

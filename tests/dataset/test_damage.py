@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from tests.helpers import ending_workers, numbered, plain, real_keys
+from tests.tars import write_tar
 
 SHARD = "shard-000000.tar"
 
@@ -113,7 +114,7 @@ def test_no_change_to_a_file_alters_a_sample_silently(tmp_path_factory, name, wh
 def test_audio_shorter_than_its_header_says_is_an_error(tmp_path):
     buffer, noise = io.BytesIO(), np.random.default_rng(0).integers(-999, 999, 30000, np.int16)
     soundfile.write(buffer, noise, 16000, format="FLAC")
-    data = sp.write([{"__key__": "half", "flac": buffer.getvalue()[:20000]}], tmp_path)
+    data = sp.open(write_tar(tmp_path / SHARD, [("half.flac", buffer.getvalue()[:20000])]))
     with pytest.raises(sp.ShardpipeError, match=f"{SHARD}.*'half'.*30,000"):
         data[0]
 

@@ -68,3 +68,23 @@ def test_written_image_bytes_come_back_as_an_image(tmp_path):
     (batch,) = sp.Stream(data, batch_size=2)
     assert isinstance(batch["image"], list)
     assert np.array_equal(batch["image"][1], PIXELS.transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+@pytest.mark.parametrize(
+    ("form", "mode"),
+    [(form, mode) for form in ("PNG", "TIFF") for mode in ("RGB", "RGBA", "LA", "P", "1")]
+    + [("TIFF", "CMYK"), ("WEBP", "RGBA"), ("GIF", "P"), ("BMP", "RGB"), ("AVIF", "RGB")],
+)
+def test_every_format_gives_its_stored_colours(form, mode, orientation):
+    pixels = np.random.default_rng(0).integers(1, 256, (6, 10, 4), np.uint8)
+    source, exif = Image.fromarray(pixels).convert(mode), Image.Exif()
+    exif[274] = orientation
+    source.save(turned := io.BytesIO(), form, exif=exif, lossless=True)
+    source.save(plain := io.BytesIO(), form, lossless=True)
+    expected = np.asarray(Image.open(plain).convert("RGBA"))[..., :3]
+    assert np.array_equal(image.decode(turned.getvalue()), expected)
+
+
+def test_a_ppm_is_scaled_by_its_own_maximum():
+    assert image.decode(b"P5 2 1 1023 \0\0\3\xff")[0, :, 0].tolist() == [0, 255]

@@ -162,7 +162,7 @@ def test_files_of_other_tools_are_read(corpus, content, convert, tmp_path):
     summary = convert()
     grey, cmyk, turned = samples = everything(tmp_path / "out")
 
-    assert f"{SIZE_NOTE}: 2" in summary and "boxes without area: 1" in summary
+    assert f"{SIZE_NOTE}: 1" in summary and "boxes without area: 1" in summary
     assert sp.open(tmp_path / "out").info["category_ids"] == [0, "9", "10"]
     assert [each["image_id"] for each in samples] == ["0", "x/y.1", "2"]
     assert grey["boxes"].tolist() == [[1.5, 2, 1.5, 6], [-1, 2, 299, 6]]

@@ -74,7 +74,7 @@ def test_arrays_of_numpy_1_and_2_load_at_every_protocol(tmp_path, protocol, rena
     others = [np.float32(1.5), np.int64(7), np.str_("é"), np.str_(""), b"\xff", b"", {1}]
     others += [collections.OrderedDict(a=1), collections.defaultdict(list, a=[1])]
     (tmp_path / "a.pkl").write_bytes(rename(pickle.dumps((arrays, others), protocol)))
-    found, found_others = unpickle.load(locate(tmp_path / "a.pkl"))
+    ((found, found_others),) = unpickle.load(locate(tmp_path / "a.pkl"))
     assert [(a.dtype.name, a.shape, a.tolist()) for a in found] == [
         (a.dtype.name, a.shape, a.tolist()) for a in arrays
     ]
@@ -172,7 +172,7 @@ def test_a_function_inside_a_tensors_storage_is_refused(tmp_path, convert):
 def test_a_pickle_cannot_dress_a_dict_as_an_array(tmp_path):
     dressed = collections.OrderedDict(a=1)
     dressed.__array_interface__ = {"shape": (1,), "typestr": "<f4", "data": (8, False)}
-    found = unpickle.load(locate(dump(tmp_path / "a.pkl", dressed)))
+    (found,) = unpickle.load(locate(dump(tmp_path / "a.pkl", dressed)))
     assert found == {"a": 1} and not hasattr(found, "__array_interface__")
 
 

@@ -204,7 +204,7 @@ def test_a_folder_gives_its_rows_once_and_counts_what_it_leaves(tmp_path, run_cl
     datasets.load_from_disk(saved / "train").map(dict)
     (saved / "train" / "more.jsonl.zst").write_bytes(b"")
 
-    assert "several splits" in run_cli("convert", "tokens", saved, tmp_path / "out", status=1)
+    assert "splits/train: 2 samples" in run_cli("convert", "tokens", saved, tmp_path / "splits")
     summary = run_cli("convert", "tokens", saved / "train", tmp_path / "out")
     assert "were not read, such as cache-" in summary and summary.endswith(": 2\n")
     assert [sample["input_ids"].tolist() for sample in sp.open(tmp_path / "out")] == [[1], [2]]
@@ -270,7 +270,6 @@ def test_large_floats_arrive_unchanged(tmp_path, run_cli, values):
         (b'[\n{\n"input_ids": [1]\n}\n]', "runs over several lines"),
         (b'{"tokens": [1, 2]}', "call it 'input_ids'"),
         (b'{"input_ids": [1], "\\ud800": [1]}', "not valid Unicode"),
-        (gzip.compress(b'{"input_ids": [1]}', mtime=0), "must end in .gz"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -38,9 +38,9 @@ def measure(kind: Kind, data: bytes, *, whole: bool = False) -> Media:
     if kind == "audio":
         from shardpipe.format import audio  # its libraries would delay a first batch of other data
 
-        form = audio.read_form(data)
         if whole:
             audio.check_whole(data)
+        form = audio.read_form(data)
         return Media(kind, data, form.extension or "wav", form.header.columns())
     width, height = image.read_size(data)
     extension = _IMAGE_STARTS.get(data[:2], "ppm")
