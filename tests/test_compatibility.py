@@ -2,9 +2,11 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
+import shardpipe as sp
 from tests import compatibility
 from tests.project import ROOT
 
@@ -36,3 +38,21 @@ def test_saved_states_resume_as_they_did(folder):
     for name, loader in compatibility.resumable(folder, 1).items():
         loader.load_state_dict(saved[name]["state"])
         assert [batch["__key__"] for batch in loader] == saved[name]["rest"] != []
+
+
+def test_converting_again_onto_the_first_release_s_speech_succeeds(tmp_path, run_cli):
+    """Its index lacks the columns that recordings have since."""
+    out = shutil.copytree(VERSIONS[0] / "speech", tmp_path / "out/speech")
+    for sample in sp.open(out).decode({"audio": "bytes"}):
+        speaker, chapter, _ = (key := sample["__key__"]).split("-")
+        (folder := tmp_path / "speech" / speaker / chapter).mkdir(parents=True, exist_ok=True)
+        (folder / f"{key}.flac").write_bytes(sample["audio"])
+        with (folder / f"{speaker}-{chapter}.trans.txt").open("a") as lines:
+            lines.write(f"{key} {sample['text']}\n")
+
+    assert "already there" in run_cli("convert", "librispeech", tmp_path / "speech", out.parent)
+    run_cli("convert", "librispeech", tmp_path / "speech", tmp_path / "new")
+    old, new = (
+        json.loads((f / "shardpipe.json").read_text()) for f in (out, tmp_path / "new/speech")
+    )
+    assert old["fingerprint"] == new["fingerprint"] and old["index"] != new["index"]
