@@ -306,6 +306,9 @@ def test_writing_and_opening_do_not_import_torch(tmp_path):
     [
         ({"features": np.ones((500, 2)), "length": 5.0}, {"length": 500}),
         ({"mel": np.ones((500, 2)), "length": 5.0}, {"length": 500}),
+        ({"mel": np.ones((80, 500)), "length": 500}, {"length": 500}),
+        ({"input_ids": np.ones((1, 9), int)}, {"length": 9}),
+        ({"image": np.ones((9, 9, 3)), "length": 2}, {"length": 2}),
         ({"embedding": np.ones(500), "length": 5}, {"length": 5}),
         ({"audio": np.ones((1, 8000)), "sample_rate": 16000, "duration": 500}, {"duration": 0.5}),
         ({"audio": np.ones((8000, 2)), "sample_rate": 16000.0}, {"duration": 0.5, "length": 8000}),
@@ -326,6 +329,7 @@ def test_the_index_has_measured_lengths_and_the_sample_its_own(tmp_path, sample,
         [np.ones(2, np.longdouble)],
         [np.ma.array([1, 2], mask=[0, 1])],
         [2**53 + 1, 0.5],
+        [np.datetime64(1, "ns")],
     ],
 )
 def test_a_value_that_would_not_come_back_is_refused(tmp_path, values):

@@ -147,7 +147,6 @@ def test_only_the_arrow_files_that_state_json_lists_are_read(tmp_path, convert, 
     [
         ("tokens", lambda folder: source_of("tokens", folder), "b.jsonl"),
         ("pickle", lambda folder: source_of("pickle", folder), "deep/b.pkl"),
-        ("pickle", lambda folder: source_of("pickle", folder), "more"),
         ("shards", lambda folder: source_of("shards", folder), "b.tar"),
         ("folder", class_folders, "dog/9.jpg"),
         ("folder", class_folders, "emu"),
@@ -179,6 +178,46 @@ def test_a_file_that_changes_during_a_conversion_is_an_error(tmp_path, convert, 
     monkeypatch.setattr(conversion, "pack", lambda *a: os.utime(file, (1, 1)) or pack(*a))
     assert "changed during the conversion" in convert(kind, source, status=1)
     assert not list(tmp_path.rglob("shardpipe.json"))
+
+
+def test_a_link_to_nothing_that_may_not_matter_is_named(tmp_path, convert):
+    source_of("pickle", tmp_path / "in"), voc_set(tmp_path / "voc")
+    for kind, link in {"pickle": "in/v1.1", "voc": "voc/VOCdevkit/VOC2012"}.items():
+        (tmp_path / link).symlink_to("unmounted")
+        assert f"links to nothing, such as {tmp_path / link}" in convert(
+            kind, link.split("/")[0], out=f"{kind}-out"
+        )
+
+
+def test_the_splits_are_those_that_dataset_dict_json_lists(tmp_path, convert):
+    for name in ("train", "unsupervised", "validation"):
+        (tmp_path / "in" / name).mkdir(parents=True)
+        jsonl(tmp_path / "in" / name / "a.jsonl", IDS)
+    assert "belong to no split and were not read, such as unsupervised" in convert(
+        "tokens", "in", out="guessed"
+    )
+    (tmp_path / "in/dataset_dict.json").write_text('{"splits": ["train", "unsupervised"]}')
+    convert("tokens", "in")
+    assert sorted(os.listdir("out")) == ["train", "unsupervised"]
+
+
+def test_rows_that_a_quote_may_have_joined_are_counted(tmp_path, convert):
+    recording(tmp_path / "a.wav")
+    (tmp_path / "a.csv").write_text('wav_filename,transcript\na.wav,"he said\nb,x\nc,bye"\n')
+    for kind in ("deepspeech", "table"):
+        assert "rows of several lines in a.csv, the first at line 2: 1" in convert(
+            kind, "a.csv", out=kind
+        )
+
+
+def test_a_turned_tiff_of_the_first_release_keeps_its_boxes_on_their_objects(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(pixels := np.arange(18, dtype=np.uint8).reshape(2, 3, 3)).save(
+        file := io.BytesIO(), "TIFF", exif=exif
+    )
+    sample = sp.write([{"jpg": file.getvalue(), "boxes": [], "width": 2, "height": 3}], tmp_path)[0]
+    assert np.array_equal(sample["image"].permute(1, 2, 0), np.rot90(pixels, -1))
 
 
 def test_merged_splits_are_named_and_subfolders_become_datasets(tmp_path, convert):
@@ -218,7 +257,7 @@ def test_voc_folders_of_splits_share_one_numbering(tmp_path, convert):
     assert "classes numbered for this split alone" in convert("voc", "in/valid", out="apart")
 
 
-@pytest.mark.parametrize("encoding", ["gb2312", "shift_jis", "utf-16", "big5"])
+@pytest.mark.parametrize("encoding", ["gb2312", "shift_jis", "utf-16", "big5", "utf_8"])
 def test_xml_is_read_as_it_declares(tmp_path, convert, encoding):
     text = f'<?xml version="1.0" encoding="{encoding}"?><!-- a note -->{voc_file("山")}'
     picture(tmp_path / "in/a.jpg").with_suffix(".xml").write_bytes(text.encode(encoding))

@@ -179,9 +179,9 @@ def test_files_of_other_tools_are_read(root, convert, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "is empty"),
-        ("<annotation>\n<object></annotation>", "tag mismatch: object line 2"),
-        ('<?xml version="1.0" encoding="none"?><annotation/>', "nsupported encoding"),
+        ("", "no element found"),
+        ("<annotation>\n<object></annotation>", "mismatched tag: line 2"),
+        ('<?xml version="1.0" encoding="none"?><annotation/>', "unknown encoding"),
         ('<!DOCTYPE a [<!ENTITY e "dog">]>' + annotation("<name>&e;</name>"), "XML entities"),
         ("<html/>", "not <annotation>"),
         (annotation(BOX.format(1, 2)), "object 1: it has no <name>"),

@@ -16,6 +16,7 @@ from shardpipe.dataset.opening import is_shard
 from shardpipe.errors import DataError, ShardpipeError
 from shardpipe.format.manifest import MANIFEST_NAME, Manifest, is_inside, readable_manifest
 from shardpipe.sources.source import Workers
+from shardpipe.sources.splits import merged
 from shardpipe.storage import Location
 
 
@@ -63,6 +64,7 @@ def write_index(
 
     with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
         manifest, notes = adopt(scans(), Path(scratch), str(folder))
+        notes += merged(paths)
         if old and not overwrite and _is_intact_twin(old, manifest, out):
             return out, old, notes
         Path(scratch, MANIFEST_NAME).write_bytes(manifest.encode())

@@ -70,7 +70,8 @@ def write(
         ...     return {"__key__": path.stem, "text": path.read_text()}
         >>> data = sp.write(sorted(Path("notes").glob("*.txt")), "shards", read=read)
     """
-    if isinstance(samples, str | os.PathLike | Mapping):
+    is_iterable = isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
+    if isinstance(samples, str | os.PathLike | Mapping) or not is_iterable:
         raise UsageError("write() takes an iterable of dicts first, and then the folder.")
     if read is not None and not callable(read):
         raise UsageError(f"read is {read!r:.60}. Give a function that turns an item into a sample.")

@@ -76,6 +76,11 @@ def decode_fields(
             if type(value) is _Recording:
                 value, sample["sample_rate" if name == "audio" else f"{name}.sample_rate"] = value
             sample[name] = value
+    if "boxes" in sample and type(pixels := sample.get("image")) is torch.Tensor:
+        data = payload_of(fields["image"].member)
+        # In the first release's detection sets, a TIFF's boxes and size are those of it upright.
+        if data[:2] in (b"II", b"MM") and pixels.shape[1] == sample.get("width") != pixels.shape[2]:
+            sample["image"] = torch.from_numpy(image.decode_turned(data)).permute(2, 0, 1)
 
 
 def as_tensor(array: NDArray[Any], field: Field) -> torch.Tensor:

@@ -22,11 +22,23 @@ MAX_SAMPLES = 1 << 30
 """The most frames x channels in one recording: 18 hours of 16 kHz mono."""
 
 _STREAMINFO_END = 42
-_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+#: How files start that a decoder reads only up to their own end.
+_STARTS = {
+    start[:4]: re.compile(start, re.DOTALL)
+    for start in (
+        rb"fLaC[\0\x80]\0\0\x22",
+        rb"RIFF.{4}WAVE",
+        rb"RF64.{4}WAVE",
+        rb"riff\.\x91\xcf\x11",
+        rb"FORM.{4}AIF",
+        rb"caff\0\x01\0\0desc",
+        rb"NIST_1A\n",
+    )
+} | {b".snd": re.compile(rb"(?s)\.snd\0\0\0.{5}\0\0\0")}
 # A WAV that was written to a pipe has a size at least this large in place of the real one.
 _UNKNOWN_WAV_SIZE = 0x7FFF0000
 # Other such writers leave the size at 0. What follows then is sound, and no further chunk.
-_STREAMED_WAV = re.compile(rb"(?s)data\0{4}(?=.{8})(?!LIST|id3 |ID3 |cue |JUNK)")
+_STREAMED_WAV = re.compile(rb"(?s)data\0{4}(?=.{8})(?![\w ]{4}...\0)")
 _SHORT = re.compile(r"(data|SSND|BODY|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)")
 _UNREADABLE = re.compile(rb"(?s)(?P<MP4>.{4}ftyp)|(?P<WebM>\x1aE\xdf\xa3)|(?P<AAC>\xff[\xf1\xf9])")
 _CONTAINERS = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "OGG": "ogg", "MP3": "mp3"}
@@ -91,10 +103,8 @@ def peek_form(start: bytes, size: int) -> AudioForm | None:
 
 def check_whole(data: bytes) -> None:
     """Refuse what a header cannot show: a FLAC file that is cut, or files joined end to end."""
-    end = 8 + int.from_bytes(data[4:8], "little")
-    if data[:4] == data[end : end + 4] == b"RIFF" or (
-        _is_flac(data) and _FLAC_START.search(data, 4)
-    ):
+    data = data[_after_tags(data) :]
+    if (start := _STARTS.get(data[:4])) and start.search(data, 4):
         raise ValueError("goes on after the end that its header gives, as joined files do")
     if _is_flac(data) and (frames := _flac_header(data).frames):
         with _open_flac(data) as flac:
@@ -207,12 +217,17 @@ def _form(file: soundfile.SoundFile) -> AudioForm:
     return form
 
 
-def _mp3_states_length(data: bytes | memoryview) -> bool:
-    """Tell whether the first frame is a Xing header that counts the others."""
+def _after_tags(data: bytes | memoryview) -> int:
     start = 0
     while data[start : start + 3] == b"ID3":
         size = data[start + 6 : start + 10]
         start += 10 + sum((byte & 127) << 7 * (3 - place) for place, byte in enumerate(size))
+    return start
+
+
+def _mp3_states_length(data: bytes | memoryview) -> bool:
+    """Tell whether the first frame is a Xing header that counts the others."""
+    start = _after_tags(data)
     tag = re.search(rb"(?s)(?:Xing|Info)(.{4})(.{4})(.{4})", data[start : start + 52])
     flags, frames, stated = map(int.from_bytes, tag.groups()) if tag else (0, 0, 0)
     if not flags & 1 or not frames:

@@ -17,7 +17,7 @@ from shardpipe.format.record import SEQUENCES, Record
 from shardpipe.format.tar import MAX_EXTENSION, safe_name
 
 MAX_NESTING = 64
-_MOST_CHANNELS = 8
+_MOST_CHANNELS = 64
 
 BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
 _SCALARS = {bool: "bool", int: "int64", float: "float64"}
@@ -93,7 +93,9 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
         if name not in values and fields.get(name) != _TEXT:
             raise ValueError(f"it has no number or string {name!r} to put in the index")
     named = {name: values.get(name, sample[name]) for name in columns}
-    return Record(key, dict(sorted(members.items())), fields, measured | numbers | named | lengths)
+    return Record(
+        key, dict(sorted(members.items())), fields, measured | lengths | numbers | named | lengths
+    )
 
 
 def to_json(values: Mapping[str, Any]) -> bytes:
@@ -106,9 +108,10 @@ def natural_length(record: Record) -> Length | None:
     for name, unit in (("input_ids", "tokens"), ("features", "frames")):
         if name in record.fields and "length" in record.columns:
             return Length("length", unit)
-    if "duration" in record.columns:
+    usable = {name for name, value in record.columns.items() if not isinstance(value, bool | str)}
+    if "duration" in usable:
         return Length("duration", "seconds")
-    return Length("length", "rows") if "length" in record.columns else None
+    return Length("length", "rows") if "length" in usable else None
 
 
 def _lengths(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,10 +126,16 @@ def _lengths(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str
         if isinstance(rate := values.get("sample_rate"), int | float) and rate > 0:
             lengths["duration"] = rows["audio"] / rate
     main = next(name for name in (*SEQUENCES, *sorted(rows)) if name in rows)
-    # A list or an embedding is seldom what a sample's own `length` is about.
-    is_vector = len(shapes[main]) == 1 and "float" in str(fields[main].dtype)
-    is_aside = main not in SEQUENCES and (is_vector or fields[main].codec == "json")
-    if not (is_aside and isinstance(values.get("length"), int | float)):
+    shape, own = shapes[main], values.get("length")
+    if main == "input_ids" and shape[:-1] == (1,):  # as a tokenizer returns tensors
+        rows[main] = shape[1] or 0
+    # Its own `length` stays if that is the longest axis, or is about something else than a list, an
+    # embedding or an image.
+    is_vector = len(shape) == 1 and "float" in str(fields[main].dtype)
+    is_aside = main not in SEQUENCES and (
+        is_vector or len(shape) > 2 or fields[main].codec == "json"
+    )
+    if not (type(own) in (int, float) and (is_aside or own == max(size or 0 for size in shape))):
         lengths["length"] = rows[main]
     return lengths
 
@@ -222,8 +231,10 @@ def _json_field(value: Any) -> Field:
     numbers, shape = (value, (len(value),)) if isinstance(value, list) else ([value], ())
     types = {_SCALARS.get(type(number)) for number in numbers} or {"int64"}
     dtype = "float64" if types == {"int64", "float64"} else types.pop() if len(types) == 1 else None
-    bits = 63 if dtype == "int64" else 53
-    if dtype is None or any(type(number) is int and abs(number) >> bits for number in numbers):
+    whole = [number for number in numbers if type(number) is int and abs(number) >> 53]
+    if dtype is None or any(
+        abs(n) >> 1023 or (abs(n) >> 63 if dtype == "int64" else float(n) != n) for n in whole
+    ):
         return Field("json", "json", layout="list")
     return Field("json", "json", dtype=dtype, shape=shape)
 
@@ -232,7 +243,7 @@ def _plain(value: Any, depth: int) -> Any:
     """Return the value in JSON's types, refusing what would not come back the same."""
     if depth < 0:
         raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING}")
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # which would become numbers
         value = value.item()
     if value is None or isinstance(value, str | int | float):
         return value

@@ -68,11 +68,17 @@ def shrunk(data: bytes, side: int) -> "Image":
 def decode(data: bytes | memoryview) -> NDArray[np.uint8]:
     """Return uint8 RGB `[H, W, 3]`, whatever the file's colours and depth. Alpha is dropped."""
     width, height = read_size(data)
-    is_usual = data[:2] in (b"\xff\xd8", b"\x89P")
+    is_usual = data[:2] in (b"\xff\xd8", b"\x89P", b"RI", b"BM")
     pixels = _imdecode(data, _rgb()) if is_usual else _decode_other(bytes(data))
     if pixels is None or pixels.shape != (height, width, 3):
         raise ValueError("is a cut or damaged image")
     return pixels
+
+
+def decode_turned(data: bytes) -> NDArray[np.uint8]:
+    """Return a TIFF turned by its orientation, as the first release measured and decoded it."""
+    with _opened(data, turned=True) as image:
+        return np.array(image.convert("RGBA").convert("RGB"))
 
 
 def decode_raw(data: bytes) -> NDArray[Any]:
@@ -125,11 +131,16 @@ def _decode_other(data: bytes) -> NDArray[Any] | None:
     """OpenCV multiplies TIFF by its alpha, ignores a PPM's maximum, and fails on some GIFs."""
     with _opened(data) as image:
         kind, mode = image.format, image.mode
-    if mode == "F" or (mode, kind) == ("I", "TIFF"):
-        raise ValueError("holds floats or 32-bit numbers, which only the decoder 'raw' gives")
-    is_odd = kind == "AVIF" or (kind == "TIFF" and "A" in mode) or _ODD_MAXIMUM.match(data[:200])
+    is_odd = (
+        mode == "F"
+        or kind == "AVIF"
+        or (kind == "TIFF" and "A" in mode)
+        or _ODD_MAXIMUM.match(data[:200])
+    )
     if not is_odd and (pixels := _imdecode(data, _rgb())) is not None:
         return pixels
+    if mode == "F" or (mode, kind) == ("I", "TIFF"):
+        raise ValueError("holds floats or 32-bit numbers, which only the decoder 'raw' gives")
     image = _load(data)
     if mode[0] == "I":
         return np.dstack([np.asarray(image) >> 8] * 3).astype(np.uint8)
@@ -199,5 +210,9 @@ def _any_size(data: bytes | memoryview) -> tuple[int, int]:
         if named := _UNREADABLE.match(data):
             raise ValueError(
                 f"is {named.lastgroup}, which is not read here (JPEG and PNG are)"
+            ) from None
+        if data[:4] in (b"II*\0", b"MM\0*"):
+            raise ValueError(
+                "is a damaged TIFF, or one of a kind that is not read here, such as of floats"
             ) from None
         raise ValueError("is no readable image" if len(data) else "is empty") from None

@@ -1,10 +1,13 @@
 """What the input formats share in finding and reading a user's files."""
 
 import io
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.storage import Location, Stat, is_url, locate
+from shardpipe.storage.location import BROKEN_LINK
 
 MAX_LIST_BYTES = 256 << 20
 
@@ -25,6 +28,14 @@ def real_name(place: Location) -> str:
 def exists(file: Location) -> bool:
     """Tell whether an optional file is there. A broken link is, so that reading it fails."""
     return file.stat() is not None or bool(file.path and file.path.is_symlink())
+
+
+def broken_links(folder: Location, listing: Mapping[str, Stat], needed: str = "") -> Counter[str]:
+    """Return a note on links to nothing, or raise for one whose path matches `needed`."""
+    links = [name for name, status in listing.items() if status == BROKEN_LINK]
+    for name in (name for name in links if re.fullmatch(needed, name)):
+        (folder / name).read()  # which fails with the cause
+    return Counter({f"links to nothing, such as {folder / name}": len(links) for name in links[:1]})
 
 
 def watch(files: Iterable[Location]) -> dict[Location, Stat | None]:

@@ -17,7 +17,7 @@ from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
 from shardpipe.sources.archive import Member, read_member, spool
-from shardpipe.sources.files import decode_text, is_litter, read_file, real_name
+from shardpipe.sources.files import broken_links, decode_text, is_litter, read_file, real_name
 from shardpipe.sources.openslr import MD5
 from shardpipe.sources.source import Piece, Progress, Source
 from shardpipe.storage import Location, Stat
@@ -113,6 +113,8 @@ def _list_tree(src: Location, wanted: Sequence[str]) -> dict[str, Stat]:
         parts = [(src / folder.rstrip("/") if folder else src) for folder in folders]
         listings = [part.files(recursive=True) for part in parts]
         if listings and all(any(map(_is_data, listing)) for listing in listings):
+            for part, listing in zip(parts, listings, strict=True):
+                broken_links(part, listing, r"(.*/)?(\d+|(train|dev|test)-[\w-]+)")
             return {
                 folder + name: status
                 for folder, listing in zip(folders, listings, strict=True)

@@ -19,7 +19,7 @@ from shardpipe.format.manifest import Field
 from shardpipe.format.record import SEQUENCES, merge_fields
 from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources import compressed, splits, unpickle
-from shardpipe.sources.files import changed_meanwhile, is_litter, watch
+from shardpipe.sources.files import broken_links, changed_meanwhile, is_litter, watch
 from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
 from shardpipe.sources.source import ItemTable, Piece, Source, encoded_piece
 from shardpipe.storage import Location
@@ -122,7 +122,8 @@ def _unchanged(
 
 
 def _files(folder: Location, attr: Location | None, notes: Counter[str]) -> dict[str, int]:
-    listing = {n: s.size for n, s in folder.files(recursive=True).items() if not is_litter(n)}
+    notes += broken_links(folder, everything := folder.files(recursive=True))
+    listing = {name: each.size for name, each in everything.items() if not is_litter(name)}
     listing = {name: size for name, size in listing.items() if str(folder / name) != str(attr)}
     every = tuple(a + b for a in (*_SUFFIXES, ".joblib") for b in ("", *compressed.SUFFIXES))
     known = {name: size for name, size in listing.items() if name.lower().endswith(every)}
@@ -169,10 +170,9 @@ def _named(
     if type(held).__name__ == "DataFrame":
         if not held.columns.is_unique:
             raise DataError(f"{file} holds a DataFrame with two columns of one name. Rename one.")
-        rows = held.to_dict("records")
-        if any(isinstance(key, str) for key in held.index[:1]):
-            return zip(held.index, rows, strict=True)
-        held = rows
+        if held.index.nlevels == 1 and type(held.index).__name__ != "RangeIndex":
+            return zip(map(str, held.index), held.to_dict("records"), strict=True)
+        held = (held.reset_index() if held.index.nlevels > 1 else held).to_dict("records")
     if type(held).__name__ == "Series" and held.dtype == object:
         return list(held.items())
     if isinstance(held, np.ndarray) and held.dtype == object and held.ndim:

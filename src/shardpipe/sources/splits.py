@@ -1,5 +1,6 @@
 """Find a corpus's splits by the names of its files and folders."""
 
+import json
 import posixpath
 import re
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from shardpipe.errors import DataError
-from shardpipe.format.manifest import MANIFEST_NAME
+from shardpipe.format.manifest import MANIFEST_NAME, is_inside
 from shardpipe.sources.files import exists, is_litter
 from shardpipe.sources.tables import arrow
 from shardpipe.sources.tables.table import SUFFIXES
@@ -79,6 +80,12 @@ def table_splits(places: Sequence[Location], notes: Counter[str]) -> dict[str, l
 
 
 def _in_folder(folder: Location, notes: Counter[str]) -> dict[str, list[Location]]:
+    if (listing := folder / "dataset_dict.json").stat():
+        try:
+            names = [name for name in json.loads(listing.read())["splits"] if is_inside(name)]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise DataError(f"{listing} does not list the splits. Mend or remove it.") from None
+        return {name: _in_folder(folder / name, notes).popitem()[1] for name in names}
     paths = list(_tables(folder, "", notes))
     if not paths:
         raise DataError(

@@ -107,7 +107,13 @@ def _named_tokens(tokenizer: Location | str) -> dict[str, str]:
                 continue
         elif not (file := tokenizer.parent / name).stat():
             continue
-        for key, value in json.loads(file.read()).items():
+        try:
+            config = dict(json.loads(file.read()))
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"{file} is no JSON object ({error}); mend or remove that file"
+            ) from None
+        for key, value in config.items():
             if isinstance(token := value.get("content") if isinstance(value, dict) else value, str):
                 named[key] = token
     return named

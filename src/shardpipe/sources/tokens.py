@@ -4,6 +4,7 @@ The input is read twice. A first pass finds the narrowest type for each list of 
 Hugging Face `datasets` needs one type per field in all shards.
 """
 
+import contextlib
 import functools
 import math
 import re
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.errors import DataError
+from shardpipe.errors import DataError, StorageError
 from shardpipe.format import npy
 from shardpipe.format.encode import BOOKKEEPING, array_member, encode_sample
 from shardpipe.format.manifest import MANIFEST_NAME, Field, Length
@@ -77,14 +78,19 @@ class _Count:
     other_bytes: int = 0
 
 
-def token_splits(sources: Sequence[Location]) -> Mapping[str, Sequence[Location]]:
+def token_splits(
+    sources: Sequence[Location], notes: Counter[str]
+) -> Mapping[str, Sequence[Location]]:
     """Find the splits of a folder that has its files in subfolders. Other sources have one."""
     if len(sources) == 1 and not sources[0].stat():
         names = sources[0].files()
         is_parent = "dataset_dict.json" in names or not _data_files(names)
-        if is_parent and any(map(splits.may_hold_splits, sources[0].folders())):
-            found = splits.table_splits(sources, Counter())
-            return found if any(found) else {"": sources}
+        if is_parent and (
+            "dataset_dict.json" in names or any(map(splits.may_hold_splits, sources[0].folders()))
+        ):
+            found = splits.table_splits(sources, notes)
+            kept = {s: [f for f in files if _data_files([f.name])] for s, files in found.items()}
+            return {split: files for split, files in kept.items() if files} or {"": sources}
     return {"": sources}
 
 
@@ -159,6 +165,9 @@ def _files(source: Location, notes: Counter[str]) -> list[Location]:
     left = sorted(set(names).difference(found, _DESCRIPTIONS))
     if left := [name for name in left if name[0] != "."]:
         notes[f"files in {source} that were not read, such as {left[0]}"] = len(left)
+    with contextlib.suppress(StorageError):
+        if below := list(filter(splits.may_hold_splits, source.folders())):
+            notes[f"subfolders that were not read ({', '.join(below)})"] = len(below)
     return [source / name for name in arrow.owned(source, found, notes)]
 
 

@@ -5,13 +5,13 @@ Ids are only ever looked up in a listing, so none can name a file outside its fo
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from xml.etree.ElementTree import Element, ParseError
 
-from lxml import etree
-from lxml.etree import _Element as Element
+from defusedxml import DefusedXmlException, ElementTree
 
 from shardpipe.errors import DataError
 from shardpipe.sources.classes import Classes
@@ -23,9 +23,9 @@ from shardpipe.sources.detection import (
     check_box,
     detection_source,
 )
-from shardpipe.sources.files import is_litter, read_file, read_list, real_name
+from shardpipe.sources.files import broken_links, is_litter, read_file, read_list, real_name
 from shardpipe.sources.source import Source, Workers
-from shardpipe.sources.splits import is_split_name
+from shardpipe.sources.splits import is_split_name, merged
 from shardpipe.storage import Location, Stat
 
 MAX_XML_BYTES = 16 << 20  # real ones have some kilobytes
@@ -39,6 +39,7 @@ _UNSPLIT = "all"  # the one split of a set without lists
 _XML_PER_TASK = 250
 _ANNOTATION = re.compile(r"(.*?/|)annotations/.+\.xml", re.IGNORECASE)
 _BESIDE = re.compile(r"([^/]+/)[^/]+\.xml", re.IGNORECASE)
+_DECLARED = re.compile(rb"""<\?xml[^>]{0,100}encoding\s*=\s*["']([\w.-]+)""")
 _CLASS_LINE = re.compile(r".*\S\s+(-1|0|1)")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _DIFFICULT = dict.fromkeys(("", "0", "0.0", "false", "unspecified"), False)
@@ -101,7 +102,8 @@ def voc_sources(
     frame: Frame = "stated",
 ) -> dict[str, Source]:
     """Return the wanted splits, or all, by names like VOC2007-trainval."""
-    roots = _roots(src)
+    left: Counter[str] = Counter()
+    roots = _roots(src, left)
     splits = _choose(src, roots, wanted)
     # All XML files count, listed or not, so that the choice of splits cannot move a label.
     parsed = {root.name: _parse_all(root, workers) for root in roots}
@@ -126,22 +128,28 @@ def voc_sources(
         )
         for name, (root, split) in splits.items()
     }
-    for name, (root, _) in {root.name: (n, (root, s)) for n, (root, s) in splits.items()}.values():
-        ids = [id for each in _splits(root).values() for _, id in each.ids]
-        unlisted = root.annotations.keys() - {*ids, *(id.rpartition(".")[0] for id in ids)}
-        notes = sources[name].notes
-        notes[f"XML files of {root.name} that no list names"] = len(unlisted)
-        if len(roots) == 1 and is_split_name(root.name) and not (fixed or classes is _CLASSES):
-            notes["classes numbered for this split alone; convert its parent instead"] = len(
-                classes
-            )
+    for root in roots:
+        if names := [name for name, (own, _) in splits.items() if own is root]:
+            sources[names[0]].notes += left + _left_out(root)
+            if len(roots) == 1 and is_split_name(root.name) and not (fixed or classes is _CLASSES):
+                what = "classes numbered for this split alone; convert its parent instead"
+                sources[names[0]].notes[what] = len(classes)
     return sources
 
 
-def _roots(src: Location) -> list[_Root]:
+def _left_out(root: _Root) -> Counter[str]:
+    found = _splits(root)
+    ids = [id for split in found.values() for _, id in split.ids]
+    unlisted = root.annotations.keys() - {*ids, *(id.rpartition(".")[0] for id in ids)}
+    notes = Counter({f"XML files of {root.name} that no list names": len(unlisted)})
+    return notes + merged(id.rpartition("/")[0] for id in ids if _UNSPLIT in found)
+
+
+def _roots(src: Location, notes: Counter[str]) -> list[_Root]:
     # SRC may hold other large corpora beside VOCdevkit, so that is tried first.
     for top in (src / "VOCdevkit", src):
         files = {n: status for n, status in top.files(recursive=True).items() if not is_litter(n)}
+        notes += broken_links(top, files)
         homes = sorted({match[1] for name in files if (match := _ANNOTATION.fullmatch(name))})
         flat = not homes and any("/" not in n and n.lower().endswith(".xml") for n in files)
         if flat or "" in homes:
@@ -149,6 +157,8 @@ def _roots(src: Location) -> list[_Root]:
         # Otherwise each split may be a folder of XML files and images, as Roboflow exports them.
         beside = not homes and top is src
         homes = homes or sorted({m[1] for n in files if beside and (m := _BESIDE.fullmatch(n))})
+        for name in sorted({n.partition("/")[0] for n in files if beside and "/" in n}):
+            notes[f"folders without XML files ({name})"] = int(f"{name}/" not in homes)
         roots: dict[str, _Root] = {}
         for home in homes:
             own = {
@@ -243,14 +253,17 @@ def _parse_some(folder: Location, files: list[tuple[str, Stat]]) -> list[_Object
 
 
 def _parse(file: Location, status: Stat) -> _Objects | DataError:
-    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     try:
-        top = etree.fromstring(read_file(file, status, MAX_XML_BYTES), parser)
-    except (etree.XMLSyntaxError, ValueError) as error:
-        return DataError(f"{file} is no readable XML: {error}. Repair it, and save it as UTF-8.")
-    declared = top.getroottree().docinfo.internalDTD
-    if next(top.iter(etree.Entity), None) is not None or (declared and declared.entities()):
+        data = read_file(file, status, MAX_XML_BYTES)
+        # The parser itself knows no encoding with several bytes to a letter, other than UTF's.
+        declared = _DECLARED.match(data)
+        top: Element = ElementTree.fromstring(
+            data.decode(declared[1].decode()) if declared else data
+        )
+    except DefusedXmlException:
         return DataError(f"{file} declares XML entities, which are refused. Remove its DOCTYPE.")
+    except (ParseError, ValueError, LookupError) as error:
+        return DataError(f"{file} is no readable XML: {error}. Repair it, and save it as UTF-8.")
     for element in top.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if top.tag != "annotation":
@@ -295,4 +308,4 @@ def _stated(top: Element, path: str) -> float | None:
 
 
 def _text(element: Element, path: str) -> str:
-    return str(element.findtext(path, "")).strip()
+    return element.findtext(path, "").strip()

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from shardpipe import system
 from shardpipe.errors import StorageError
-from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
+from shardpipe.storage.location import BROKEN_LINK, Location, RangeReader, Ranges, Stat, os_failure
 
 TEMPORARY_SUFFIX = ".tmp"
 _MAPPED_BELOW = 16 << 10
@@ -152,9 +152,7 @@ def _walk(
                 yield prefix + entry.name, _summary(entry.stat())
             except FileNotFoundError:
                 if entry.is_symlink():  # else it has just been deleted
-                    if recursive and "." not in entry.name:  # likely to stand for a folder
-                        raise _broken_link(Path(entry.path)) from None
-                    yield prefix + entry.name, Stat(1, "broken link")  # for its reader to refuse
+                    yield prefix + entry.name, BROKEN_LINK  # for its reader to refuse
         elif recursive:
             yield from _walk(entry.path, f"{prefix}{entry.name}/", True, above | {identity})
 

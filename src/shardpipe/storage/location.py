@@ -22,6 +22,10 @@ class Stat(NamedTuple):
     version: str
 
 
+#: What a listing says of a link whose target is missing.
+BROKEN_LINK = Stat(1, "broken link")
+
+
 class Ranges(NamedTuple):
     """Byte ranges in the files of a `RangeReader`, which are given by their number."""
 

@@ -137,6 +137,8 @@ class Job:
         stored = readable_manifest(out)
         if stored is None or stored.info.get("tokenizer") != guessed.describe():
             return loaded
+        if stored.info.get("pad_id") == loaded.pad_id:  # given with --pad-id
+            return guessed
         say(
             f"{out} was made with {guessed.pad_id} as the tokenizer's padding id, but that is "
             f"{loaded.pad_id}. Pass --overwrite to correct it."

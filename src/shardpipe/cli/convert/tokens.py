@@ -1,5 +1,6 @@
 """`shardpipe convert tokens`."""
 
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -40,8 +41,9 @@ def tokens(
     from shardpipe.storage import locate
 
     target = locate(out)
+    notes: Counter[str] = Counter()
     loaded = job.tokenizer(tokenizer, target) if tokenizer else None
-    for split, files in token_splits([locate(each) for each in expand(src)]).items():
+    for split, files in token_splits([locate(each) for each in expand(src)], notes).items():
         source = tokens_source(
             files,
             loaded,
@@ -50,4 +52,5 @@ def tokens(
             shard_bytes=job.settings.shard_bytes,
             workers=job.workers,
         )
+        source.notes += notes
         job.run(source, target / split if split else target)

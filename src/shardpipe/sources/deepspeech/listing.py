@@ -58,6 +58,7 @@ def read_rows(file: Location, size: int, notes: Counter[str]) -> Iterator[Row | 
             yield Row(place, key, text[0] if text else None, sound)
         except ValueError as error:
             yield DataError(f"{place}: {_FILE} {error}. Give a path or URL, or remove the row.")
+    notes += table.notes()
 
 
 def survey(rows: list[Row | DataError]) -> list[Clip | DataError]:

@@ -12,7 +12,7 @@ from shardpipe.format import media
 from shardpipe.format.tar import packed_size
 from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.files import decode_text, is_litter, read_file
+from shardpipe.sources.files import broken_links, decode_text, is_litter, read_file
 from shardpipe.sources.media.entries import Entry, File, media_source, read_entries
 from shardpipe.sources.source import Found, Piece, Source
 from shardpipe.storage import Location, Stat
@@ -64,9 +64,8 @@ def _is_hidden(path: str) -> bool:
 
 
 def _list(folder: Location) -> dict[str, Stat]:
-    return {
-        name: each for name, each in folder.files(recursive=True).items() if not _is_hidden(name)
-    }
+    broken_links(folder, listing := folder.files(recursive=True), r"[^.]*")
+    return {name: each for name, each in listing.items() if not _is_hidden(name)}
 
 
 def _extension(name: str) -> str:

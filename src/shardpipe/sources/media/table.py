@@ -61,8 +61,11 @@ def table_sources(
             Home(root or _root(t, roles), t.class_names(roles.named.label or "")) for t in each
         ]
         doubts = sum(isinstance(table, TextTable) and table.cells.in_doubt for table in each)
+        notes["tables whose quotes were kept as text; see --quotes"] = doubts
         pieces = (
-            _stretches(each, shard_bytes // 32) if roles.embedded else _rows(each, roles, types)
+            _stretches(each, shard_bytes // 32)
+            if roles.embedded
+            else _rows(each, roles, types, notes)
         )
         sources[split] = media_source(
             roles.media,
@@ -81,7 +84,7 @@ def table_sources(
             },
             info={"classes": labels} if labels else {},
             watched=watched[split],
-            notes=notes + Counter({"tables whose quotes were kept as text; see --quotes": doubts}),
+            notes=notes,
         )
         notes = Counter()
     return sources
@@ -150,7 +153,9 @@ def _root(table: Table, roles: Roles) -> Location:
     return folder
 
 
-def _rows(tables: list[Table], roles: Roles, types: Types) -> Iterator[Piece | DataError]:
+def _rows(
+    tables: list[Table], roles: Roles, types: Types, notes: Counter[str]
+) -> Iterator[Piece | DataError]:
     """Make a piece of each row, or of all the cuts of a recording that must be decoded whole."""
     column = roles.media.get("audio") if roles.named.offset else None
 
@@ -170,6 +175,8 @@ def _rows(tables: list[Table], roles: Roles, types: Types) -> Iterator[Piece | D
             yield Piece(
                 len(rows), xxhash.xxh3_128_hexdigest(data, described), (number, places, data)
             )
+        if isinstance(table, TextTable):
+            notes.update(table.cells.notes())
 
 
 def _stretches(tables: list[Table], size: int) -> list[Piece]:

@@ -5,6 +5,7 @@ import contextlib
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 import pyarrow as pa
@@ -62,6 +63,7 @@ class Delimited:
             self.names.pop()
         #: Whether quotes were left in cells that they may have been meant to enclose.
         self.in_doubt = False
+        self.long_rows: set[int] = set()  # where those start that were seen to have several lines
         self._guessed = quotes is None
         if quotes is None:
             header = head[self.header_line - 1] if cells else ""
@@ -80,6 +82,8 @@ class Delimited:
                 line, last = last + 1, above + reader.line_num if self._quotes else last + 1
                 if not (row and row[0].strip()) and not "".join(row).strip():
                     continue
+                if last > line:
+                    self.long_rows.add(line)
                 if last > line and _swallows(row, separator, width):
                     yield (
                         line,
@@ -110,6 +114,12 @@ class Delimited:
                 f"this is not valid CSV ({error}). Put quotes around text that holds a quote, and "
                 'double that one: "say ""hi""".' + hint,
             ) from None
+
+    def notes(self) -> Counter[str]:
+        """Return a note on the rows read so far that a stray quote may have joined."""
+        first = min(self.long_rows, default=0)
+        what = f"rows of several lines in {self.file.name}, the first at line {first}"
+        return +Counter({what: len(self.long_rows)})
 
     def distinct(self, places: Collection[int], least: int) -> Iterator[dict[int, Iterable[str]]]:
         """Yield, for each batch of rows, the different cells at these places, which may get fewer."""
