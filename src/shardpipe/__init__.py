@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardpipe import recipes, speech, text, vision
-    from shardpipe.convert.write import write
     from shardpipe.dataset.dataset import Dataset
     from shardpipe.dataset.mixture import Mixture, mix
     from shardpipe.dataset.opening import open
     from shardpipe.dataset.sample import context
     from shardpipe.errors import ShardpipeError, Skip
+    from shardpipe.growth.update import update
+    from shardpipe.growth.write import write
     from shardpipe.stream.collate import Collate
     from shardpipe.stream.loader import Loader
     from shardpipe.stream.stream import Stream
@@ -33,6 +34,7 @@ __all__ = [
     "recipes",
     "speech",
     "text",
+    "update",
     "vision",
     "write",
 ]
@@ -48,7 +50,8 @@ _HOMES = {
     "context": "dataset.sample",
     "mix": "dataset.mixture",
     "open": "dataset.opening",
-    "write": "convert.write",
+    "update": "growth.update",
+    "write": "growth.write",
 }
 
 

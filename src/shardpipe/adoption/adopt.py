@@ -1,7 +1,7 @@
 """Make one index and manifest from the scans of other writers' shards."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -25,18 +25,26 @@ KIND = "shards"
 
 
 def adopt(
-    scans: Iterable[tuple[str, Scan]], scratch: Path, label: str
+    scans: Iterable[tuple[str, Scan]], scratch: Path, label: str, lifted: Sequence[str] = ()
 ) -> tuple[Manifest, Counter[str]]:
     """Write the index of shards, given by path, to `scratch`. Return its manifest, and notes."""
     found: dict[str, Field] = {}
     crowded: set[str] = set()
     notes: Counter[str] = Counter()
     scanned: list[Shard] = []
+    own = pa.schema({name: pa.null() for name in lifted})
     for number, (path, scan) in enumerate(scans):
         for extension, field in scan.fields.items():
             found[extension] = merge_field(extension, found.get(extension, field), field)
             if len(found) > MAX_EXTENSIONS:
                 raise too_many_extensions(label, extension)
+        try:
+            schema = index.decode_table(scan.rows, lifted).schema if lifted else own
+            own = pa.unify_schemas([own, schema], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise DataError(
+                f"{path}: a column has another type than before ({error}). Leave it out."
+            ) from None
         crowded |= scan.crowded
         notes += scan.notes
         (scratch / f"{number}.scan").write_bytes(scan.rows)  # memory holds one part at a time
@@ -56,6 +64,8 @@ def adopt(
     for kind, members in main.items():
         for what, type in MEASURES[kind].items():
             columns[what] = type, [index.member_column(each, what) for each in members]
+    for each in own:  # what was measured counts, whatever the samples say
+        columns.setdefault(each.name, (each.type, [each.name]))
     alike = {members[0]: members for members in main.values()}
     for member in sorted({field.member for field in fields.values()}):
         for what, type in index.MEMBER_COLUMNS.items():
@@ -89,6 +99,7 @@ def adopt(
         samples=sum(shard.samples for shard in shards),
         fields=fields,
         length=length,
+        options={"columns": list(lifted)} if lifted else {},
         index=parts,
         shards=shards,
     )
@@ -134,4 +145,4 @@ def _first_given(rows: pa.Table, type: pa.DataType, names: list[str]) -> pa.Chun
         import pyarrow.compute as pc
 
         return pc.coalesce(*present)
-    return present[0] if present else pa.chunked_array([pa.nulls(rows.num_rows, type)])
+    return present[0].cast(type) if present else pa.chunked_array([pa.nulls(rows.num_rows, type)])

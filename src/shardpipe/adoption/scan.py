@@ -3,7 +3,7 @@
 import io
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format import index
+from shardpipe.format.columns import INTEGERS, lifted
 from shardpipe.format.manifest import Field
 from shardpipe.format.media import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS, Kind, measure
 from shardpipe.format.record import merge_field
@@ -21,7 +22,6 @@ from shardpipe.format.walk import HashedWalk, Walk, compression
 from shardpipe.storage import Location
 
 MAX_EXTENSIONS = 256
-INTEGERS = frozenset({"cls", "cls2", "index", "inx", "id"})
 MEDIA = {
     **dict.fromkeys(AUDIO_EXTENSIONS, "audio"),
     **dict.fromkeys(IMAGE_EXTENSIONS | {"bmp", "ppm", "pgm", "pbm", "tif", "tiff"}, "image"),
@@ -46,6 +46,7 @@ class Scan:
     notes: Counter[str] = field(default_factory=Counter)
     crowded: set[str] = field(default_factory=set)  # media of which one sample has several
     rows: bytes = b""  # Parquet
+    fault: str = ""  # why not all of it was read
 
 
 def kind_of(extension: str) -> str:
@@ -54,13 +55,18 @@ def kind_of(extension: str) -> str:
     return "" if suffix in ("audio", "image") else MEDIA.get(suffix, suffix)
 
 
-def scan_file(file: Location) -> Scan:
+def scan_file(file: Location, columns: Collection[str] = (), *, salvage: bool = False) -> Scan:
     """Scan an uncompressed shard."""
     with file.open() as stream:
         if method := compression(stream.read(BLOCK)):
             raise compressed(file, method)
         stream.seek(0)
-        return scan(stream.read, str(file))
+        found = scan(stream.read, str(file), columns, salvage=salvage)
+        if found.fault:
+            size = stream.seek(0, io.SEEK_END)
+            found.notes["bytes of damaged shards that were not indexed"] = size - found.end
+            found.size = found.end = size
+        return found
 
 
 def compressed(file: Location, method: str | None = None) -> DataError:
@@ -71,13 +77,25 @@ def compressed(file: Location, method: str | None = None) -> DataError:
     )
 
 
-def scan(read: Callable[[int], bytes], label: str) -> Scan:
-    """Read a shard to its end. `label` names it in errors."""
-    walk, samples = HashedWalk(read), _Samples(label)
+def scan(
+    read: Callable[[int], bytes],
+    label: str,
+    columns: Collection[str] = (),
+    *,
+    salvage: bool = False,
+) -> Scan:
+    """Read a shard to its end, and lift the values named in `columns`. `label` names it in errors.
+
+    With `salvage`, a shard that is cut gives the whole samples before the cut.
+    """
+    walk, samples = HashedWalk(read), _Samples(label, columns)
     try:
         samples.gather(walk)
     except ValueError as error:
-        raise DataError(f"{label} cannot be read: {error}. Copy or write it again.") from None
+        samples.result.fault = f"{label} cannot be read: {error}. Copy or write it again."
+        if not salvage:
+            raise DataError(samples.result.fault) from None
+        walk.end = samples.end_before_cut()
     result = samples.result
     result.size, result.end, result.xxh3 = walk.size, walk.end, walk.digest.hexdigest()
     result.rows = index.encode_table(samples.table())
@@ -93,8 +111,9 @@ def too_many_extensions(label: str, example: str) -> DataError:
 
 
 class _Samples:
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, columns: Collection[str]) -> None:
         self.result = Scan()
+        self._lifted: dict[str, dict[int, Any]] = {name: {} for name in columns}
         self._label = label
         self._rows: dict[str, int] = {}
         self._cells: defaultdict[str, dict[int, tuple[Any, ...]]] = defaultdict(dict)
@@ -141,11 +160,37 @@ class _Samples:
                 if measured_as != extension:
                     cells[row] = cells[row][:3]
                 continue
+            for column, value in (
+                lifted(self._lifted, {extension: entry.data}).items() if self._lifted else ()
+            ):
+                self._lifted[column][row] = value
             cells[row] = cell + self._measure(extension, kind, entry.data)
             files[entry.name] = extension, cells[row]
 
+    def end_before_cut(self) -> int:
+        """Drop the last sample unless it has all that the others have. Return where the rest end."""
+        last = len(self._rows) - 1
+        usual = [cells for cells in self._cells.values() if len(cells.keys() - {last}) == last]
+        if last == 0 or (last > 0 and not all(last in cells for cells in usual)):
+            self._rows.popitem()
+            self.result.notes["samples that were cut in the middle"] = 1
+        kept = (
+            cell
+            for cells in self._cells.values()
+            for row, cell in cells.items()
+            if row < len(self._rows)
+        )
+        return max((cell[0] + cell[1] + -cell[1] % BLOCK for cell in kept), default=0)
+
     def table(self) -> pa.Table:
         columns = {"key": pa.array(list(self._rows), pa.string())}
+        for name, found in self._lifted.items():
+            try:
+                columns[name] = pa.array(list(map(found.get, range(len(self._rows)))))
+            except (pa.ArrowException, OverflowError, UnicodeError) as error:
+                raise DataError(
+                    f"{self._label}: {name!r} does not fit one column ({error}). Leave it out."
+                ) from None
         taken: defaultdict[str, set[int]] = defaultdict(set)
         for extension, cells in self._cells.items():
             kind = kind_of(extension)

@@ -14,6 +14,7 @@ from shardpipe.cli.demo import demo
 from shardpipe.cli.index import index
 from shardpipe.cli.info import info
 from shardpipe.cli.preview import preview
+from shardpipe.cli.update import update
 from shardpipe.cli.verify import verify
 from shardpipe.errors import ShardpipeError, UsageError
 
@@ -27,6 +28,7 @@ app = new_app(
 )
 app.add_typer(convert, name="convert")
 app.command()(index)
+app.command()(update)
 app.command()(info)
 app.command()(verify)
 app.command()(bench)

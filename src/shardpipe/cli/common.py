@@ -5,9 +5,27 @@ from typing import Annotated
 
 import typer
 
+from shardpipe.errors import UsageError
+
 WorkerCount = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
 ]
+
+
+Columns = Annotated[
+    str | None,
+    typer.Option(
+        metavar="A,B", help="Keys of the JSON member, or small members, to put in the index."
+    ),
+]
+
+
+def column_names(text: str | None) -> list[str]:
+    """Read `--columns`."""
+    names = list(dict.fromkeys(name for each in (text or "").split(",") if (name := each.strip())))
+    if reserved := [name for name in names if name == "key" or name.startswith("_")]:
+        raise UsageError(f"The column name {reserved[0]!r} is reserved. Leave it out of --columns.")
+    return names
 
 
 def new_app(help: str | None = None) -> typer.Typer:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardpipe.cli.common import WorkerCount, byte_amount, plural, say
+from shardpipe.cli.common import Columns, WorkerCount, byte_amount, column_names, plural, say
 from shardpipe.progress import progress
 
 
@@ -23,25 +23,37 @@ def index(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an index that is already there.")
     ] = False,
+    columns: Columns = None,
+    max_errors: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Keep the whole samples of up to N cut shards.")
+    ] = 0,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print only errors.")] = False,
 ) -> None:
     """Index anyone's uncompressed tar shards, without rewriting them.
+
+    If the folder has gained shards since, only those are read.
 
     \b
     Example:
       shardpipe index 's3://corpus/train-{000000..000146}.tar' --out train-index/
     """
     from shardpipe.convert.engines import LocalWorkers
-    from shardpipe.convert.indexing import find_shards, write_index
     from shardpipe.dataset.opening import places
     from shardpipe.dataset.shards import total_size
+    from shardpipe.growth.indexing import find_shards, write_index
     from shardpipe.storage import locate
 
     files = find_shards(places(shards))
     target = None if out is None else locate(out)
     with progress("Indexing", total_size(files), quiet=quiet) as advance:
         folder, manifest, notes = write_index(
-            files, target, LocalWorkers(workers), advance, overwrite=overwrite
+            files,
+            target,
+            LocalWorkers(workers),
+            advance,
+            overwrite=overwrite,
+            columns=column_names(columns),
+            max_errors=max_errors,
         )
     if not quiet:
         size = byte_amount(sum(shard.bytes for shard in manifest.shards))
@@ -49,5 +61,5 @@ def index(
             f"{folder}: indexed {plural(manifest.samples, 'sample')}, {size} in "
             f"{plural(len(files), 'shard')}, with the fields {list(manifest.fields)}"
         )
-        for what, count in sorted(notes.items()):
-            say(f"  {what}: {count:,}")
+    for what, count in sorted(notes.items()) if not quiet or max_errors else ():
+        say(f"  {what}: {count:,}")

@@ -3,10 +3,20 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from shardpipe.cli.common import byte_amount, length_amount, plural
-from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_json, print_lines, table
+from shardpipe.cli.report import (
+    AsJson,
+    Datasets,
+    IndexFolder,
+    Version,
+    print_json,
+    print_lines,
+    table,
+)
 
 if TYPE_CHECKING:
     from shardpipe.inspection.summary import FieldSummary, Histogram, Summary
@@ -15,7 +25,15 @@ _BAR, _MOST_CLASSES, _CLASSES_IN_LINE, _MOST_RATES = 40, 100, 6, 12
 _LAYOUTS = {"stack": "stacked", "pad": "padded", "list": "a list"}
 
 
-def info(datasets: Datasets, index: IndexFolder = None, as_json: AsJson = False) -> None:
+def info(
+    datasets: Datasets,
+    index: IndexFolder = None,
+    as_json: AsJson = False,
+    version: Version = None,
+    versions: Annotated[
+        bool, typer.Option("--versions", help="List the versions instead.")
+    ] = False,
+) -> None:
     """Show what a dataset holds, and how to stream it. No shard is read.
 
     \b
@@ -24,17 +42,25 @@ def info(datasets: Datasets, index: IndexFolder = None, as_json: AsJson = False)
     """
     from shardpipe.inspection.summary import summarize
 
-    summary = summarize(datasets, index)
+    summary = summarize(datasets, index, version)
     if as_json:
         print_json(summary)
     else:
-        print_lines(_lines(summary))
+        print_lines(_history(summary) if versions else _lines(summary))
+
+
+def _history(summary: "Summary") -> Iterator[str]:
+    for each in summary.datasets:
+        yield each.path
+        rows = [[str(v.version), plural(v.samples, "sample"), v.change] for v in each.versions]
+        yield from table(rows, ">><")
 
 
 def _lines(summary: "Summary") -> Iterator[str]:
     for each in summary.datasets:
         count = f", {plural(each.samples, 'sample')}" if len(summary.datasets) > 1 else ""
-        yield f"{each.path} ({each.kind}{count})"
+        version = f", version {each.version}" if each.version > 1 else ""
+        yield f"{each.path} ({each.kind}{version}{count})"
     facts = [plural(summary.samples, "sample")]
     if segments := summary.segments:
         facts[0] += f" (segments of {segments.length:,} from {plural(segments.arrays, 'array')})"
@@ -65,7 +91,9 @@ def _lines(summary: "Summary") -> Iterator[str]:
 def _field(name: str, field: "FieldSummary") -> list[str]:
     shape = ", ".join("*" if size is None else str(size) for size in field.shape or ())
     value = f"{field.dtype or ''} {f'[{shape}]' if shape else ''}".strip()
-    on_request = ", on request" if field.optional else ""
+    on_request = (", on request" if field.optional else "") + (
+        ", in some samples" if field.partial else ""
+    )
     return [name, field.codec, value, _LAYOUTS[field.layout] + on_request]
 
 

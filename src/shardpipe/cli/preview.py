@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardpipe.cli.common import byte_amount, plural, say
-from shardpipe.cli.report import IndexFolder
+from shardpipe.cli.report import IndexFolder, Version
 
 
 def preview(
@@ -18,6 +18,7 @@ def preview(
         int, typer.Option(min=1, max=1000, metavar="N", help="How many, spread evenly.")
     ] = 12,
     index: IndexFolder = None,
+    version: Version = None,
 ) -> None:
     """Show samples on one self-contained HTML page.
 
@@ -29,7 +30,7 @@ def preview(
     from shardpipe.storage import locate
 
     file = locate(out)
-    page = write_preview(dataset, file, samples, index)
+    page = write_preview(dataset, file, samples, index, version)
     say(f"{file}: {page.shown:,} of {plural(page.total, 'sample')}, {byte_amount(page.size)}")
     for problem in page.problems:
         say(f"  {problem}")

@@ -16,6 +16,9 @@ IndexFolder = Annotated[
     str | None,
     typer.Option("--index", metavar="DIR", help="Where `shardpipe index --out` put the index."),
 ]
+Version = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Which version.  [default: the latest]")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardpipe.cli.common import WorkerCount, byte_amount, plural
-from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_json, print_lines
+from shardpipe.cli.report import AsJson, Datasets, IndexFolder, Version, print_json, print_lines
 from shardpipe.progress import progress
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ def verify(
     index: IndexFolder = None,
     decode: Annotated[bool, typer.Option("--decode", help="Also decode every field.")] = False,
     workers: WorkerCount = None,
+    version: Version = None,
     as_json: AsJson = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print only damage and errors.")] = False,
 ) -> None:
@@ -31,7 +32,9 @@ def verify(
     from shardpipe.inspection import verification
 
     bar = functools.partial(progress, quiet=quiet)
-    verdict = verification.verify(datasets, index, decode=decode, workers=workers, progress=bar)
+    verdict = verification.verify(
+        datasets, index, version, decode=decode, workers=workers, progress=bar
+    )
     if as_json:
         print_json(verdict)
     elif not (quiet and verdict.ok):

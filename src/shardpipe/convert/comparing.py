@@ -29,6 +29,10 @@ _LENGTHS = ("length", "duration")
 _REMEDY = "--overwrite (overwrite=True)"
 
 
+class TakenError(DataError):
+    """The folder holds another dataset than the conversion would write."""
+
+
 def agrees(manifest: Manifest, source: Source, shards: Iterable[Shard], count: int) -> bool:
     """Tell whether a manifest fits a source that makes `count` groups, with these shards."""
     listed = {shard.path: shard for shard in manifest.shards}
@@ -81,7 +85,7 @@ class Comparison:
         )
         with contextlib.suppress(ValueError, KeyError, pa.ArrowException):  # of other types
             self._fields = merge_fields(self._fields or receipt.fields, receipt.fields)
-            fits = merge_fields(self.manifest.fields, receipt.fields) == self.manifest.fields
+            fits = _alike(merge_fields(self.manifest.fields, receipt.fields), self.manifest.fields)
             if fits and _same_rows(rows, stored):
                 return
         raise self._taken()
@@ -92,7 +96,7 @@ class Comparison:
         if (
             not agrees(manifest, self._source, [], count)
             or manifest.items != items
-            or (whole and manifest.fields != self._fields)
+            or (whole and not _alike(manifest.fields, self._fields or {}))
         ):
             raise self._taken()
         for part in items.parts if items else []:
@@ -116,7 +120,7 @@ class Comparison:
         return data
 
     def _taken(self) -> DataError:
-        return DataError(
+        return TakenError(
             f"{self._folder} already holds another dataset. Choose another folder, or pass "
             f"{_REMEDY} to replace it. If an earlier shardpipe wrote it from the same source, the "
             "difference is a fault that has been corrected since."
@@ -126,6 +130,14 @@ class Comparison:
         return DataError(
             f"{self._folder / name} is missing or {how}. Pass {_REMEDY} to write the dataset again."
         )
+
+
+def _alike(*both: Mapping[str, Field]) -> bool:
+    """Which fields some samples lack shows only in all the index rows."""
+    one, other = (
+        {n: msgspec.structs.replace(f, partial=False) for n, f in b.items()} for b in both
+    )
+    return one == other
 
 
 def _describes(manifest: Manifest, source: Source) -> bool:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 import shardpipe
-from shardpipe.convert.comparing import Comparison, agrees
+from shardpipe.convert.comparing import Comparison, TakenError, agrees
 from shardpipe.convert.engines import drain
 from shardpipe.convert.grouping import Grouping
 from shardpipe.convert.output import Listing, Output
@@ -30,10 +30,12 @@ from shardpipe.convert.reading import portable, read_ahead
 from shardpipe.convert.settings import Settings
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.assemble import Assembler
-from shardpipe.format.manifest import Field, Items, Manifest, Shard, list_attachments
+from shardpipe.format.conform import conform, lift
+from shardpipe.format.index import member_column
+from shardpipe.format.manifest import Field, Items, Manifest, Shard, features, list_attachments
 from shardpipe.format.record import merge_fields
-from shardpipe.sources.files import changed_meanwhile
-from shardpipe.sources.source import Piece, Source, read_piece
+from shardpipe.inputs.files import changed_meanwhile
+from shardpipe.sources.source import Adapter, Piece, Source, read_piece
 from shardpipe.storage import Location, locate
 
 _FEW_GROUPS = 8  # up to so many, whole groups would leave even two workers idle for long
@@ -45,6 +47,7 @@ class Summary:
 
     manifest: Manifest | None = None  # None while other parts have shards to write
     unchanged: bool = False  # the folder held this very dataset already
+    appended: int | None = None  # how many samples were added to those that the folder held
     kept_shards: int = 0
     redone_shards: int = 0  # finished earlier, but from another source or other options
     missing_shards: int = 0
@@ -57,7 +60,13 @@ def convert(
     source: Source, out: Location, settings: Settings, advance: Callable[[int], object] = int
 ) -> Summary:
     """Write a source as a dataset, reporting progress in the sizes of its pieces."""
-    return _Conversion(source, Output(out, overwrite=settings.overwrite), settings, advance).run()
+    output = Output(out, overwrite=settings.overwrite)
+    try:
+        return _Conversion(source, output, settings, advance).run()
+    except TakenError:
+        if source.earlier is None:
+            raise
+    return _Conversion(source.earlier(), output, settings, advance).run()
 
 
 class _Conversion:
@@ -174,6 +183,9 @@ class _Conversion:
         recipe = [shardpipe.__version__, source.kind, source.options, source.info, source.length]
         common = xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe, cut_at, grouping.known]))
         outdated = self._outdated()
+        adapters: list[Adapter] = [functools.partial(conform, known=known), *source.adapters]
+        if source.lifted:
+            adapters.append(functools.partial(lift, source.lifted))
         for number, pieces in enumerate(grouping.groups(self._skip_unlisted)):
             what = msgspec.msgpack.encode([common, [piece.stamp for piece in pieces]])
             receipt = output.receipt(number, xxhash.xxh3_128_hexdigest(what))
@@ -188,7 +200,7 @@ class _Conversion:
                 number=number,
                 payloads=[portable(source, settings, piece.payload) for piece in pieces],
                 cut_at=cut_at,
-                known=known,
+                adapters=adapters,
                 length=source.length,
                 max_errors=settings.max_errors,
                 destination=None if self._comparing else output.claim(number, receipt),
@@ -263,6 +275,10 @@ class _Conversion:
             except (ValueError, pa.ArrowException) as error:
                 raise mismatch(source.name, receipt.first_key, error) from None
 
+        if absent := [name for name in source.lifted if name not in schema.names]:
+            raise DataError(
+                f"No sample of {source.name} has a number or string {absent[0]!r} for the index."
+            )
         assembler = Assembler(scratch)
         tables = (rows for each, table in map(read_receipt, files) for _, rows in each.split(table))
         try:
@@ -270,12 +286,15 @@ class _Conversion:
         except pa.ArrowInvalid as error:  # such as a whole number that no float holds
             cause = ValueError(f"from here on, a field does not fit one column ({error})")
             raise mismatch(source.name, receipts[0].first_key, cause) from None
+        for name, each in fields.items():
+            if each.partial and member_column(each.member, "size") not in assembler.with_nulls:
+                fields[name] = msgspec.structs.replace(each, partial=False)
         shards = [shard for receipt in receipts for shard in receipt.shards]
         items = _write_items(source, assembler)
         for name, data in source.attachments.items():
             (scratch / name).write_bytes(data)
         return Manifest(
-            requires=["items"] if items else [],
+            requires=features(fields, items),
             kind=source.kind,
             fingerprint=assembler.fingerprint(fields, source.info, items and items.length),
             samples=sum(shard.samples for shard in shards),

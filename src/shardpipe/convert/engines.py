@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -77,6 +78,8 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     system.become_worker()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # it would wait forever for the threads that its parent had
     signal.signal(signal.SIGTERM, _stop)
 
 

@@ -66,7 +66,7 @@ class Grouping:
             return 2 if source.sizes == "weights" else 1  # two, to read them in other processes
         if not records:
             return min(left, self._tried)
-        fitting = max(0, room * self._tried // self._bytes)
+        fitting = max(0, room * self._tried // max(self._bytes, 1))
         if any(field.shape == (0,) for field in settle(records).values()):
             return min(left, self._tried, fitting)  # an empty list may be one of images
         if source.sizes != "weights":

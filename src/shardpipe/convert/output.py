@@ -14,6 +14,7 @@ import xxhash
 
 from shardpipe.convert.packing import Destination, Receipt, group_of
 from shardpipe.errors import DataError, StorageError
+from shardpipe.format import versions
 from shardpipe.format.manifest import (
     ATTACHMENT_NAME,
     MANIFEST_NAME,
@@ -29,7 +30,8 @@ from shardpipe.storage.local import TEMPORARY_SUFFIX
 _STAGED = ".new"
 _MARKER = "README"
 _MARKER_TEXT = b"An unfinished shardpipe conversion. Run the same command again to finish it.\n"
-_OWN_FILE = rf"(shard-\d{{6,}}(_\d{{4,}})?\.tar|(index|items)-\d{{5,}}\.parquet|{ATTACHMENT_NAME})"
+_OWN_FILE = r"(shard-\d{6,}(_\d{4,})?\.tar|(index|items)-\d{5,}\.parquet"
+_OWN_FILE += rf"|{ATTACHMENT_NAME}|{versions.APPENDED_SHARD})"
 _RECEIPT = re.compile(r"(\d+)-\w+\.parquet")
 _STAGED_SHARD = re.compile(rf"shard-\d+(_\d+)?\.tar\{_STAGED}")
 _LEFTOVER = re.compile(
@@ -125,6 +127,7 @@ class Output:
             return False
         if status is not None:
             self._manifest.delete()
+        versions.erase(self.folder)
         staged = self.work.files()
         for shard in manifest.shards:
             if (name := shard.path + _STAGED) in staged:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +13,11 @@ import pyarrow as pa
 
 from shardpipe.errors import DataError
 from shardpipe.format import index
-from shardpipe.format.conform import conform
 from shardpipe.format.encode import natural_length
 from shardpipe.format.manifest import Field, Length, Shard
 from shardpipe.format.record import Record, merge_fields
 from shardpipe.format.tar import BLOCK, MAX_MEMBER_BYTES, TarWriter
-from shardpipe.sources.source import Found, Note, Used, read_piece
+from shardpipe.sources.source import Adapter, Found, Note, Used, read_piece
 from shardpipe.storage import Location, Stat
 
 _RECEIPT_KEY, _USED_KEY = b"shardpipe", b"used"
@@ -61,7 +60,7 @@ class GroupTask:
     number: int
     payloads: Iterable[Any]
     cut_at: int | None  # the most bytes in a shard, if the group may become several
-    known: Mapping[str, Field]  # the fields that records are brought in line with
+    adapters: Sequence[Adapter]
     length: Length | None
     max_errors: int
     destination: Destination | None  # None only measures what would be written
@@ -106,7 +105,12 @@ def pack(read: Callable[[Any], Iterable[Found]], task: GroupTask) -> Receipt:
         receipt.written.append(place.stat() if place else None)
 
     table = rows.table()
-    receipt.first_key, receipt.fields = rows.first_key, dict(rows.fields)
+    receipt.first_key, names = rows.first_key, table.column_names
+    receipt.fields = {
+        name: field
+        for name, field in rows.fields.items()
+        if not field.partial or index.member_column(field.member, "size") in names
+    }
     receipt.length = length = task.length or rows.natural_length
     if length and length.column in table.column_names:
         receipt.shards = [_measured(s, each[length.column]) for s, each in receipt.split(table)]
@@ -174,7 +178,9 @@ def _records(
 
 def _conformed(record: Record, task: GroupTask) -> Record | DataError:
     try:
-        return conform(record, task.known)
+        for adapt in task.adapters:
+            record = adapt(record)
+        return record
     except ValueError as error:
         return DataError(f"{task.source}, sample {record.key!r}: {error}. Replace or remove it.")
 
@@ -201,12 +207,13 @@ class _Rows:
         self._last_fields: Mapping[str, Field] = {}
         self._keys: list[str] = []
         self._columns: defaultdict[str, list[Any]] = defaultdict(list)
-        self._placed: defaultdict[str, list[int]] = defaultdict(list)
+        self._placed: defaultdict[str, list[Any]] = defaultdict(list)
 
     def add(self, record: Record, writer: TarWriter) -> None:
         self._check(record)
         for member, placed in writer.add(record.key, record.members).items():
-            self._placed[member].extend(placed)
+            column = self._placed[member]
+            column += (*[None] * (3 * self.count - len(column)), *placed)
         for name, value in record.columns.items():
             column = self._columns[name]
             column.extend([None] * (self.count - len(column)))
@@ -223,12 +230,13 @@ class _Rows:
                 cause = ValueError(f"from here on, {name!r} does not fit one column ({error})")
                 raise mismatch(self._source, self.first_key, cause) from None
         for member, placed in self._placed.items():
+            placed += [None] * (3 * self.count - len(placed))  # for a field that some samples lack
             for place, (what, kind) in enumerate(index.MEMBER_COLUMNS.items()):
                 columns[index.member_column(member, what)] = index.from_list(placed[place::3], kind)
         return pa.table(columns)
 
     def _check(self, record: Record) -> None:
-        if max(map(len, record.members.values())) > MAX_MEMBER_BYTES:
+        if max(map(len, record.members.values()), default=0) > MAX_MEMBER_BYTES:
             raise DataError(
                 f"{self._source}, sample {record.key!r}: a field is larger than the limit of "
                 "2 GiB. Split the sample."

@@ -14,6 +14,7 @@ from shardpipe.dataset.view import Decoder
 from shardpipe.errors import ShardpipeError, Skip, UndecodableError
 from shardpipe.format import image, npy
 from shardpipe.format.manifest import TRUSTED_CODEC, Field
+from shardpipe.format.media import rate_key
 
 
 class Encoded(NamedTuple):
@@ -74,7 +75,7 @@ def decode_fields(
             except _BAD_DATA as error:
                 raise _undecodable(field, str(error)) from None
             if type(value) is _Recording:
-                value, sample["sample_rate" if name == "audio" else f"{name}.sample_rate"] = value
+                value, sample[rate_key(name)] = value
             sample[name] = value
     if "boxes" in sample and type(pixels := sample.get("image")) is torch.Tensor:
         data = payload_of(fields["image"].member)
@@ -150,6 +151,7 @@ _CODECS: dict[str, Callable[..., Any]] = {
     "array": _array,
     "audio": lambda data, _: _Recording(*decode_mono(data)),
     "bytes": lambda data, _: data,
+    "column": _typed,
     "image": lambda data, _: torch.from_numpy(image.decode(data)).permute(2, 0, 1),
     "images": _image_list,
     "pil": _pil,

@@ -32,6 +32,7 @@ class Columns:
     def __init__(self, table: Table) -> None:
         self.table = table
         self._arrays: dict[str, NDArray[Any]] = {}
+        self._values: dict[str, pa.Array] = {}
         self._shared: tuple[_Memory, _Placement] | None = None
 
     def __getitem__(self, name: str) -> NDArray[Any]:
@@ -54,6 +55,14 @@ class Columns:
         joined[ends - 1] = 0xFF
         keys: list[str] = joined.tobytes().decode(errors="surrogateescape").split("\udcff")
         return keys[:-1]
+
+    def values(self, name: str) -> pa.Array:
+        """Return a column of any type."""
+        if name not in self._values:
+            column = pa.concat_tables(self.table.scan([name]))[name]
+            wide = column.cast(pa.large_string()) if pa.types.is_string(column.type) else column
+            self._values[name] = wide.combine_chunks()
+        return self._values[name]
 
     def load(self, names: Iterable[str]) -> None:
         """Read the columns that are not in memory yet, in one pass."""
@@ -105,6 +114,7 @@ class Columns:
 
     def __setstate__(self, state: tuple[Table, "tuple[_Memory, _Placement] | None"]) -> None:
         self.table, self._shared = state
+        self._values = {}
         self._arrays = self._shared[0].arrays(self._shared[1]) if self._shared else {}
 
 

@@ -2,18 +2,22 @@
 
 import copy
 import functools
+import math
+import numbers
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from shardpipe.adoption.scan import kind_of
 from shardpipe.dataset.view import Decoder, View
 from shardpipe.errors import Skip, UndecodableError, UsageError
-from shardpipe.format import index, npy
+from shardpipe.format import columns, index, npy
 from shardpipe.format.manifest import TRUSTED_CODEC, Field
+from shardpipe.options import whole_number
 
 _READ_AT_ONCE = 16
 _DECODERS = ["bytes", "raw", "pil"]
@@ -89,7 +93,60 @@ class Dataset:
     @property
     def info(self) -> dict[str, Any]:
         """What the manifest knows of the whole dataset: classes, tokenizer and the like."""
-        return copy.deepcopy(self._view.manifest.info)
+        return copy.deepcopy(self._view.info)
+
+    @property
+    def version(self) -> int | list[int]:
+        """The version that was opened, from 1; for several datasets, a list. It never changes."""
+        versions = self._view.versions
+        return versions if len(versions) > 1 else versions[0]
+
+    def join(self, table: Any, *, on: str = "key", missing: str = "error") -> "Dataset":
+        """Add a table's columns as index columns and fields, replacing those of the same names.
+
+        Args:
+            table: An Arrow table, or Parquet, CSV or JSON Lines files as a path, pattern or list.
+            on: The column to match. If the index has none of that name, the table's column holds
+                the samples' keys, with or without an extension such as `.wav`.
+            missing: "error" refuses samples without a row, and "drop" leaves them out.
+
+        Raises:
+            ShardpipeError: If a sample has no row, or several.
+
+        Example:
+            >>> good = data.join("scores.parquet").where(pc.field("score") > 0.3)
+        """
+        from shardpipe.dataset.joins import joined
+
+        return Dataset(joined(self._view, table, on, missing))
+
+    def split(
+        self, shares: Mapping[str, float], *, by: str = "key", seed: int = 0
+    ) -> dict[str, "Dataset"]:
+        """Divide the samples by a hash of a column, so that appending moves none of them.
+
+        Args:
+            shares: The size of each split, in any unit.
+            by: An index column. Samples with equal values, such as of `speaker`, stay together.
+            seed: Another number gives another division.
+
+        Example:
+            >>> splits = data.split({"train": 0.9, "valid": 0.1}, by="speaker")
+        """
+        if by not in self.index.column_names:
+            raise UsageError(f"There is no column {by!r} to split by. {self._columns()}")
+        sizes = list(shares.values()) if isinstance(shares, Mapping) else []
+        if not (
+            sizes and all(isinstance(s, numbers.Real) and 0 < float(s) < math.inf for s in sizes)
+        ):
+            raise UsageError('split() takes positive shares, as in {"train": 0.9, "valid": 0.1}.')
+        seed = whole_number("seed", seed, 0)
+        values = (
+            v for part in self.index.select([by]).to_batches(1 << 16) for v in part[by].to_pylist()
+        )
+        hashes = np.fromiter((_hash(value, seed) for value in values), np.float64, len(self))
+        owners = (np.cumsum(sizes)[:-1] / sum(sizes) * 2.0**64).searchsorted(hashes, "right")
+        return {name: self.where(owners == number) for number, name in enumerate(shares)}
 
     def where(self, condition: Any) -> "Dataset":
         """Keep the samples for which an Arrow expression on `index`, or a mask, is true."""
@@ -144,16 +201,21 @@ class Dataset:
         return Dataset(self._view.take(np.where(array < 0, array + len(self), array)))
 
     def select_fields(self, names: Iterable[str]) -> "Dataset":
-        """Read only these fields. This is also how optional fields are asked for."""
+        """Read only these fields. This is also how optional fields and index columns are asked for."""
         wanted = {names} if isinstance(names, str) else set(names)
         implied = {"__key__", "__index__", "__filler__"}
         if any(name in wanted and field.codec == "audio" for name, field in self._fields().items()):
             implied.add("sample_rate")
-        self._check_fields(sorted(wanted - implied))
-        parts = [
-            part._replace(fields={n: f for n, f in part.store.fields.items() if n in wanted})
-            for part in self._view.parts
-        ]
+        parts = []
+        for part in self._view.parts:
+            store, fields = part.store, {n: f for n, f in part.store.fields.items() if n in wanted}
+            others = sorted(wanted - implied - fields.keys() - {"key"})
+            for name in (
+                n for n in others if n[:1] != "_" and n in store.columns.table.schema.names
+            ):
+                fields[name] = columns.column_field(name, store.columns.values(name))
+            parts.append(part._replace(fields=fields))
+        self._check_fields(sorted(wanted.difference(implied, *(part.fields for part in parts))))
         return Dataset(View(parts, self._view.positions))
 
     def require(self, *fields: str) -> "Dataset":
@@ -223,11 +285,19 @@ class Dataset:
         return f"The columns are {', '.join(described)}."
 
 
+def _hash(value: Any, seed: int) -> int:
+    # Appending may widen a column of whole numbers to floats.
+    plain = int(value) if isinstance(value, float) and value.is_integer() else value
+    return xxhash.xxh3_64_intdigest(str(plain).encode(), seed)
+
+
 def _checked_decoder(name: str, field: Field, decoder: Any) -> Decoder:
     if not callable(decoder) and not (isinstance(decoder, str) and decoder in _DECODERS):
         raise UsageError(
             f"The decoder of {name!r} is {decoder!r}. Use one of {_DECODERS}, or a function."
         )
+    if field.codec == columns.CODEC:
+        raise UsageError(f"{name!r} is an index column, which has no bytes. Use a transform.")
     if field.codec == npy.ROWS_CODEC and decoder != "raw":
         raise UsageError(f"{name!r} holds segments, which are always arrays. Use a transform.")
     kind = "array" if npy.holds_array(field) else field.codec

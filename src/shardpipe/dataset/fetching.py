@@ -11,6 +11,7 @@ from shardpipe.dataset.store import Damage
 from shardpipe.dataset.view import Part, View
 from shardpipe.errors import DamagedSampleError, UndecodableError
 from shardpipe.format import npy
+from shardpipe.format.columns import CODEC as COLUMN
 from shardpipe.format.manifest import Field
 from shardpipe.plan.draws import Ints
 
@@ -87,8 +88,17 @@ class Fetched:
             if field.codec == npy.ROWS_CODEC:
                 store.read(own, member, damage, into=self._targets(field, places, allocate))
                 continue
+            if field.codec == COLUMN:
+                values = store.values(own, member[1:])
+                self._payloads[member] = self._put(self._payloads.get(member), places, values)
+                continue
             payloads, sizes = store.read(own, member, damage)
-            if npy.row_shape(field) is not None:
+            if npy.row_shape(field) is not None and not field.partial:
+                if field.mixed:
+                    payloads = [
+                        d if n in damage else npy.widened(d, field) for n, d in enumerate(payloads)
+                    ]
+                    sizes = np.array(list(map(len, payloads)))
                 lengths = self._lengths.setdefault(member, np.empty(self._count, np.int64))
                 lengths[places] = (sizes.astype(np.int64) - npy.HEADER_BYTES) // npy.row_bytes(
                     field

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.adoption.scan import INTEGERS, kind_of, npy_header
+from shardpipe.adoption.scan import kind_of, npy_header
 from shardpipe.format import image
+from shardpipe.format.columns import INTEGERS
 
 MAX_UNPACKED_BYTES = 512 << 20
 

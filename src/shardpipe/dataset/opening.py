@@ -22,8 +22,9 @@ from shardpipe.format.manifest import (
     MANIFEST_NAME,
     TRUSTED_CODEC,
     Field,
-    read_manifest,
 )
+from shardpipe.format.versions import read_version
+from shardpipe.options import whole_number
 from shardpipe.storage import Location, locate
 
 Url = str | os.PathLike[str]
@@ -39,6 +40,7 @@ def open(
     cache_dir: Url | None = None,
     cache_size: int | str | None = None,
     trust_pickle: bool = False,
+    version: int | Sequence[int] | None = None,
 ) -> Dataset:
     """Open a dataset, or several as one: a list, or a pattern such as `shards/{train,dev}`.
 
@@ -47,13 +49,15 @@ def open(
     `url` may also name tar files of any writer, or their folder. Their index is beside them or in
     the folder `index`; small local ones need none. Pickled members stay bytes without
     `trust_pickle`, which lets the shards run any code.
+
+    `version` counts from 1, and is by default the latest. Several datasets take one number each.
     """
     find = functools.partial(
         locate, storage_options=storage_options, cache_dir=cache_dir, cache_size=cache_size
     )
     apart = None if index is None else folder_of(find(index))
     stores: list[Store] = []
-    for found in datasets_and_shards(places(url, find), apart):
+    for found in datasets_and_shards(places(url, find), apart, version):
         stores += [found] if isinstance(found, Store) else shards.open_shards(found, apart)
     for store in stores:
         check_codecs(store)
@@ -97,13 +101,12 @@ def expand(url: Url | Iterable[Url]) -> list[str]:
 
 
 def places(url: Url | Iterable[Url], find: Callable[[str], Location] = locate) -> list[Location]:
-    """Expand braces and wildcards. A URL may have a wildcard in its last part only."""
+    """Expand braces and wildcards."""
     found: list[Location] = []
     for text in expand(url):
         place = find(text)
-        if place.path is None and "*" in place.name:
-            names = fnmatch.filter(place.parent.files(), place.name)
-            matches = [place.parent / name for name in names if not name.startswith(".")]
+        if place.path is None and "*" in str(place):
+            matches = _matches(place)
         elif place.path is not None and glob.has_magic(text) and not place.path.exists():
             pattern = os.path.expanduser(text.removeprefix("file://"))
             matches = [find(path) for path in sorted(glob.glob(pattern, recursive=True))]
@@ -115,11 +118,32 @@ def places(url: Url | Iterable[Url], find: Callable[[str], Location] = locate) -
     return found
 
 
+def _matches(place: Location) -> list[Location]:
+    """List the files and folders that a URL with wildcards stands for, as a shell would."""
+    if "*" not in str(place) or place.parent == place:
+        return [place]
+    found = []
+    for folder in _matches(place.parent):
+        if "*" in place.name:
+            names = fnmatch.filter(sorted({*folder.files(), *folder.folders()}), place.name)
+            found += [folder / name for name in names if not name.startswith(".")]
+        elif (folder / place.name).stat() or place.name in folder.folders():
+            found.append(folder / place.name)
+    return found
+
+
 def datasets_and_shards(
-    given: Sequence[Location], index: Location | None = None
+    given: Sequence[Location],
+    index: Location | None = None,
+    version: int | Sequence[int] | None = None,
 ) -> Iterator[Store | list[Location]]:
     """Yield the datasets among some places, and the runs of tar files between them."""
-    each = (_dataset_or_shards(place, index) for place in given)
+    numbers = list(version) if isinstance(version, Sequence) else [version] * len(given)
+    if len(numbers) != len(given):
+        raise UsageError(
+            f"version has {len(numbers)} numbers, for {len(given)} datasets. Give one each."
+        )
+    each = map(_dataset_or_shards, given, itertools.repeat(index), numbers)
     for is_dataset, run in itertools.groupby(each, lambda found: isinstance(found, Store)):
         if is_dataset:
             yield from run
@@ -157,15 +181,23 @@ def trusting(fields: Mapping[str, Field]) -> dict[str, Field]:
     }
 
 
-def _dataset_or_shards(place: Location, index: Location | None) -> Store | list[Location]:
+def _dataset_or_shards(
+    place: Location, index: Location | None, version: int | None
+) -> Store | list[Location]:
+    if version is not None:
+        version = whole_number("version", version, 1)
     if is_shard(place):
+        if version is not None:
+            raise UsageError(f"{place} is a tar file. Open its folder to choose a version.")
         return [place]
     folder = folder_of(place)
-    manifest = read_manifest(folder) if index is None else shards.require_index(index)
+    manifest = (
+        read_version(folder, version) if index is None else shards.require_index(index, version)
+    )
     if manifest is not None:
-        shards.check_fresh(folder, manifest.shards, whole=True)
+        shards.check_fresh(folder, manifest.shards, whole=version is None)
         return open_store(index or folder, manifest, folder)
-    if files := _foreign_shards(folder):
+    if version in (None, 1) and (files := _foreign_shards(folder)):
         return files
     raise DataError(f"There is no dataset at {folder}: {_why_not(folder)}")
 

@@ -16,7 +16,8 @@ from shardpipe.adoption.scan import compressed, scan_file
 from shardpipe.dataset.store import Store, open_store
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format.index import StoredTable, decode_table
-from shardpipe.format.manifest import WORK_FOLDER, Manifest, Shard, read_manifest
+from shardpipe.format.manifest import WORK_FOLDER, Manifest, Shard
+from shardpipe.format.versions import read_version
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 
@@ -99,9 +100,9 @@ def indexed_shards(files: Sequence[Location]) -> list[Store] | None:
     return [store for store in stores if store] if all(stores) else None
 
 
-def require_index(folder: Location) -> Manifest:
+def require_index(folder: Location, version: int | None = None) -> Manifest:
     """Read the manifest in the folder that the user gave as `index`."""
-    manifest = read_manifest(folder)
+    manifest = read_version(folder, version)
     if manifest is None:
         raise DataError(
             f"There is no index at {folder}. Make one with `shardpipe index SHARDS --out {folder}`."
@@ -138,7 +139,7 @@ def check_fresh(folder: Location, shards: Sequence[Shard], *, whole: bool = Fals
     if whole and others:
         log.warning(
             "%s has tar files that are not in its index and are not read: %d, such as %s. To read "
-            "them, run `shardpipe index` again with --overwrite.",
+            "them, run `shardpipe index` again.",
             *(folder, len(others), min(others)),
         )
 
@@ -147,7 +148,7 @@ def _was_appended_to(file: Location, shard: Shard) -> bool:
     """A tar file is padded to 10 KiB, so a small sample can be added without changing its size."""
     with file.open() as stream:
         stream.seek(shard.end or 0)
-        return stream.read(1) != b"\0"
+        return stream.read(1) not in (b"\0", b"")
 
 
 def _relative(file: Location, folder: Location) -> str:
@@ -161,7 +162,7 @@ def _relative(file: Location, folder: Location) -> str:
 
 
 def _beside(folder: Location, paths: list[str]) -> Store | None:
-    manifest = read_manifest(folder)
+    manifest = read_version(folder)
     if manifest is None or not set(paths) <= {shard.path for shard in manifest.shards}:
         return None
     return _subset(folder, manifest, folder, paths)
@@ -220,7 +221,7 @@ def _index_now(files: Sequence[Location]) -> Store:
         parts = [decode_table(Path(scratch, part.path).read_bytes()) for part in manifest.index]
     for what, count in notes.items():
         log.warning("%s: %s: %d", label, what, count)
-    return open_store(folder, manifest, table=_InMemory(pa.concat_tables(parts)))
+    return open_store(folder, manifest, table=InMemory(pa.concat_tables(parts)))
 
 
 def total_size(files: Sequence[Location]) -> int:
@@ -233,7 +234,7 @@ def total_size(files: Sequence[Location]) -> int:
     return total
 
 
-class _InMemory:
+class InMemory:
     def __init__(self, table: pa.Table) -> None:
         self.rows: int = table.num_rows
         self.schema = table.schema

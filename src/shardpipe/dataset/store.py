@@ -14,12 +14,20 @@ from shardpipe.dataset.columns import Columns, Table
 from shardpipe.dataset.extents import CheckedReader, Extents
 from shardpipe.errors import DamagedSampleError, DataError
 from shardpipe.format import npy
-from shardpipe.format.index import MEMBER_COLUMNS, StoredTable, member_column
-from shardpipe.format.manifest import Field, Items, Manifest
+from shardpipe.format.columns import CODEC as COLUMN
+from shardpipe.format.columns import stored_members
+from shardpipe.format.index import (
+    FIRST_BYTES,
+    MEMBER_COLUMNS,
+    StoredTable,
+    from_numpy,
+    member_column,
+)
+from shardpipe.format.manifest import Field, Items, Manifest, Shard
 from shardpipe.format.tar import BLOCK
 from shardpipe.plan.draws import Ints
 from shardpipe.storage import Location
-from shardpipe.storage.location import Ranges
+from shardpipe.storage.location import ChainedReader, RangeReader, Ranges
 
 #: Errors by a sample's place among those that were read.
 Damage = dict[int, DamagedSampleError]
@@ -33,7 +41,7 @@ def open_store(
 ) -> "Store":
     """Return the kind of store that a manifest calls for."""
     if manifest.items:
-        return SegmentStore(folder, manifest, shard_folder, manifest.items)
+        return SegmentStore(folder, manifest, shard_folder, manifest.items, table)
     return Store(folder, manifest, shard_folder, table)
 
 
@@ -57,10 +65,11 @@ class Store:
         self.tables = [self.columns]
         self.size = self.columns.table.rows
         shards = manifest.shards
-        self.reader = self.shard_folder.reader(
-            [shard.path for shard in shards],
-            [shard.xxh3 for shard in shards],
-        )
+        if manifest.added and self.shard_folder != folder:
+            own, added = _reader(self.shard_folder, shards), _reader(folder, manifest.added)
+            self.reader: RangeReader = ChainedReader(own, len(shards), added)
+        else:
+            self.reader = _reader(self.shard_folder, [*shards, *manifest.added])
         self._shard_ends = np.cumsum([shard.samples for shard in shards])
         self._member_readers: defaultdict[str, CheckedReader] = defaultdict(
             functools.partial(CheckedReader, self.reader, self.size)
@@ -82,7 +91,17 @@ class Store:
     def load(self, members: Collection[str]) -> None:
         """Bring into memory all that reading these members needs."""
         names = [member_column(member, what) for member in members for what in MEMBER_COLUMNS]
-        self.columns.load(["key", *names])
+        files = self._updated.intersection(member_column(member, "file") for member in members)
+        self.columns.load(["key", *names, *files])
+
+    def values(self, positions: Ints, name: str) -> list[Any]:
+        """Return a column's value for each position."""
+        return list(self.columns.values(name).take(from_numpy(self.rows(positions))).to_pylist())
+
+    @functools.cached_property
+    def _updated(self) -> frozenset[str]:
+        """The index's columns if an update has written members, and else none."""
+        return frozenset(self.columns.table.schema.names if self.manifest.added else ())
 
     def public_table(self) -> pa.Table:
         """Return the key and metadata columns, with a row per position."""
@@ -98,11 +117,16 @@ class Store:
         """Tell for each position whether its sample has a field."""
         if name not in self.fields:
             return np.zeros(self.size, bool)
+        if self.fields[name].codec == COLUMN:
+            valid = self.columns.values(name).is_valid().to_numpy(zero_copy_only=False)
+            return np.asarray(valid[self.rows(slice(None))])
         return self.numbers(member_column(self.fields[name].member, "size")) >= 0
 
     def sample_bytes(self, positions: Ints) -> Ints:
-        """Return about how many bytes each position takes in its shard."""
-        members = sorted({field.member for field in self.manifest.fields.values()})
+        """Return about how many bytes each position takes in its shard, as it was first written."""
+        if FIRST_BYTES in self._updated:
+            return np.asarray(self.columns[FIRST_BYTES][self.rows(positions)], np.int64)
+        members = sorted(stored_members(self.manifest.fields))
         self.columns.load(member_column(member, "size") for member in members)
         rows, total = self.rows(positions), np.full(len(positions), BLOCK * len(members))
         for member in members:
@@ -115,7 +139,7 @@ class Store:
         offsets, sizes, hashes = (
             self.columns[member_column(member, what)][rows] for what in MEMBER_COLUMNS
         )
-        ranges = Ranges(self._shard_ends.searchsorted(rows, "right"), offsets, sizes)
+        ranges = Ranges(self._files(rows, member), offsets, sizes)
         return Extents(ranges, ranges, hashes, rows)
 
     def read(
@@ -129,28 +153,39 @@ class Store:
         payloads, faults = (into, reader.read_into(extents, into)) if into else reader.read(extents)
         for place, found in faults.items():
             cause = _mismatch(member, found, int(extents.checked.sizes[place]))
-            damage.setdefault(place, self.damaged(int(positions[place]), cause))
+            damage.setdefault(place, self.damaged(int(positions[place]), cause, member))
         return payloads, extents.wanted.sizes
 
-    def damaged(self, position: int, cause: str) -> DamagedSampleError:
+    def damaged(self, position: int, cause: str, member: str = "") -> DamagedSampleError:
         """Word the error for a sample that cannot be delivered."""
-        shard = self.reader.describe(
-            int(self._shard_ends.searchsorted(self.rows(position), "right"))
-        )
+        shard = self.reader.describe(int(self._files(self.rows(position), member)))
         key = self.keys(np.array([position]))[0]
         return DamagedSampleError(
             f"{shard} is damaged at sample {key!r}: {cause}. Copy the shard again, or convert the "
             "source again."
         )
 
+    def _files(self, rows: Any, member: str) -> Any:
+        """Number the files that hold a member of some rows: the shards, and then the added ones."""
+        own = self._shard_ends.searchsorted(rows, "right")
+        if (column := member_column(member, "file")) not in self._updated:
+            return own
+        added = self.columns[column][rows].astype(np.int64)
+        return np.where(added < 0, own, added + len(self._shard_ends))
+
 
 class SegmentStore(Store):
     """A store whose samples are equally long runs of rows of its arrays, listed in a table."""
 
     def __init__(
-        self, folder: Location, manifest: Manifest, shard_folder: Location | None, items: Items
+        self,
+        folder: Location,
+        manifest: Manifest,
+        shard_folder: Location | None,
+        items: Items,
+        table: Table | None,
     ) -> None:
-        super().__init__(folder, manifest, shard_folder)
+        super().__init__(folder, manifest, shard_folder, table)
         self.segments = Columns(StoredTable(folder, items.parts))
         self.tables.append(self.segments)
         self.size = self.segments.table.rows
@@ -196,6 +231,10 @@ class SegmentStore(Store):
         if ((starts < 0) | (skips + size > sizes)).any():
             raise DataError(f"{self.folder} has an item outside its array. Convert it again.")
         return extents._replace(wanted=Ranges(files, offsets + skips, np.full(len(files), size)))
+
+
+def _reader(folder: Location, files: Sequence[Shard]) -> RangeReader:
+    return folder.reader([each.path for each in files], [each.xxh3 for each in files])
 
 
 def _mismatch(member: str, found: int, expected: int) -> str:

@@ -15,13 +15,15 @@ from shardpipe.dataset.sample import IGNORED_LABEL, LIST, STACK, Batching
 from shardpipe.dataset.store import Store
 from shardpipe.errors import UsageError
 from shardpipe.format import npy
+from shardpipe.format.columns import CODEC as COLUMN
+from shardpipe.format.columns import stored_members
 from shardpipe.format.manifest import Field, Length
 from shardpipe.plan.draws import Ints, compact
 from shardpipe.storage.location import Ranges
 
 _CHUNK = 1 << 18
 #: Keys of `info` that give numbers in the samples their meaning.
-_MEANINGS = ("classes", "tokenizer")
+CLASS_FACTS = ("classes", "category_ids")
 
 #: The name of a codec, or a user's function of a member's bytes.
 Decoder = str | Callable[[bytes], Any]
@@ -38,7 +40,7 @@ class Part(NamedTuple):
 
     @property
     def members(self) -> list[str]:
-        return list(dict.fromkeys(field.member for field in self.fields.values()))
+        return stored_members(self.fields)
 
     def batching(self, name: str) -> Batching:
         """Return how a field is batched."""
@@ -65,8 +67,15 @@ class View:
         self.positions = None if positions is None else compact(positions, int(self.edges[-1]))
         self.size = int(self.edges[-1]) if positions is None else len(positions)
         self.manifest = parts[0].store.manifest
-        for part in parts[1:]:
-            _check_compatible(parts[0].store, part.store)
+        fullest = max(
+            (part.store for part in parts), key=lambda store: len(classes_of(store.manifest.info))
+        )
+        for part in parts if len(parts) > 1 else ():
+            _check_compatible(fullest, part.store)
+        #: The first dataset's facts, with the longest list of classes.
+        self.info = self.manifest.info | {
+            n: fullest.manifest.info[n] for n in CLASS_FACTS if n in fullest.manifest.info
+        }
 
     def __deepcopy__(self, _: object) -> Self:
         return self  # it never changes, and its index may be large
@@ -131,6 +140,11 @@ class View:
         found = np.concatenate([part.store.has_field(name) for part in self.parts])
         return found if self.positions is None else found[self.positions]
 
+    @property
+    def versions(self) -> list[int]:
+        """The version of each part."""
+        return [part.store.manifest.version for part in self.parts]
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the samples and their order, whichever fields are selected."""
@@ -162,7 +176,7 @@ class View:
 
         def storage(part: Part, name: str) -> tuple[Any, ...] | None:
             field = part.fields.get(name)
-            if field is None or name in part.decoders or field.dtype == "bfloat16":
+            if field is None or name in part.decoders or field.dtype == "bfloat16" or field.partial:
                 return None
             row = npy.row_shape(field)
             return None if row is None else (field.member, field.dtype, field.stored, row)
@@ -219,6 +233,8 @@ class View:
         """Bring into memory all that reading needs, so that workers share one copy."""
         for part in self.parts:
             part.store.load(part.members)
+            for name in (name for name, field in part.fields.items() if field.codec == COLUMN):
+                part.store.columns.values(name)
 
     @functools.cached_property
     def prefetch_bytes(self) -> int:
@@ -264,16 +280,21 @@ def _check_compatible(first: Store, other: Store) -> None:
 
 def _meanings(*stores: Store) -> Iterator[tuple[str, list[Any]]]:
     manifests = [store.manifest for store in stores]
-    for key in _MEANINGS:
-        yield (
-            key if key.endswith("s") else f"{key}s",
-            [_meaning(each.info.get(key)) for each in manifests],
-        )
+    classes = [each.info.get("classes") for each in manifests]
+    shared = min(len(classes_of(each.info)) for each in manifests)  # appending adds classes
+    yield "classes", [each[:shared] for each in classes] if shared else classes  # type: ignore[index]
+    yield "tokenizers", [meaning(each.info.get("tokenizer")) for each in manifests]
     yield "length units", [each.length and each.length.unit for each in manifests]
     yield "segments", [store.segment_form for store in stores]
 
 
-def _meaning(value: Any) -> Any:
+def classes_of(info: Mapping[str, Any]) -> list[Any]:
+    """Return the classes among a dataset's facts, if there are any."""
+    classes = info.get("classes")
+    return classes if isinstance(classes, list) else []
+
+
+def meaning(value: Any) -> Any:
     """A tokenizer's name does not matter, as long as its ids mean the same."""
     return value.get("vocabulary", value) if isinstance(value, dict) else value
 

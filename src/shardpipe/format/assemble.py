@@ -18,6 +18,7 @@ class Assembler:
     """Writes tables to a scratch folder in parts, holding one part in memory at a time."""
 
     def __init__(self, scratch: Path) -> None:
+        self.with_nulls: set[str] = set()  # the columns written so far that have any
         self._scratch = scratch
         # A hash per column, so that where shards and parts end makes no difference.
         self._hashes: defaultdict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
@@ -28,7 +29,7 @@ class Assembler:
         pending: list[pa.Table] = []
         rows = 0
         for table in tables:
-            pending.append(_conform(table, schema))
+            pending.append(index.with_schema(table, schema))
             rows += table.num_rows
             if rows >= index.PART_ROWS:
                 parts.append(self._write_part(name, len(parts), pending))
@@ -45,6 +46,7 @@ class Assembler:
 
     def _write_part(self, name: str, number: int, tables: list[pa.Table]) -> TableFile:
         table = pa.concat_tables(tables).combine_chunks()
+        self.with_nulls.update(name for name in table.column_names if table[name].null_count)
         for column in table.column_names:
             if not column.startswith(index.member_column("", "offset")):
                 self._hash(f"{name}/{column}", table[column])
@@ -60,15 +62,3 @@ class Assembler:
             self._hashes[name].update(data.data)
         elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
             self._hashes[name].update(np.ascontiguousarray(index.to_numpy(column, missing=0)).data)
-
-
-def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    if table.schema == schema:
-        return table
-    columns = [
-        table[each.name].cast(each.type)
-        if each.name in table.column_names
-        else pa.nulls(table.num_rows, each.type)
-        for each in schema
-    ]
-    return pa.table(columns, schema=schema)

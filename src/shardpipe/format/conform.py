@@ -3,12 +3,14 @@
 Stock readers need the same members in all samples, and decoders go by a file's content.
 """
 
+import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
+from shardpipe.format import columns
 from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
@@ -53,3 +55,9 @@ def conform(record: Record, known: Mapping[str, Field]) -> Record:
     if fields == record.fields:
         return record
     return Record(record.key, dict(sorted(members.items())), fields, record.columns)
+
+
+def lift(names: Collection[str], record: Record) -> Record:
+    """Return a record whose index columns include these of its values, unless they were measured."""
+    found = columns.lifted([name for name in names if name not in record.columns], record.members)
+    return dataclasses.replace(record, columns={**record.columns, **found})

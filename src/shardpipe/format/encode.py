@@ -142,10 +142,11 @@ def _lengths(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str
 
 def array_member(name: str) -> str:
     """Return the extension of the member that holds an array field."""
-    return _extension(name, "npy")
+    return member_for(name, "npy")
 
 
-def _extension(name: str, suffix: str) -> str:
+def member_for(name: str, suffix: str) -> str:
+    """Return the extension of a member that holds one field in the format of this suffix."""
     # WebDataset lower-cases extensions, so a name with capitals gets a hash to stay distinct.
     stem = safe_name(name if name == name.lower() else f"{name}.", MAX_EXTENSION - 5).lower()
     return f"{stem}.{suffix}"
@@ -177,12 +178,12 @@ def _file_fields(
             field = _media_field(stem, kind, suffix)
             # The first release gave only the bytes, under the whole name, and measured nothing.
             return {stem: field, name: Field(field.member, "bytes", layout="list")}, data, {}
-    return {name: Field(_extension(name, "bin"), "bytes", layout="list")}, data, {}
+    return {name: Field(member_for(name, "bin"), "bytes", layout="list")}, data, {}
 
 
 @functools.lru_cache(maxsize=256)
 def _media_field(name: str, kind: str, extension: str) -> Field:
-    member = extension if name == kind else _extension(name, extension)
+    member = extension if name == kind else member_for(name, extension)
     if kind == "audio":
         return Field(member, "audio", layout="pad")
     return Field(member, "image" if name == kind else "webdataset", layout="list")
@@ -203,7 +204,7 @@ def _image_list(name: str, images: Sequence[Any]) -> tuple[Field, bytes]:
             media.measure("image", data if isinstance(data, bytes) else b"?")
         except ValueError:
             raise ValueError(f"it is no list of images, given its entry {number}") from None
-    return Field(_extension(name, "msg"), "images", layout="list"), msgspec.msgpack.encode(files)
+    return Field(member_for(name, "msg"), "images", layout="list"), msgspec.msgpack.encode(files)
 
 
 def _array_field(name: str, value: Any) -> tuple[Field, bytes]:

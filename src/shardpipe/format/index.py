@@ -18,12 +18,27 @@ PART_ROWS = 1 << 20
 #: Columns that the first release did not write. They follow from the members' bytes, so they count
 #: neither in a fingerprint nor when a conversion is compared with a stored dataset.
 DERIVED_COLUMNS = ("sample_rate", "channels")
+#: The bytes of each sample as it was first written, once an update has added or replaced members.
+FIRST_BYTES = "_bytes"
 MEMBER_COLUMNS = {"offset": pa.int64(), "size": pa.int64(), "xxh3": pa.uint64()}
 
 
 def member_column(member: str, what: str) -> str:
-    """Name the column with a member's `offset`, `size` or `xxh3`."""
+    """Name the column with a member's `offset`, `size`, `xxh3` or, if an update wrote it, `file`."""
     return f"_{what}:{member}"
+
+
+def with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return a table with just these columns and types. Those that it lacks are null."""
+    if table.schema == schema:
+        return table
+    columns = [
+        table[each.name].cast(each.type)
+        if each.name in table.column_names
+        else pa.nulls(table.num_rows, each.type)
+        for each in schema
+    ]
+    return pa.table(columns, schema=schema)
 
 
 def encode_table(table: pa.Table) -> bytes:
@@ -47,6 +62,12 @@ def to_numpy(column: pa.ChunkedArray, *, missing: int | float) -> NDArray[Any]:
     return np.from_dlpack(array) if len(array) else np.empty(0, np.int64)
 
 
+def from_numpy(values: NDArray[Any]) -> pa.Array:
+    """Do as `pa.array` does for a flat array of numbers, but without its import of pandas."""
+    data = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, data])
+
+
 def from_list(values: list[Any], kind: pa.DataType | None = None) -> pa.Array:
     """Do as `pa.array` does, but for plain columns without its import of pandas."""
     types = set(map(type, values))
@@ -56,9 +77,7 @@ def from_list(values: list[Any], kind: pa.DataType | None = None) -> pa.Array:
         buffers = [None, pa.py_buffer(edges), pa.py_buffer(b"".join(data))]
         return pa.Array.from_buffers(pa.string(), len(values), buffers)
     if types in ({int}, {float}):
-        kind = kind or (pa.int64() if int in types else pa.float64())
-        numbers = np.array(values, str(kind))
-        return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(numbers)])
+        return from_numpy(np.array(values, str(kind or ("int64" if int in types else "float64"))))
     return pa.array(values, kind)
 
 

@@ -18,9 +18,11 @@ WORK_FOLDER = ".unfinished"  # exists while a conversion is under way
 ATTACHMENT_NAME = r"attached-\w+\.json"
 TOKENIZER_NAME = "attached-tokenizer.json"
 FORMAT_VERSION = 1
-CODECS = frozenset({"array", "audio", "bytes", "image", "images", "json", "text", "webdataset"})
+CODECS = frozenset(
+    {"array", "audio", "bytes", "column", "image", "images", "json", "text", "webdataset"}
+)
 TRUSTED_CODEC = "webdataset+pickle"  # not among them: only the user can grant trust, not a manifest
-KNOWN_FEATURES = frozenset({"items"})
+KNOWN_FEATURES = frozenset({"items", "varied", "versions"})
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
@@ -40,6 +42,8 @@ class Field(Struct, frozen=True, omit_defaults=True):
     shape: tuple[int | None, ...] | None = None  # None marks an axis that varies
     pad: int | float = 0
     optional: bool = False  # read only when asked for
+    partial: bool = False  # some samples lack it
+    mixed: bool = False  # some members have a narrower type than `stored`
 
     def __post_init__(self) -> None:
         # Defaults are omitted by identity, so an unpickled "stack" would change the fingerprint.
@@ -90,6 +94,14 @@ class Items(Struct, frozen=True):
     parts: list[TableFile]
 
 
+class Change(Struct, frozen=True):
+    """How one version came about."""
+
+    what: str
+    id: str  # a hash of its content, by which the same change is known again
+    samples: Count  # after it
+
+
 class Manifest(Struct, kw_only=True):
     """The parsed manifest. Unknown keys are ignored."""
 
@@ -106,12 +118,22 @@ class Manifest(Struct, kw_only=True):
     index: list[TableFile]
     shards: list[Shard]
     attachments: list[Attachment] = []
+    added: list[Shard] = []  # tar files with members that updates wrote
+    history: list[Change] = []  # of each version after the first
+    origin: str = ""  # the fingerprint of the first version
+    parent: str = ""  # the hash of the previous version's manifest
+
+    @property
+    def version(self) -> int:
+        """The number of this version, from 1."""
+        return len(self.history) + 1
 
     def encode(self) -> bytes:
         """Return the file's bytes."""
         content = msgspec.structs.asdict(self)
-        if not self.attachments:
-            del content["attachments"]
+        for name in ("attachments", "added", "history", "origin", "parent"):
+            if not content[name]:
+                del content[name]
         return msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n"
 
 
@@ -121,8 +143,12 @@ class _Preamble(Struct):
 
 
 def read_manifest(folder: Location) -> Manifest | None:
-    """Read and check a folder's manifest; None if it has none."""
-    file = folder / MANIFEST_NAME
+    """Read and check a folder's first manifest; None if it has none."""
+    return read_manifest_file(folder / MANIFEST_NAME)
+
+
+def read_manifest_file(file: Location) -> Manifest | None:
+    """Read and check the manifest of any version; None if there is no such file."""
     status = file.stat()
     if status is None:
         return None
@@ -158,8 +184,16 @@ def readable_manifest(folder: Location) -> Manifest | None:
 def file_names(manifest: Manifest) -> list[str]:
     """List every file that a manifest refers to."""
     parts = manifest.index + (manifest.items.parts if manifest.items else [])
-    paths = [part.path for part in parts] + [shard.path for shard in manifest.shards]
+    paths = [part.path for part in parts] + [
+        shard.path for shard in (*manifest.shards, *manifest.added)
+    ]
     return paths + [each.path for each in manifest.attachments]
+
+
+def features(fields: Mapping[str, Field], items: Items | None) -> list[str]:
+    """List what a reader must know for these fields and segments."""
+    varied = any(field.partial or field.mixed for field in fields.values())
+    return [name for name, used in (("items", items), ("varied", varied)) if used]
 
 
 def list_attachments(contents: Mapping[str, bytes]) -> list[Attachment]:

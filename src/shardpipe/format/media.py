@@ -57,6 +57,11 @@ def checked(kind: Kind, data: bytes) -> Media:
     return media
 
 
+def rate_key(name: str) -> str:
+    """Name what a sample has beside a field of audio."""
+    return "sample_rate" if name == "audio" else f"{name}.sample_rate"
+
+
 def is_pil(value: object) -> bool:
     """Tell whether a value is a Pillow image, without importing Pillow."""
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)

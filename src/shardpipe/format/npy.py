@@ -54,10 +54,20 @@ def row_bytes(field: Field) -> int:
     return stored_dtype(field).itemsize * math.prod(row_shape(field) or ())
 
 
+def widened(data: bytes, field: Field) -> bytes:
+    """Return a member of a `mixed` field with its values in the field's stored type."""
+    own, wanted = np.dtype(data[21:25].partition(b"'")[0].decode()), stored_dtype(field)
+    if own == wanted:
+        return data
+    header = data[:HEADER_BYTES].replace(own.str.encode(), wanted.str.encode(), 1)
+    return header + np.frombuffer(data, own, offset=HEADER_BYTES).astype(wanted).tobytes()
+
+
 def decode(data: bytes, field: Field) -> NDArray[Any]:
     """Return a read-only array of the stored type."""
     row = row_shape(field)
     if row is None:
         array: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
         return array
+    data = widened(data, field) if field.mixed else data
     return np.frombuffer(data, stored_dtype(field), offset=HEADER_BYTES).reshape(-1, *row)

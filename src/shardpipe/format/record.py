@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from shardpipe.format.manifest import Field
@@ -30,11 +31,12 @@ class Record:
 
 def merge_fields(known: Mapping[str, Field], new: Mapping[str, Field]) -> dict[str, Field]:
     """Return fields that describe both, or raise ValueError with how `new` differs."""
-    if missing := [name for name in known if name not in new]:
+    if missing := [name for name in known if name not in new and not known[name].partial]:
         raise ValueError(f"it lacks {_names(missing)}, which earlier samples have")
-    if extra := [name for name in new if name not in known]:
+    if extra := [name for name in new if name not in known and not new[name].partial]:
         raise ValueError(f"it has {_names(extra)}, which earlier samples lack")
-    return {name: merge_field(name, known[name], new[name]) for name in known}
+    every = {**known, **new}
+    return {name: merge_field(name, known.get(name, each), each) for name, each in every.items()}
 
 
 def merge_field(name: str, known: Field, new: Field) -> Field:
@@ -42,10 +44,16 @@ def merge_field(name: str, known: Field, new: Field) -> Field:
     if known == new:
         return known
     if known.codec == new.codec == "json":
-        return _merge_json(known, new)
+        return replace(_merge_json(known, new), partial=known.partial or new.partial)
+    if known.codec == new.codec == "array" and known.dtype == new.dtype:
+        types = [np.dtype(each.stored or each.dtype) for each in (known, new)]
+        if types[0] != types[1] or new.mixed:
+            known = replace(known, stored=np.promote_types(*types).name, mixed=True)
     if _type(known) != _type(new):
         raise ValueError(f"its field {name!r} is {_type(new)}, but earlier it is {_type(known)}")
-    return _merge_shapes(known, new)
+    if known.shape is new.shape is None and known.layout == new.layout:
+        return replace(known, partial=known.partial or new.partial)
+    return replace(_merge_shapes(known, new), partial=known.partial or new.partial)
 
 
 def _merge_json(known: Field, new: Field) -> Field:
@@ -69,7 +77,7 @@ def _merge_shapes(known: Field, new: Field) -> Field:
 
 def _type(field: Field) -> str:
     if field.codec == "array":
-        return f"an array of {field.dtype}" + (f" in {field.stored}" if field.stored else "")
+        return f"an array of {field.dtype}"
     return {"json": "a JSON value", "text": "a string"}.get(field.codec, field.codec)
 
 

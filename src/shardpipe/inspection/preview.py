@@ -30,11 +30,13 @@ class Written(NamedTuple):
     problems: list[str]
 
 
-def write_preview(url: str, out: Location, count: int, index: str | None = None) -> Written:
+def write_preview(
+    url: str, out: Location, count: int, index: str | None = None, version: int | None = None
+) -> Written:
     """Write a page of at most `count` samples. Damaged ones are shown as such."""
     if not out.name.lower().endswith((".html", ".htm")):  # so it never replaces a dataset's file
         raise UsageError(f"{out} is no name for a web page. Give --out a file that ends in .html.")
-    data = opening.open(url, index=index)
+    data = opening.open(url, index=index, version=version)
     fields = {name for part in view_of(data).parts for name in part.store.manifest.fields}
     count = min(count, len(data))
     positions = [step * (len(data) - 1) // max(count - 1, 1) for step in range(count)]

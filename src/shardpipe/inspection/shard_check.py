@@ -109,7 +109,7 @@ class _Members:
     def meet(self, offset: int, data: bytes) -> None:
         """Check a payload that a header led to, if the index has one of that size there."""
         expected = self._unchecked.get(offset)
-        if expected and expected[0].size == len(data):
+        if expected and all(each.size == len(data) for each in expected):
             self._check(self._unchecked.pop(offset), data)
 
     def blame_header(self, offset: int) -> None:
@@ -122,7 +122,9 @@ class _Members:
         for offset in sorted(self._unchecked):
             expected = self._unchecked.pop(offset)
             stream.seek(offset)
-            self._check(expected, stream.read(expected[0].size))
+            data = stream.read(max(each.size for each in expected))
+            for each in expected:  # an empty value starts where the next one does
+                self._check([each], data[: each.size])
 
     def damaged(self) -> list[DamagedSample]:
         """List the faults in the order of the index."""

@@ -10,7 +10,6 @@ from shardpipe.adoption.adopt import KIND
 from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.dataset.opening import expand
 from shardpipe.dataset.view import View
-from shardpipe.format.index import member_column
 from shardpipe.storage import locate
 
 if TYPE_CHECKING:
@@ -43,12 +42,13 @@ class Starter:
         if self._resamples:
             self.transform = f"[sp.speech.Resample({_RATE}), {self.transform}]"
 
-    def python(self, urls: Sequence[str], index: str | None) -> str:
+    def python(self, urls: Sequence[str], index: str | None, version: int | None = None) -> str:
         """Return lines that stream the dataset, which was opened with these arguments."""
         shown = [each for url in urls for each in _without_credentials(url)]
         arguments = repr(shown[0] if len(shown) == 1 else shown)
         if index is not None:
             arguments += f", index={_plain(index)!r}"
+        arguments += "" if version is None else f", version={version}"
         given = [*expand(urls), *([] if index is None else [index])]
         secret = any(_plain(each) != each for each in given)
         if self._keyphrases:
@@ -121,8 +121,11 @@ def _is_uniform(view: View) -> bool:
     return all(
         part.fields.keys() == view.parts[0].fields.keys()
         and (
-            part.store.manifest.kind != KIND
-            or all(part.store.columns[member_column(m, "size")].min() >= 0 for m in part.members)
+            all(
+                part.store.has_field(name).all()
+                for name, field in part.fields.items()
+                if field.partial or part.store.manifest.kind == KIND
+            )
         )
         for part in view.parts
     )

@@ -11,11 +11,20 @@ from numpy.typing import NDArray
 from shardpipe.dataset import opening
 from shardpipe.dataset.dataset import view_of
 from shardpipe.dataset.store import Store
+from shardpipe.format.manifest import read_manifest
 from shardpipe.inspection.starter import Starter, sample_rates
 
 _BINS = 10
 #: Index columns that are worth a histogram where there is no length, and their units.
 _OTHER_MEASURES = {"num_boxes": "boxes", "width": "pixels"}
+
+
+class OneVersion(Struct):
+    """A version, and what made it."""
+
+    version: int
+    samples: int
+    change: str
 
 
 class OneDataset(Struct):
@@ -27,6 +36,8 @@ class OneDataset(Struct):
     shards: int
     bytes: int
     fingerprint: str
+    version: int
+    versions: list[OneVersion]
 
 
 class FieldSummary(Struct):
@@ -37,6 +48,7 @@ class FieldSummary(Struct):
     shape: tuple[int | None, ...] | None
     layout: str
     optional: bool
+    partial: bool
 
 
 class Segments(Struct):
@@ -84,9 +96,9 @@ class Summary(Struct):
     python: str
 
 
-def summarize(urls: Sequence[str], index: str | None) -> Summary:
+def summarize(urls: Sequence[str], index: str | None, version: int | None = None) -> Summary:
     """Open a dataset, or several as one, and describe it."""
-    data = opening.open(urls, index=index)
+    data = opening.open(urls, index=index, version=version)
     view = view_of(data)
     stores, first = [part.store for part in view.parts], view.manifest
     datasets = [_one(store) for store in stores]
@@ -94,7 +106,7 @@ def summarize(urls: Sequence[str], index: str | None) -> Summary:
     total = round(math.fsum(shard.total_length or 0 for shard in shards), 6)
     arrays = sum(store.manifest.samples for store in stores)
     names = (name for store in stores for name in store.columns.table.schema.names)
-    classes = first.info.get("classes")
+    classes = view.info.get("classes")
     return Summary(
         datasets=datasets,
         samples=len(data),
@@ -108,15 +120,29 @@ def summarize(urls: Sequence[str], index: str | None) -> Summary:
         classes=classes if isinstance(classes, list) else None,
         tokenizer=first.info.get("tokenizer"),
         histogram=_histogram(stores),
-        python=Starter(data).python(urls, index),
+        python=Starter(data).python(urls, index, version),
     )
 
 
 def _one(store: Store) -> OneDataset:
     manifest = store.manifest
-    size = sum(shard.bytes for shard in manifest.shards)
+    size = sum(shard.bytes for shard in (*manifest.shards, *manifest.added))
     path, shards = str(store.shard_folder), len(manifest.shards)
-    return OneDataset(path, manifest.kind, store.size, shards, size, manifest.fingerprint)
+    first = (manifest.history and read_manifest(store.folder)) or manifest
+    versions = [OneVersion(1, first.samples, "first written")]
+    versions += [
+        OneVersion(n, each.samples, each.what) for n, each in enumerate(manifest.history, 2)
+    ]
+    return OneDataset(
+        path,
+        manifest.kind,
+        store.size,
+        shards,
+        size,
+        manifest.fingerprint,
+        manifest.version,
+        versions,
+    )
 
 
 def _fields(stores: list[Store], layouts: dict[str, Any]) -> dict[str, FieldSummary]:
@@ -124,7 +150,9 @@ def _fields(stores: list[Store], layouts: dict[str, Any]) -> dict[str, FieldSumm
     for store in stores:
         for name, field in store.manifest.fields.items():
             shape, layout = store.fields[name].shape, layouts.get(name, field.layout)
-            own = FieldSummary(field.codec, field.dtype, shape, layout, field.optional)
+            own = FieldSummary(
+                field.codec, field.dtype, shape, layout, field.optional, field.partial
+            )
             known = fields.setdefault(name, own)
             if known.shape is None or shape is None or len(known.shape) != len(shape):
                 known.shape = None

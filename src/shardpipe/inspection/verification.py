@@ -3,19 +3,30 @@
 import contextlib
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from shardpipe.convert.engines import LocalWorkers
 from shardpipe.dataset import opening, shards
 from shardpipe.dataset.dataset import view_of
 from shardpipe.dataset.store import Store, open_store
 from shardpipe.errors import DataError
-from shardpipe.format.index import MEMBER_COLUMNS, StoredTable, encode_table, member_column
-from shardpipe.format.manifest import Manifest, TableFile, read_attachment, read_manifest
+from shardpipe.format.columns import stored_members
+from shardpipe.format.index import (
+    MEMBER_COLUMNS,
+    StoredTable,
+    encode_table,
+    member_column,
+    to_numpy,
+)
+from shardpipe.format.manifest import Manifest, TableFile, read_attachment
+from shardpipe.format.versions import read_version
 from shardpipe.inspection.shard_check import DamagedFile, ShardTask, check_shard
 from shardpipe.sources.source import Progress
 from shardpipe.storage import Location, locate
@@ -40,35 +51,46 @@ class _Target(NamedTuple):
 
 
 def verify(
-    urls: Sequence[str], index: str | None, *, decode: bool, workers: int | None, progress: Progress
+    urls: Sequence[str],
+    index: str | None,
+    version: int | None = None,
+    *,
+    decode: bool,
+    workers: int | None,
+    progress: Progress,
 ) -> Verdict:
     """Check the index parts here, and the shards in worker processes."""
-    targets = _targets(urls, index)
+    targets = _targets(urls, index, version)
     named = [s for store, paths in targets for s in store.manifest.shards if s.path in paths]
+    samples, shard_count = sum(shard.samples for shard in named), len(named)
+    sizes = [
+        s.bytes
+        for store, paths in targets
+        for s in (*(s for s in store.manifest.shards if s.path in paths), *store.manifest.added)
+    ]
     if decode:
         import shardpipe.dataset.codecs  # noqa: F401  # once, for all forked workers
 
         for target in targets:
             opening.check_codecs(target.store)
-    size, damaged = sum(shard.bytes for shard in named), list[DamagedFile]()
+    size, damaged = sum(sizes), list[DamagedFile]()
     tasks = (task for target in targets for task in _tasks(target, damaged, decode=decode))
     with progress("Verifying", size) as advance:
-        for shard, found in zip(named, LocalWorkers(workers).map(check_shard, tasks), strict=True):
+        for each, found in zip(sizes, LocalWorkers(workers).map(check_shard, tasks), strict=True):
             damaged += [found] if found else []
-            advance(shard.bytes)
+            advance(each)
     damaged.sort(key=lambda each: each.file)
-    samples = sum(shard.samples for shard in named)
-    return Verdict(not damaged, samples, len(named), size, decode, damaged)
+    return Verdict(not damaged, samples, shard_count, size, decode, damaged)
 
 
-def _targets(urls: Sequence[str], index: str | None) -> list[_Target]:
+def _targets(urls: Sequence[str], index: str | None, version: int | None) -> list[_Target]:
     """Find the manifests as `open` does, which would stop at the first changed adopted shard."""
     apart = None if index is None else opening.folder_of(locate(index))
-    given = None if apart is None else shards.require_index(apart)
+    given = None if apart is None else shards.require_index(apart, version)
 
     @functools.cache
     def manifest_for(folder: Location) -> tuple[Manifest | None, set[str]]:
-        manifest = given or read_manifest(folder)
+        manifest = given or read_version(folder, version)
         return manifest, {shard.path for shard in manifest.shards} if manifest else set()
 
     found: dict[Location, _Target] = {}
@@ -113,7 +135,9 @@ def _opened(urls: Sequence[str], index: str | None) -> list[_Target]:
 def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iterator[ShardTask]:
     """Yield a task for each named shard, holding one part of the index at a time."""
     store, manifest = target.store, target.store.manifest
-    members = sorted({field.member for field in manifest.fields.values()})
+    members = sorted(stored_members(manifest.fields))
+    fields = {name: each for name, each in manifest.fields.items() if each.member in members}
+    elsewhere: defaultdict[int, list[pa.Table]] = defaultdict(list)  # rows, by the added file
     columns = ["key", *(member_column(each, what) for each in members for what in MEMBER_COLUMNS)]
     for part in manifest.items.parts if manifest.items else ():
         _read_part(store.folder, part, ["row", "start"], damaged)
@@ -125,6 +149,9 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
             damaged.append(DamagedFile(file, "it is missing, or its checksum is wrong", []))
 
     table = store.columns.table
+    with contextlib.suppress(DataError):  # damage to the index is listed below
+        names = table.schema.names if manifest.added else []
+        columns += [name for each in members if (name := member_column(each, "file")) in names]
     parts: Iterator[tuple[int, pa.Table | None]]
     if isinstance(table, StoredTable):
         parts = ((p.rows, _read_part(store.folder, p, columns, damaged)) for p in manifest.index)
@@ -135,10 +162,43 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
     for shard in manifest.shards:
         while shard.samples and start >= count:
             start, (count, rows) = start - count, next(parts)
+            if rows is not None and manifest.added:
+                rows = _sort_out(rows, members, elsewhere)
         if shard.path in target.paths:
             own = None if rows is None else encode_table(rows.slice(start, shard.samples))
-            yield ShardTask(store.shard_folder / shard.path, shard, manifest.fields, own, decode)
+            yield ShardTask(store.shard_folder / shard.path, shard, fields, own, decode)
         start += shard.samples
+    for number, shard in enumerate(manifest.added):
+        own = encode_table(pa.concat_tables(elsewhere.pop(number))) if number in elsewhere else None
+        yield ShardTask(store.folder / shard.path, shard, fields, own, decode)
+
+
+def _sort_out(
+    rows: pa.Table, members: list[str], elsewhere: defaultdict[int, list[pa.Table]]
+) -> pa.Table:
+    """Note the rows with members in added files. Return all rows, with only the other members."""
+    files = {
+        m: to_numpy(rows[name], missing=-1)
+        if (name := member_column(m, "file")) in rows.column_names
+        else np.full(rows.num_rows, -1)
+        for m in members
+    }
+
+    def only_in(file: int, places: NDArray[np.intp]) -> pa.Table:
+        some = rows.take(places)
+        for member, own in files.items():
+            name = member_column(member, "offset")
+            offsets = pa.array(
+                to_numpy(some[name], missing=0),
+                mask=(own[places] != file) | ~some[name].is_valid().to_numpy(),
+            )
+            some = some.set_column(some.column_names.index(name), name, offsets)
+        return some
+
+    stacked = np.stack(list(files.values()))
+    for file in np.unique(stacked[stacked >= 0]).tolist():
+        elsewhere[file].append(only_in(file, np.flatnonzero((stacked == file).any(axis=0))))
+    return only_in(-1, np.arange(rows.num_rows))
 
 
 def _read_part(

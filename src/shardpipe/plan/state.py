@@ -5,12 +5,15 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from shardpipe.errors import StateError
 from shardpipe.plan.batches import Sizing
 
 PLAN_VERSION = 1
 MAX_RESIZES = 64
+#: Marks a state whose step is its epoch's last, which other data could not tell.
+ENDED = "ended"
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 #: The earlier sizings of this epoch, each with the number of steps taken under it.
@@ -26,7 +29,7 @@ class Position(Struct, frozen=True):
     history: Annotated[History, Meta(max_length=MAX_RESIZES)] = ()
 
 
-class Identity(Struct, frozen=True):
+class Identity(Struct, frozen=True, omit_defaults=True):
     """What must stay the same for a position to mean the same samples."""
 
     data: str
@@ -35,6 +38,7 @@ class Identity(Struct, frozen=True):
     shuffle: bool
     shuffle_window: int | None
     block_bytes: int
+    version: int | tuple[int, ...] = 1  # of the dataset, or of each
 
 
 def dump_state(identity: Identity, position: Position) -> dict[str, Any]:
@@ -43,8 +47,11 @@ def dump_state(identity: Identity, position: Position) -> dict[str, Any]:
     return {"plan_version": PLAN_VERSION, **parts[0], **parts[1]}
 
 
-def parse_state(state: object, identity: Identity) -> Position:
-    """Return the position in a state, which must come from a stream with this identity."""
+def parse_state(state: object, identity: Identity, *, strict: bool = True) -> Position:
+    """Return the position in a state, which must come from a stream with this identity.
+
+    Unless `strict`, any state between two epochs gives its epoch.
+    """
     if not isinstance(state, Mapping):
         raise malformed(f"it is a {type(state).__name__}, not a dict")
     version = state.get("plan_version")
@@ -53,7 +60,9 @@ def parse_state(state: object, identity: Identity) -> Position:
             f"The state has plan version {version}, and this shardpipe knows version "
             f"{PLAN_VERSION}. Upgrade shardpipe to resume from it."
         )
-    if missing := [key for key in dump_state(identity, Position()) if key not in state]:
+    if missing := [
+        key for key in dump_state(replace(identity, version=1), Position()) if key not in state
+    ]:
         raise malformed(f"it lacks {', '.join(map(repr, missing))}")
     if version != PLAN_VERSION:
         raise malformed(f"its plan version is {version!r}")
@@ -63,7 +72,20 @@ def parse_state(state: object, identity: Identity) -> Position:
         raise malformed(str(error)) from None
     assert isinstance(saved, Identity) and isinstance(position, Position)
 
+    between = bool(state.get(ENDED)) or not (position.step or position.history)
+    if between and not strict:
+        return Position(position.epoch + bool(state.get(ENDED)))
     remedy = "or start afresh with set_epoch() instead of loading the state."
+    if between:
+        remedy = "or pass strict=False to go on from the state's epoch."
+    if saved.version != identity.version and saved.data != identity.data:
+        was, now = (
+            list(v) if isinstance(v, tuple) else v for v in (saved.version, identity.version)
+        )
+        raise StateError(
+            f"The state is from version {was} of its data, and this stream has version {now}. Open "
+            f"the data with version={was}, {remedy}"
+        )
     if (saved.data, saved.samples) != (identity.data, identity.samples):
         raise StateError(
             f"The state is from other data: it has fingerprint {saved.data} ({saved.samples:,} "

@@ -12,7 +12,7 @@ import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format.walk import Walk
-from shardpipe.sources.compressed import plain
+from shardpipe.inputs.compressed import plain
 from shardpipe.sources.scratch import append, scratch_file
 from shardpipe.storage import Location
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from shardpipe.errors import UsageError
-from shardpipe.sources.files import read_list
+from shardpipe.inputs.files import read_list
 from shardpipe.storage import locate
 
 _FILE_NAME = re.compile(r"[^,]*(\.(txt|names|csv|labels)|://.*)", re.IGNORECASE)

@@ -19,8 +19,8 @@ from msgspec import Raw, Struct
 
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import Field, is_inside
+from shardpipe.inputs.compressed import unpacked
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.compressed import unpacked
 from shardpipe.sources.detection import OPTIONAL, Box, Frame, Labelled, check_box, detection_source
 from shardpipe.sources.source import Source
 from shardpipe.storage import Location, Stat

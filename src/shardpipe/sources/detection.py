@@ -15,9 +15,9 @@ from shardpipe.format import image, media
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
+from shardpipe.inputs.files import read_file
 from shardpipe.sources.annotations import moved
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.files import read_file
 from shardpipe.sources.source import Note, Piece, Source
 from shardpipe.storage import Location, Stat
 

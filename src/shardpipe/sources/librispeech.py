@@ -16,8 +16,8 @@ from shardpipe.format import audio
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
+from shardpipe.inputs.files import broken_links, decode_text, is_litter, read_file, real_name
 from shardpipe.sources.archive import Member, read_member, spool
-from shardpipe.sources.files import broken_links, decode_text, is_litter, read_file, real_name
 from shardpipe.sources.openslr import MD5
 from shardpipe.sources.source import Piece, Progress, Source
 from shardpipe.storage import Location, Stat

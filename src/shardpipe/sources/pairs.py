@@ -18,7 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError
-from shardpipe.sources.compressed import unpacked
+from shardpipe.inputs.compressed import unpacked
 from shardpipe.storage import Location
 
 #: In place of a row: the name's sample is bad, or several samples have the name.

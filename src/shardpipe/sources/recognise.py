@@ -6,7 +6,7 @@ import re
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.format import media
-from shardpipe.sources.tables.table import SUFFIXES
+from shardpipe.inputs.table import SUFFIXES
 from shardpipe.storage import Location
 
 #: Commands, what they take, and the paths that show it. The first that fits decides.

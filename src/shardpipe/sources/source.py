@@ -5,7 +5,7 @@ a worker, perhaps on another machine, turns each piece into records.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -48,6 +48,8 @@ class Used(NamedTuple):
     status: Stat | None
 
 
+#: Changes a record on its way into a shard, or raises ValueError.
+Adapter = Callable[[Record], Record]
 Found = Record | Note | Used | DataError
 
 
@@ -85,6 +87,9 @@ class Source:
     info: dict[str, Any] = field(default_factory=dict)  # becomes `Dataset.info`
     length: Length | None = None  # inferred from the records if not given
     items: ItemTable | None = None
+    lifted: Collection[str] = ()  # values of the samples to put in the index as well
+    adapters: Sequence[Adapter] = ()
+    earlier: "Callable[[], Source] | None" = None  # the same, as the first release stored it
     # Files that many samples come from. If one has changed by the end, nothing is committed.
     watched: dict[Location, Stat | None] = field(default_factory=dict)
     attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import MANIFEST_NAME, is_inside
-from shardpipe.sources.files import exists, is_litter
-from shardpipe.sources.tables import arrow
-from shardpipe.sources.tables.table import SUFFIXES
+from shardpipe.inputs import arrow
+from shardpipe.inputs.files import exists, is_litter
+from shardpipe.inputs.table import SUFFIXES
 from shardpipe.storage import Location
 
 T = TypeVar("T")

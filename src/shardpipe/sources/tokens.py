@@ -22,11 +22,11 @@ from shardpipe.format.encode import BOOKKEEPING, array_member, encode_sample
 from shardpipe.format.manifest import MANIFEST_NAME, Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MEMBER_OVERHEAD
+from shardpipe.inputs import arrow, lines
+from shardpipe.inputs.files import changed_meanwhile, is_litter, watch
+from shardpipe.inputs.lines import Lines, chunk_bytes, read_lines
 from shardpipe.sources import splits
-from shardpipe.sources.files import changed_meanwhile, is_litter, watch
 from shardpipe.sources.source import Piece, Source, Workers
-from shardpipe.sources.tables import arrow, lines
-from shardpipe.sources.tables.lines import Lines, chunk_bytes, read_lines
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import Location
 

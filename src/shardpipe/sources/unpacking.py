@@ -7,7 +7,7 @@ from typing import IO
 
 from shardpipe.adoption.scan import Scan, scan
 from shardpipe.errors import DataError
-from shardpipe.sources.compressed import plain
+from shardpipe.inputs.compressed import plain
 from shardpipe.sources.scratch import append
 
 _BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)

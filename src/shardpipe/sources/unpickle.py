@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from shardpipe.errors import DataError, ShardpipeError
 from shardpipe.format.walk import compression
-from shardpipe.sources.compressed import unpacked
+from shardpipe.inputs.compressed import unpacked
 from shardpipe.sources.scratch import append, scratch_file
 from shardpipe.storage import Location
 

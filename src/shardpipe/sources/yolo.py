@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from shardpipe.errors import DataError
+from shardpipe.inputs.files import decode_text, exists, is_litter, read_file, read_list
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import IMAGE_EXTENSIONS, OPTIONAL, Box, Labelled, detection_source
-from shardpipe.sources.files import decode_text, exists, is_litter, read_file, read_list
 from shardpipe.sources.source import Source, Workers
 from shardpipe.sources.splits import chosen
 from shardpipe.storage import Location, Stat

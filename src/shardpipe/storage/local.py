@@ -87,6 +87,18 @@ class LocalLocation(Location):
             finally:
                 staged.unlink(missing_ok=True)
 
+    def write_new(self, data: bytes) -> bool:
+        staged = self.parent / f".{self.name}.{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
+        staged.write(data)
+        with self._doing("write"):
+            try:
+                os.link(staged.path, self.path)  # which, unlike renaming, replaces nothing
+            except FileExistsError:
+                return False
+            finally:
+                staged.path.unlink(missing_ok=True)
+        return True
+
     def move(self, target: Self) -> None:
         with self._doing("move"):
             self.path.replace(target.path)

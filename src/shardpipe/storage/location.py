@@ -113,6 +113,37 @@ class RangeReader(ABC):
         return os_failure("read", self.describe(file), error)
 
 
+class ChainedReader(RangeReader):
+    """Reads the files of one reader and, numbered after them, those of another."""
+
+    def __init__(self, first: RangeReader, count: int, second: RangeReader) -> None:
+        self._readers, self._count = (first, second), count
+        self.prefetch_bytes = max(first.prefetch_bytes, second.prefetch_bytes)
+
+    def describe(self, file: int) -> str:
+        later = file >= self._count
+        return self._readers[later].describe(file - later * self._count)
+
+    def prefetch(self, ranges: Ranges) -> None:
+        for reader, _, own in self._split(ranges):
+            reader.prefetch(own)
+
+    def forget(self, ranges: Ranges) -> bool:
+        return True in [reader.forget(own) for reader, _, own in self._split(ranges)]
+
+    def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
+        found = np.empty((2, len(ranges.files)), object)
+        for reader, places, own in self._split(ranges):
+            found[:, places] = np.array(reader._resolve(own), object)  # noqa: SLF001
+        return found[0].tolist(), found[1].tolist()
+
+    def _split(self, ranges: Ranges) -> Iterator[tuple[RangeReader, NDArray[np.intp], Ranges]]:
+        for later, reader in enumerate(self._readers):
+            if len(places := np.flatnonzero((ranges.files >= self._count) == later)):
+                own = ranges.take(places)
+                yield reader, places, own._replace(files=own.files - later * self._count)
+
+
 class Location(ABC):
     """A file or folder that may not exist yet. `str()` names it without credentials."""
 
@@ -155,6 +186,10 @@ class Location(ABC):
     @abstractmethod
     def create(self) -> AbstractContextManager[BinaryIO]:
         """Write a file that appears whole when the block ends without error, or not at all."""
+
+    @abstractmethod
+    def write_new(self, data: bytes) -> bool:
+        """Write the whole file unless it exists, and tell whether it did. One of racers wins."""
 
     @abstractmethod
     def move(self, target: Self) -> None:

@@ -101,6 +101,9 @@ class RemoteLocation(Location):
         except OSError as error:
             raise os_failure("stage", f"{self} in {scratch} (see TMPDIR)", error) from None
 
+    def write_new(self, data: bytes) -> bool:
+        return bool(self._call("write_new", data))
+
     def move(self, target: Self) -> None:
         self._call("move", target._address)
 

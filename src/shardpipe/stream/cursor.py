@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardpipe.errors import StateError
-from shardpipe.plan.state import Position, dump_state
+from shardpipe.plan.state import ENDED, Position, dump_state
 from shardpipe.stream.schedule import Lane, Schedule
 
 #: Marks the state of a single worker of a `StatefulDataLoader`.
@@ -93,11 +93,15 @@ class Cursor:
 
     def state(self) -> dict[str, Any]:
         """Return the position as a saved state."""
-        return dump_state(self.schedule.identity, self.position)
+        position = self.position
+        ended = {ENDED: True} if self.schedule.rolled_over(position) != position else {}
+        return dump_state(self.schedule.identity, position) | ended
 
-    def parse(self, state: Mapping[str, Any], *, in_worker: bool = False) -> Position:
+    def parse(
+        self, state: Mapping[str, Any], *, in_worker: bool = False, strict: bool = True
+    ) -> Position:
         """Return the position in a saved state, if it can be resumed here."""
-        position = self.schedule.parse(state)
+        position = self.schedule.parse(state, strict=strict)
         if state.get(ONE_WORKER):
             sizing = self.schedule.sizing
             if not in_worker or position.sizing not in (None, sizing):

@@ -109,12 +109,12 @@ class SharedCursor(Cursor):
                 )
         return super().state()
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any], *, strict: bool) -> None:
         """Move to a saved state. In a worker, that moves no other."""
         if get_worker_info() is None:
-            self.move(self.parse(state))
+            self.move(self.parse(state, strict=strict))
         else:
-            self._own_start = self.parse(state, in_worker=True)
+            self._own_start = self.parse(state, in_worker=True, strict=strict)
             self.reach(self._own_start)
 
     def _join(self, token: str, worker: int) -> tuple[Position, Position | None]:

@@ -126,9 +126,14 @@ class Loader:
         """Return the place after the last batch delivered: small, JSON, the same on all ranks."""
         return self._cursor.state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next iteration yield what remained, at any world size and batch limits."""
-        self._cursor.move(self._cursor.schedule.rolled_over(self._cursor.parse(state)))
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Have the next iteration yield what remained, at any world size and batch limits.
+
+        Between epochs, `strict=False` takes the epoch from a state of other data or options.
+        """
+        self._cursor.move(
+            self._cursor.schedule.rolled_over(self._cursor.parse(state, strict=strict))
+        )
         self._cursor.restored = True
 
     def __iter__(self) -> Iterator[Any]:

@@ -106,9 +106,9 @@ class Schedule:
         step = whole_number("step", step, 0, self.steps())
         return Position(epoch, step, self.sizing if step else None)
 
-    def parse(self, state: Mapping[str, Any]) -> Position:
+    def parse(self, state: Mapping[str, Any], *, strict: bool = True) -> Position:
         """Return the position in a saved state, which must fit this schedule."""
-        position = parse_state(state, self.identity)
+        position = parse_state(state, self.identity, strict=strict)
         for sizing in (position.sizing, *(sizing for sizing, _ in position.history)):
             if sizing is not None and sizing.budget is not None:
                 _budget_column(self.view, sizing.budget, sizing.length)
@@ -142,7 +142,9 @@ def _make_planner(
         view, blend = View.joined(views), Blend([v.size for v in views], weights, data.epoch_size)
         described = [each.fingerprint for each in views], weights
         fingerprint = xxhash.xxh3_64_hexdigest(repr(described).encode())
-    identity = Identity(fingerprint, len(data), seed, shuffle, window, BLOCK_BYTES)
+    versions = view.versions
+    version = tuple(versions) if len(set(versions)) > 1 else versions[0]
+    identity = Identity(fingerprint, len(data), seed, shuffle, window, BLOCK_BYTES, version)
     return view, Planner(view.size, seed, blocks, view.numbers, blend), identity
 
 

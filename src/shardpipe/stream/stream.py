@@ -170,9 +170,12 @@ class Stream(IterableDataset[Any]):
         self._warn_of_loaders("state_dict", state["epoch"], state["step"])
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next iteration yield what remained, at any world size and batch limits."""
-        self._cursor.restore(state)
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Have the next iteration yield what remained, at any world size and batch limits.
+
+        Between epochs, `strict=False` takes the epoch from a state of other data or options.
+        """
+        self._cursor.restore(state, strict=strict)
         self._warn_of_loaders("load_state_dict", state["epoch"], state["step"])
 
     def __iter__(self) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import shardpipe as sp
 from shardpipe.format import audio
-from shardpipe.sources.tables.table import common_type, open_table, survey
+from shardpipe.inputs.table import common_type, open_table, survey
 from shardpipe.storage import locate
 from tests.corpora import contents
 from tests.media_corpora import common_voice, decoded, picture, recording, stored, write_table

@@ -46,9 +46,9 @@ for command in (
     converter(coco, _IMAGES),
     converter(voc, _IMAGES),
     converter(yolo, _IMAGES),
-    converter(tokens),
+    converter(tokens, ["columns"]),
     converter(pickle),
-    converter(shards, _IMAGES + _AUDIO),
+    converter(shards, [*_IMAGES, *_AUDIO, "columns"]),
     converter(keyphrase),
 ):
     app.command()(command)

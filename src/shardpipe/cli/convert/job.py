@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardpipe.cli.common import byte_amount, length_amount, plural, say
+from shardpipe.cli.common import Columns, byte_amount, column_names, length_amount, plural, say
 from shardpipe.errors import DataError, UsageError
 from shardpipe.progress import progress
 
@@ -95,6 +95,13 @@ class Job:
         quiet: Annotated[
             bool, typer.Option("--quiet", help="Print only errors and skipped samples.")
         ] = False,
+        append: Annotated[
+            bool,
+            typer.Option(
+                "--append", help="Add the samples to the dataset in OUT, as a new version."
+            ),
+        ] = False,
+        columns: Columns = None,
         shuffle: Annotated[
             int | None,
             typer.Option(
@@ -117,6 +124,7 @@ class Job:
         from shardpipe.convert.settings import Settings, parse_part, start_workers
         from shardpipe.storage.sizes import parse_size
 
+        self._append, self._columns = append, column_names(columns)
         self._quiet, self._shuffle, self._limits = quiet, shuffle, (max_side, sample_rate)
         self.progress: Progress = functools.partial(progress, quiet=quiet)
         self.written: list[Location] = []
@@ -161,6 +169,13 @@ class Job:
         from shardpipe.convert.conversion import convert
         from shardpipe.sources.source import Piece
 
+        if self._append:
+            from shardpipe.growth.append import append as convert  # type: ignore[assignment]
+        if self._columns:
+            source.lifted, source.options = (
+                self._columns,
+                source.options | {"columns": self._columns},
+            )
         in_bytes = source.sizes != "weights"
         if any(self._limits):
             from shardpipe.sources.reducing import reduced
@@ -177,6 +192,10 @@ class Job:
         with progress(out.name, total, quiet=self._quiet, in_bytes=in_bytes) as advance:
             summary = convert(source, out, self.settings, advance)
         self.written.append(out)
+        self.report(summary, out)
+
+    def report(self, summary: "Summary", out: "Location") -> None:
+        """Say how a conversion or an update went."""
         for message in summary.skipped:
             say(f"Skipped: {message}")
         if not self._quiet:
@@ -187,9 +206,9 @@ class Job:
 def converter(command: Callable[..., None], limits: Collection[str] = ()) -> Callable[..., None]:
     """Turn a function whose first argument is a `Job` into a command with the shared options.
 
-    Of `max_side` and `sample_rate`, it gets those in `limits`.
+    Of `max_side`, `sample_rate` and `columns`, it gets those in `limits`.
     """
-    unfit = {"max_side", "sample_rate"}.difference(limits)
+    unfit = {"max_side", "sample_rate", "columns"}.difference(limits)
     shared = {n: each for n, each in inspect.signature(Job).parameters.items() if n not in unfit}
     _, *own = inspect.signature(command).parameters.values()
 
@@ -265,8 +284,10 @@ def _report(summary: "Summary", out: "Location", seconds: float, parts: int) -> 
         size = byte_amount(sum(shard.bytes for shard in manifest.shards))
         facts.append(f"{size} in {plural(len(manifest.shards), 'shard')}")
         outcome = "already there" if summary.unchanged else f"written in {seconds:.1f} s"
-        lines = [f"{out}: {', '.join(facts)}, {outcome}"]
+        version = f"version {manifest.version}, " if manifest.history else ""
+        lines = [f"{out}: {version}{', '.join(facts)}, {outcome}"]
     counts = {
+        "samples appended": summary.appended,
         "of those, there now from another source or other options": summary.foreign_shards,
         "shards kept from an earlier run": summary.kept_shards,
         "shards written again because the source or options changed": summary.redone_shards,

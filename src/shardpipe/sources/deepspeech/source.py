@@ -15,9 +15,9 @@ from shardpipe.format import audio
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import packed_size
+from shardpipe.inputs.files import read_file, watch
 from shardpipe.sources.deepspeech import listing, sdb
 from shardpipe.sources.deepspeech.clip import Clip
-from shardpipe.sources.files import read_file, watch
 from shardpipe.sources.media.storing import Target, choose_target
 from shardpipe.sources.source import Note, Piece, Progress, Source, Workers
 from shardpipe.sources.splits import merged

@@ -13,12 +13,12 @@ import numpy as np
 from shardpipe.errors import DataError
 from shardpipe.format import media
 from shardpipe.format.encode import BOOKKEEPING
+from shardpipe.inputs.delimited import plain_name
+from shardpipe.inputs.files import resolve
+from shardpipe.inputs.table import Table
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.files import resolve
 from shardpipe.sources.media.cuts import Cut
 from shardpipe.sources.media.entries import Entry, File, Origin
-from shardpipe.sources.tables.delimited import plain_name
-from shardpipe.sources.tables.table import Table
 from shardpipe.storage import Location
 
 _NEMO = "audio_filepath"

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from shardpipe.errors import DataError, StorageError
+from shardpipe.inputs.files import exists, read_list, resolve, watch
 from shardpipe.sources import splits
-from shardpipe.sources.files import exists, read_list, resolve, watch
 from shardpipe.sources.media.cuts import SEEKABLE, Cut
 from shardpipe.sources.media.entries import (
     Command,

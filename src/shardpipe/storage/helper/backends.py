@@ -46,6 +46,7 @@ class Backend(Protocol):
     def folders(self, path: str) -> list[str]: ...
     def read(self, path: str, span: Span | None) -> tuple[Any, Version]: ...
     def upload(self, path: str, file: str) -> None: ...
+    def write_new(self, path: str, data: bytes) -> bool: ...
     def move(self, path: str, target: str) -> None: ...
     def delete(self, path: str) -> None: ...
 
@@ -129,6 +130,13 @@ class _Obstore:
 
     def upload(self, path: str, file: str) -> None:
         self._store.put(self._key(path), Path(file), use_multipart=False if self._web else None)
+
+    def write_new(self, path: str, data: bytes) -> bool:
+        try:
+            self._store.put(self._key(path), data, mode="create", use_multipart=False)
+        except (obstore.exceptions.AlreadyExistsError, obstore.exceptions.PreconditionError):
+            return False
+        return True
 
     def move(self, path: str, target: str) -> None:
         self._store.rename(self._key(path), self._key(target))
@@ -232,6 +240,9 @@ class _Fsspec:
         staged = f"{name.rpartition('/')[0]}/.{name.rpartition('/')[2]}.{os.getpid()}.tmp"
         self._system.put_file(file, staged)
         self._system.mv(staged, name)
+
+    def write_new(self, path: str, data: bytes) -> bool:
+        raise NotImplementedError("this kind of store cannot settle a race between writers")
 
     def move(self, path: str, target: str) -> None:
         self._system.mv(self._name(path), self._name(target))

@@ -101,6 +101,13 @@ class Requests:
         """Store a local file, whole or not at all."""
         self._retry(address, "write", lambda store: store.upload(address.path, file))
 
+    def write_new(self, address: Address, data: bytes) -> bool:
+        """As `Location.write_new`."""
+        if self._retry(address, "write", lambda store: store.write_new(address.path, data)):
+            return True
+        # An attempt whose answer was lost may have written it.
+        return self.stat(address) is not None and self.read(address) == data
+
     def move(self, address: Address, target: Address) -> None:
         """As `Location.move`."""
         self._retry(address, "move", lambda store: store.move(address.path, target.path))

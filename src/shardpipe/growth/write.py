@@ -11,11 +11,15 @@ from shardpipe import progress as bars
 from shardpipe.convert.conversion import convert
 from shardpipe.convert.items import ItemReader, sample_pieces
 from shardpipe.convert.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers
-from shardpipe.dataset.dataset import Dataset
+from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.dataset.opening import open as open_dataset
+from shardpipe.dataset.view import View
 from shardpipe.errors import DataError, UsageError
+from shardpipe.format.manifest import TRUSTED_CODEC
+from shardpipe.growth.append import append as append_to
 from shardpipe.options import whole_number
 from shardpipe.sources.source import Source
+from shardpipe.sources.stored import stored_source
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
 
@@ -37,6 +41,7 @@ def write(
     engine: str = "local",
     part: str | tuple[int, int] | None = None,
     progress: bool = True,
+    append: bool = False,
 ) -> Dataset:
     """Write a dataset, which appears whole or not at all, and open it.
 
@@ -44,7 +49,8 @@ def write(
     call goes on where it stopped. The bytes are the same for any workers, engine or parts.
 
     Args:
-        samples: Dicts. With `read`, any small items that can be pickled, such as paths or rows.
+        samples: Dicts, or a `Dataset`, whose members are copied as they are. With `read`,
+            any small items that can be pickled, such as paths or rows.
         url: The folder to write, as a path or URL.
         shard_size: The most bytes in a shard, such as "1GB".
         columns: String fields to put in the index, for `Dataset.where`. Numbers are always there.
@@ -58,6 +64,8 @@ def write(
         engine: "local", or "ray" for a Ray cluster that is running.
         part: "I/N" or `(I, N)` writes only part I of N, counted from 0. The last to finish commits.
         progress: Show a bar if standard error is a terminal.
+        append: Add the samples after those of the folder's dataset, as a new version. Samples that
+            were appended before in just this form are not added again.
 
     Returns:
         The dataset. With `part`, it is None while other parts still have work to do.
@@ -102,6 +110,9 @@ def write(
         options={"columns": columns} if columns else {},
         info=info,
     )
+    if isinstance(samples, Dataset) and not read and _can_be_copied(view := view_of(samples)):
+        decoded, source = source, stored_source(view, settings.shard_bytes, prune=True)
+        source.info, source.lifted, source.earlier = source.info | info, columns, lambda: decoded
     if read:
         source.read = reader = ItemReader(read, columns)
         source.pieces, source.sizes, source.computes = reader.pieces(samples), "weights", True
@@ -109,7 +120,7 @@ def write(
     out = locate(url, storage_options=storage_options)
     try:
         with bars.progress(out.name, total, quiet=not progress, in_bytes=not read) as advance:
-            summary = convert(source, out, settings, advance)
+            summary = (append_to if append else convert)(source, out, settings, advance)
     except DataError as error:
         error.args = (str(error).replace("--max-errors ", "max_errors="),)
         raise
@@ -117,6 +128,16 @@ def write(
         log.warning("Skipped: %s", message)
     if read and summary.kept_shards:
         log.warning("Kept %d shards that an earlier run wrote to %s.", summary.kept_shards, out)
+    if append and summary.unchanged:
+        log.warning("%s has these samples already, so nothing was appended.", out)
     if summary.manifest is None:
         return None  # type: ignore[return-value]  # so that callers without `part` need no check
-    return open_dataset(url, storage_options=storage_options)
+    return open_dataset(
+        url, storage_options=storage_options, version=summary.manifest.version if append else None
+    )
+
+
+def _can_be_copied(view: View) -> bool:
+    """Segments, and fields with decoders of the user's, are not what their members hold."""
+    trusted = any(f.codec == TRUSTED_CODEC for part in view.parts for f in part.fields.values())
+    return not (view.manifest.items or trusted or any(part.decoders for part in view.parts))

@@ -1,23 +1,29 @@
 """Adopt other writers' shards: write an index for them, and leave them as they are."""
 
 import contextlib
+import functools
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
+import pyarrow as pa
 import xxhash
 
 from shardpipe.adoption.adopt import KIND, adopt
 from shardpipe.adoption.scan import Scan, scan_file
+from shardpipe.convert.packing import count_error
 from shardpipe.dataset import shards
 from shardpipe.dataset.opening import is_shard
 from shardpipe.errors import DataError, ShardpipeError
+from shardpipe.format import index, versions
 from shardpipe.format.manifest import MANIFEST_NAME, Manifest, is_inside, readable_manifest
+from shardpipe.growth.append import graft
+from shardpipe.growth.revision import Revision, commit, latest
 from shardpipe.sources.source import Workers
 from shardpipe.sources.splits import merged
-from shardpipe.storage import Location
+from shardpipe.storage import Location, locate
 
 
 def find_shards(given: Sequence[Location]) -> list[Location]:
@@ -42,6 +48,8 @@ def write_index(
     advance: Callable[[int], object],
     *,
     overwrite: bool,
+    columns: Sequence[str] = (),
+    max_errors: int = 0,
 ) -> tuple[Location, Manifest, Counter[str]]:
     """Index the shards into `out`, or their own folder. Return it, the manifest and notes."""
     folder, paths = shards.require_common_folder(files)
@@ -57,13 +65,49 @@ def write_index(
             "Open it as it is, or give --out another folder."
         )
 
-    def scans() -> Iterator[tuple[str, Scan]]:
-        for path, scan in zip(paths, workers.map(scan_file, files), strict=True):
-            advance(scan.size)
-            yield path, scan
+    faults: list[str] = []
+    scan = functools.partial(scan_file, salvage=max_errors > 0)
+
+    def adopted(
+        paths: list[str], scratch: str, lifted: Sequence[str]
+    ) -> tuple[Manifest, Counter[str]]:
+        def scans() -> Iterator[tuple[str, Scan]]:
+            found = workers.map(
+                functools.partial(scan, columns=lifted), [folder / p for p in paths]
+            )
+            for path, each in zip(paths, found, strict=True):
+                if each.fault:
+                    faults.append(count_error(DataError(each.fault), len(faults), max_errors))
+                advance(each.size)
+                yield path, each
+
+        manifest, notes = adopt(scans(), Path(scratch), str(folder), lifted)
+        return manifest, notes + Counter(
+            {f"{fault} Shards indexed up to there": 1 for fault in faults}
+        )
 
     with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-        manifest, notes = adopt(scans(), Path(scratch), str(folder))
+        now = latest(out) if old and not overwrite else None
+        known = {shard.path for shard in now.shards} if now else set()
+        lifted = now.options.get("columns", []) if now else []
+        if (
+            now
+            and known <= set(paths)
+            and set(columns) <= set(lifted)
+            and (now.history or known < set(paths))
+        ):
+            shards.check_fresh(folder, now.shards)
+            if not (new := [path for path in paths if path not in known]):
+                return out, now, Counter()
+            delivery, notes = adopted(new, scratch, lifted)
+            notes["new shards, which were added after the others"] = len(new)
+            return out, _grown(out, delivery, Path(scratch)), notes
+        manifest, notes = adopted(paths, scratch, columns or lifted)
+        schema = index.StoredTable(locate(scratch), manifest.index).schema
+        if absent := [name for name in columns if schema.field(name).type == pa.null()]:
+            raise DataError(
+                f"No sample in {folder} has a number or string {absent[0]!r} for --columns."
+            )
         notes += merged(paths)
         if old and not overwrite and _is_intact_twin(old, manifest, out):
             return out, old, notes
@@ -79,10 +123,29 @@ def write_index(
                 )
             (out / MANIFEST_NAME).delete()  # so that no manifest refers to another's parts
             same = [name for name in same if name != MANIFEST_NAME]
+        if MANIFEST_NAME not in same:
+            versions.erase(out)
         for name in names:
             if name not in same:
                 (out / name).write(Path(scratch, name).read_bytes())
     return out, manifest, notes
+
+
+def _grown(out: Location, delivery: Manifest, scratch: Path) -> Manifest:
+    paths = [shard.path for shard in delivery.shards]
+    tables = [index.decode_table((scratch / part.path).read_bytes()) for part in delivery.index]
+
+    def build(revision: Revision) -> Manifest | None:
+        there = {shard.path for shard in revision.base.shards}.intersection(paths)
+        if there and len(there) < len(paths):
+            raise DataError(
+                f"Another run has just indexed some of these shards in {out}. Run again."
+            )
+        return None if there else graft(revision, delivery, tables)
+
+    return commit(
+        out, "index", xxhash.xxh3_128_hexdigest(repr([delivery.fingerprint, paths]).encode()), build
+    )[0]
 
 
 def _is_intact_twin(old: Manifest, new: Manifest, folder: Location) -> bool:

@@ -9,10 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from shardpipe.errors import DataError
-from shardpipe.sources import compressed
-from shardpipe.sources.files import changed_meanwhile
-from shardpipe.sources.tables import arrow, lines
-from shardpipe.sources.tables.delimited import Delimited, plain_name
+from shardpipe.inputs import arrow, compressed, lines
+from shardpipe.inputs.delimited import Delimited, plain_name
+from shardpipe.inputs.files import changed_meanwhile
 from shardpipe.storage import Location
 
 JSON_SUFFIXES = (*lines.SUFFIXES, *lines.PACKED_SUFFIXES, ".json")

@@ -13,8 +13,8 @@ import pyarrow.csv
 
 from shardpipe.errors import DataError
 from shardpipe.format.media import KINDS
-from shardpipe.sources.files import decode_text
-from shardpipe.sources.tables.lines import Lines, read_lines
+from shardpipe.inputs.files import decode_text
+from shardpipe.inputs.lines import Lines, read_lines
 from shardpipe.storage import Location
 
 MAX_CELL_CHARACTERS = 16 << 20

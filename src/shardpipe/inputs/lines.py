@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from shardpipe.errors import DataError
-from shardpipe.sources import compressed
+from shardpipe.inputs import compressed
 from shardpipe.storage import Location
 
 MAX_LINE_BYTES = 256 << 20

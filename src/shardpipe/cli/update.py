@@ -1,0 +1,83 @@
+"""`shardpipe update`."""
+
+from typing import Annotated
+
+import typer
+
+from shardpipe.cli.common import WorkerCount
+from shardpipe.cli.convert.job import Engine, Job
+from shardpipe.cli.report import IndexFolder
+from shardpipe.errors import UsageError
+from shardpipe.progress import progress
+
+
+def update(
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="The dataset's folder or URL.")],
+    rows: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[TABLE]...", help="Parquet, CSV or JSON Lines with a `key` column."
+        ),
+    ] = None,
+    transform: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:NAME", help="Store what this adds to each sample or changes."),
+    ] = None,
+    delete: Annotated[
+        str | None, typer.Option(metavar="TABLE", help="Leave out the samples with these keys.")
+    ] = None,
+    fields: Annotated[
+        str,
+        typer.Option(metavar="A,B", show_default=False, help="Give --transform only these fields."),
+    ] = "",
+    trust_pickle: Annotated[
+        bool,
+        typer.Option(
+            "--trust-pickle", help="Unpickle members for --transform. They can run any code."
+        ),
+    ] = False,
+    index: IndexFolder = None,
+    shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="How much input a task takes.")
+    ] = "256MB",
+    workers: WorkerCount = None,
+    engine: Annotated[
+        Engine, typer.Option(case_sensitive=False, help="Work here, or on a running Ray cluster.")
+    ] = Engine.LOCAL,
+    part: Annotated[
+        str | None,
+        typer.Option(metavar="I/N", help="Compute only part I of N. The last to finish commits."),
+    ] = None,
+    max_errors: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Leave up to N damaged samples as they are.")
+    ] = 0,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", help="Print only errors and skipped samples.")
+    ] = False,
+) -> None:
+    """Add or replace fields, or delete samples, as a new version. No shard is rewritten.
+
+    \b
+    Example:
+      shardpipe update corpus fixes.parquet
+    """
+    from shardpipe.growth.update import Changer
+    from shardpipe.storage import locate
+
+    if sum(map(bool, (rows, transform, delete))) != 1:
+        raise UsageError(
+            "Give one of a table, --transform and --delete. Each makes a version of its own."
+        )
+    if not transform and (fields or part):
+        raise UsageError("--fields and --part go with --transform. Leave them out.")
+    job, folder = Job(shard_size, workers, engine, part, max_errors, quiet=quiet), locate(dataset)
+    with progress(folder.name, None, quiet=quiet) as advance:
+        changer = Changer(folder, locate(index) if index else None, job.settings, advance)
+        if transform:
+            from shardpipe.convert.transform import OfflineTransform  # imports torch
+
+            function = OfflineTransform(transform, trust_pickle=trust_pickle)
+            summary = changer.compute(function, set(fields.replace(",", " ").split()))
+        else:
+            summary = changer.delete(delete) if delete else changer.update(rows)
+    job.report(summary, folder)

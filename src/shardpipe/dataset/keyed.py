@@ -1,0 +1,122 @@
+"""A user's table of values by key, and the matching of its rows with samples."""
+
+import itertools
+import os
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardpipe.dataset.opening import places
+from shardpipe.errors import DataError, UsageError
+from shardpipe.format import index
+from shardpipe.inputs import arrow
+from shardpipe.inputs import table as tables
+from shardpipe.inputs.delimited import plain_name
+from shardpipe.storage import Location
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+def is_table(given: Any) -> bool:
+    """Tell whether an argument is a table, or names files."""
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    return isinstance(first, str | os.PathLike) or hasattr(given, "__arrow_c_stream__")
+
+
+def load(given: Any, on: str, texts: Collection[str] = ()) -> tuple[pa.Table, str]:
+    """Return a table and its name for the column `on`. In a CSV, `texts` are never numbers."""
+    if not is_table(given):
+        raise UsageError(f"Expected an Arrow table or files, not a {type(given).__name__}.")
+    names = {plain_name(on), "__key__"} if on == "key" else {plain_name(on)}
+    try:
+        if hasattr(given, "__arrow_c_stream__"):
+            table, label = pa.table(given), "The table"
+        else:
+            files = [each for place in places(given) for each in _files(place)]
+            table, label = _read(files, names, texts), str(files[0])
+        table = pa.table(list(map(_plain, table.columns)), table.column_names)
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise DataError(
+            f"The table's values do not fit into columns: {error}. Correct it."
+        ) from None
+    if len(set(table.column_names)) < table.num_columns:
+        raise DataError(f"{label} has two columns of one name. Rename one.")
+    found = (
+        [on]
+        if on in table.column_names
+        else [n for n in table.column_names if plain_name(n) in names]
+    )
+    if not found:
+        raise DataError(f"{label} has no column {on!r}, only {table.column_names[:30]}. Add one.")
+    if reserved := [n for n in table.column_names if n[:1] in ("_", "") and n != found[0]]:
+        table = table.drop_columns(reserved)  # such as the index that pandas saves
+    return table, found[0]
+
+
+def matches(values: pa.ChunkedArray, keys: pa.ChunkedArray) -> NDArray[np.int64]:
+    """Return the place of each value among the keys, or -1. Raise if one has several."""
+    if values.type != keys.type:
+        values, keys = values.cast(pa.large_string()), keys.cast(pa.large_string())
+    found = index.to_numpy(pc.index_in(values, keys, skip_nulls=True), missing=-1).astype(np.int64)
+    used = np.zeros(len(keys) + 1, bool)
+    used[found] = True
+    unused = keys.filter(pa.array(~used[:-1]))
+    if len(unused) and len(
+        again := values.filter(pc.is_in(values, unused, skip_nulls=True)).unique()
+    ):
+        raise DataError(
+            f"{len(again):,} keys are in several rows of the table, such as {again[0].as_py()!r}. "
+            "Keep one row for each."
+        )
+    return found
+
+
+def _files(place: Location) -> list[Location]:
+    if place.stat():
+        return [place]
+    names = [n for n in place.files() if n.lower().endswith(tables.SUFFIXES) and n[0] != "."]
+    if not (names := [name for name in names if not name.endswith(".json")]):
+        raise DataError(f"{place} is no table, and no folder of them. Check the path.")
+    return [place / name for name in names]
+
+
+def _read(files: list[Location], wanted: Collection[str], texts: Collection[str]) -> pa.Table:
+    opened = [tables.open_table(file, wanted, None) for file in files]
+    names = [n for each in opened if isinstance(each, tables.TextTable) for n in each.cells.names]
+    types = tables.survey(opened, {*texts, *(name for name in names if plain_name(name) in wanted)})
+    parts = []
+    for each in opened:
+        if isinstance(each, tables.ArrowTable):
+            batches = [batch for _, batch in arrow.read_batches(each.file, rows=_ROWS_AT_ONCE)]
+            parts.append(pa.Table.from_batches(batches, arrow.read_schema(each.file)))
+            continue
+        rows = (row for _, row in each.rows(types))
+        blank = "" if isinstance(each, tables.TextTable) else None  # a CSV's way to give no value
+        parts.append(pa.table({name: pa.nulls(0) for name in types}))
+        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            parts.append(pa.table({name: _cells(some, name, blank) for name in types}))
+    return pa.concat_tables(parts, promote_options="permissive")
+
+
+def _cells(rows: list[Any], name: str, blank: str | None) -> list[Any]:
+    if error := next((row for row in rows if isinstance(row, DataError)), None):
+        raise error
+    return [None if (cell := row.get(name)) == blank else cell for row in rows]
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a column in one of the few types that an index has for single values."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if pa.types.is_integer(kind) and not pa.types.is_uint64(kind):
+        kind = pa.int64()
+    elif pa.types.is_floating(kind):
+        kind = pa.float64()
+    elif (
+        "string" in str(kind).split("_") or pa.types.is_temporal(kind) or pa.types.is_decimal(kind)
+    ):
+        kind = pa.large_string()
+    return column.cast(kind)

@@ -1,0 +1,62 @@
+"""Index columns as fields, and values of members as index columns."""
+
+import contextlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from shardpipe.format.manifest import Field
+
+CODEC = "column"
+MAX_TEXT_BYTES = 1024  # longer strings are better off in members, as every rank holds a column
+INTEGERS = frozenset({"cls", "cls2", "index", "inx", "id"})
+TEXTS = frozenset({"txt", "text", "transcript"})
+
+
+def column_field(name: str, column: pa.ChunkedArray) -> Field:
+    """Describe the field that gives a column's values. A sample with a null there lacks it."""
+    kind, partial = column.type, bool(column.null_count)
+    # No member has this name, but it tells the field's values apart from others while they are read.
+    member = f"={name}"
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    dtype = _dtype(kind.value_type if is_list else kind)
+    if not is_list or dtype is None:
+        layout: Any = "stack" if dtype else "list"
+        return Field(member, CODEC, layout, dtype, shape=() if dtype else None, partial=partial)
+    import pyarrow.compute as pc
+
+    if pc.list_flatten(column).null_count:
+        return Field(member, CODEC, "list", partial=partial)
+    sizes = pc.unique(pc.list_value_length(column).drop_null()).to_pylist()
+    layout, size = ("stack", sizes[0]) if len(sizes) == 1 else ("pad", None)
+    dtype = "float32" if pa.types.is_float32(kind.value_type) else dtype
+    return Field(member, CODEC, layout, dtype, shape=(size,), partial=partial)
+
+
+def stored_members(fields: Mapping[str, Field]) -> list[str]:
+    """List the members that hold some fields, each once."""
+    return list(dict.fromkeys(field.member for field in fields.values() if field.codec != CODEC))
+
+
+def lifted(names: Collection[str], members: Mapping[str, bytes]) -> dict[str, Any]:
+    """Return the values of small members, and of top-level JSON keys, that have these names."""
+    found: dict[str, Any] = {}
+    for member, data in members.items():
+        suffix = member.rpartition(".")[2]
+        with contextlib.suppress(ValueError, RecursionError):  # reading it will say what is wrong
+            if suffix == "json" and isinstance(document := json.loads(data), dict):
+                found |= {name: document[name] for name in names if name in document}
+            for name in {member, "text" if member == "txt" else member}.intersection(names):
+                if suffix in TEXTS | INTEGERS:
+                    found[name] = int(data) if suffix in INTEGERS else data.decode()
+    return {name: value for name, value in found.items() if not isinstance(value, dict | list)}
+
+
+def _dtype(kind: pa.DataType) -> str | None:
+    if pa.types.is_boolean(kind):
+        return "bool"
+    if pa.types.is_integer(kind) and not pa.types.is_uint64(kind):
+        return "int64"
+    return "float64" if pa.types.is_floating(kind) else None

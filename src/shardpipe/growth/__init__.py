@@ -1,0 +1,1 @@
+"""Changing a dataset that exists: appends, updates and deletions, each of them a new version."""

@@ -1,0 +1,194 @@
+"""What every change does: stage new files, make the next manifest, and try again if it loses a race."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+import secrets
+import time
+from collections.abc import Callable, Iterator
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import xxhash
+from msgspec.structs import replace
+
+from shardpipe.convert.conversion import Summary, convert
+from shardpipe.convert.engines import drain
+from shardpipe.convert.settings import Settings
+from shardpipe.errors import DataError, StorageError
+from shardpipe.format import columns, index, versions
+from shardpipe.format.manifest import Change, Manifest, TableFile, features
+from shardpipe.sources.source import Piece, Source
+from shardpipe.storage import Location
+
+_MOST_TRIES = 1000
+_PIECES_NAMED = 1024
+_SHARD = "_shard"
+
+
+class Revision:
+    """One attempt at the version after `base`."""
+
+    def __init__(self, folder: Location, base: Manifest) -> None:
+        self.folder = folder
+        self.base = base
+        self.written: list[Location] = []  # to be removed unless the attempt is committed
+
+    def read(self, part: TableFile) -> pa.Table:
+        """Return one part of a table."""
+        stored = index.StoredTable(self.folder, [part])
+        return next(stored.scan(stored.schema.names))
+
+    def write(self, table: pa.Table, kind: str = "index") -> TableFile:
+        """Store one part of a table."""
+        data = index.encode_table(table)
+        path = f"{versions.ADDED}/{kind}-{secrets.token_hex(8)}.parquet"
+        self.written.append(self.folder / path)
+        self.written[-1].write(data)
+        return TableFile(path, table.num_rows, len(data), xxhash.xxh3_64_hexdigest(data))
+
+    def abandon(self) -> None:
+        """Remove what this attempt wrote."""
+        for file in self.written:
+            file.delete()
+
+    def rewritten(self, manifest: Manifest, edit: Callable[[pa.Table, int], pa.Table]) -> Manifest:
+        """Return the manifest with an edited index. `edit` gets each part and its first row.
+
+        A part that comes back as it is stays shared with the earlier versions.
+        """
+        ends = np.cumsum([shard.samples for shard in manifest.shards])
+        counts, totals, longest = np.zeros((3, len(ends)))
+        parts, with_nulls, start = [], set[str](), 0
+        for part in manifest.index:
+            owners = ends.searchsorted(np.arange(start, start + part.rows), "right")
+            old = self.read(part).append_column(_SHARD, index.from_numpy(owners))
+            new, start = edit(old, start), start + part.rows
+            if not new.num_rows:
+                continue
+            parts.append(part if new is old else self.write(new.drop_columns([_SHARD])))
+            with_nulls.update(name for name in new.column_names if new[name].null_count)
+            owners = index.to_numpy(new[_SHARD], missing=0)
+            counts += np.bincount(owners, minlength=len(ends))
+            if manifest.length:
+                lengths = index.to_numpy(new[manifest.length.column], missing=0)
+                totals += np.bincount(owners, lengths, len(ends))
+                np.maximum.at(longest, owners, lengths.astype(float))
+        shards = [
+            replace(each, samples=int(n)) for each, n in zip(manifest.shards, counts, strict=True)
+        ]
+        if manifest.length:
+            sums = zip(shards, totals.round(6).tolist(), longest.tolist(), strict=True)
+            shards = [
+                replace(each, total_length=total, max_length=most) for each, total, most in sums
+            ]
+        fields = {
+            name: replace(
+                each,
+                partial=(
+                    name
+                    if each.codec == columns.CODEC
+                    else index.member_column(each.member, "size")
+                )
+                in with_nulls,
+            )
+            if each.partial
+            else each
+            for name, each in manifest.fields.items()
+        }
+        return replace(
+            manifest, index=parts, shards=shards, samples=int(counts.sum()), fields=fields
+        )
+
+
+def latest(folder: Location) -> Manifest:
+    """Return the version that a change starts from."""
+    if (manifest := versions.read_version(folder)) is None:
+        raise DataError(
+            f"There is no dataset at {folder}. Check the path; tar files of other writers need "
+            "`shardpipe index` first."
+        )
+    return manifest
+
+
+def commit(
+    folder: Location, what: str, id: str, build: Callable[[Revision], Manifest | None]
+) -> tuple[Manifest, bool]:
+    """Make a version of what `build` returns; None changes nothing. Tell which was the case."""
+    for attempt in range(_MOST_TRIES):
+        revision, started = Revision(folder, base := latest(folder)), time.monotonic()
+        try:
+            new = build(revision)
+        except BaseException:
+            revision.abandon()
+            raise
+        if new is None:
+            return base, False
+        new = replace(
+            new,
+            requires=features(new.fields, new.items),
+            fingerprint=xxhash.xxh3_128_hexdigest(f"{base.fingerprint} {id}".encode()),
+            history=[*base.history, Change(what, id, new.samples)],
+            origin=base.origin or base.fingerprint,
+        )
+        # If publishing raises, it may yet have succeeded, so the files must stay.
+        if published := versions.publish(folder, base, new):
+            return published, True
+        revision.abandon()
+        time.sleep(random.Random().random() * min(attempt + 1, 16) * (time.monotonic() - started))
+    raise StorageError(f"Other writers changed {folder} first, {_MOST_TRIES} times. Run again.")
+
+
+class Staged:
+    """A source, converted to a dataset of its own within the one that it will be part of.
+
+    Its folder is named after the source, so that a second run, or another part, finds it again.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        dataset: Location,
+        settings: Settings,
+        advance: Callable[[int], object],
+    ) -> None:
+        pieces, head, size = iter(source.pieces), [], 0
+        for piece in itertools.islice(pieces, _PIECES_NAMED):
+            head.append(piece)
+            if (size := size + getattr(piece, "size", 0)) > settings.shard_bytes:
+                break
+        stamps = [piece.stamp for piece in head if isinstance(piece, Piece)]
+        name = xxhash.xxh3_64_hexdigest(msgspec.json.encode([source.options, source.info, stamps]))
+        self.folder = dataset / versions.ADDED / f"incoming-{name}"
+        whole = dataclasses.replace(
+            source, pieces=itertools.chain(drain(head), pieces), earlier=None
+        )
+        self.summary: Summary = convert(
+            whole, self.folder, dataclasses.replace(settings, overwrite=True), advance
+        )
+
+    def tables(self, parts: list[TableFile]) -> Iterator[pa.Table]:
+        """Yield the parts of its index or its segments."""
+        stored = index.StoredTable(self.folder, parts)
+        return stored.scan(stored.schema.names)
+
+    def move(self, path: str, size: int, target: Location) -> None:
+        """Move a shard to where it stays. A twin of this run may have done so."""
+        if not _has_size(target, size):
+            with contextlib.suppress(StorageError):
+                (self.folder / path).move(target)
+            if not _has_size(target, size):
+                raise StorageError(f"Cannot move {self.folder / path} to {target}. Run again.")
+
+    def remove(self) -> None:
+        """Remove what is left of it."""
+        with contextlib.suppress(StorageError):
+            for name in self.folder.files():
+                (self.folder / name).delete()
+            self.folder.delete()
+
+
+def _has_size(file: Location, size: int) -> bool:
+    return (status := file.stat()) is not None and status.size == size

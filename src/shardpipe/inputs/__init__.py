@@ -1,0 +1,1 @@
+"""Readers of users' files and tables, which sources, joins and updates share."""
