@@ -46,11 +46,12 @@ def write(folder: Path, samples: int) -> None:
     parts = assembler.write("index", tables(), next(_tables(1)).schema)
     with (folder / _ZEROS).open("wb") as file:
         file.truncate(max(shard.bytes for shard in shards))
+    fields = {"audio": Field("flac", "bytes", "list"), "text": Field("txt", "text", "list")}
     manifest = Manifest(
         kind="samples",
-        fingerprint=assembler.fingerprint(),
+        fingerprint=assembler.fingerprint(fields),
         samples=samples,
-        fields={"audio": Field("flac", "bytes", "list"), "text": Field("txt", "text", "list")},
+        fields=fields,
         length=Length("duration", "seconds"),
         index=parts,
         shards=shards,

@@ -1,32 +1,20 @@
 """Real trainers on two processes, running the scripts of docs/distributed.md."""
 
-import contextlib
 import functools
 import json
-import os
-import subprocess
-import sys
 
 import psutil
 import pytest
 import torch
 
 from tests.corpora import librispeech_tree
-from tests.helpers import eventually, is_running, numbered
-from tests.project import PYTHONPATH, TORCHRUN
+from tests.helpers import eventually, numbered
+from tests.jobs import launched, torchrun
 from tests.tars import write_tar
 from tests.trainers.runs import EPOCHS, SAMPLES, STEPS
 
 pytestmark = pytest.mark.slow
 
-SETTINGS = {
-    "ACCELERATE_USE_CPU": "true",
-    "CUDA_VISIBLE_DEVICES": "",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": PYTHONPATH,
-}
 TRAINERS = {
     "ddp": "pytorch",
     "stateful, no workers": "pytorch",
@@ -40,32 +28,6 @@ TRAINERS = {
     "trainer": "hugging_face",
     "trainer, accumulating": "hugging_face",
 }
-
-
-@contextlib.contextmanager
-def launched(folder, *arguments):
-    """Start a module on two ranks. On leaving, SIGKILL whatever of the job still runs."""
-    with (folder / "log").open("w") as log:
-        command, env = (
-            [sys.executable, *TORCHRUN, "-m", *map(str, arguments)],
-            os.environ | SETTINGS,
-        )
-        job = psutil.Popen(command, cwd=folder, env=env, stdout=log, stderr=subprocess.STDOUT)
-    try:
-        yield job
-    finally:
-        processes = [job, *job.children(recursive=True)] if is_running(job) else []
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        job.wait()
-        assert eventually(lambda: not any(map(is_running, processes)))
-
-
-def torchrun(folder, *arguments):
-    with launched(folder, *arguments) as job:
-        assert job.wait(240) == 0, (folder / "log").read_text()[-8000:]
-    return (folder / "log").read_text()
 
 
 @pytest.fixture(scope="module")

@@ -160,6 +160,7 @@ def messages_of_a_rank(rank, data, folder, results):
         "seed": (data, {"shuffle": True, "seed": 42 + rank}),
         "data": (data.take(range(rank, 30 + rank)), {}),
         "batch_size": (data, {"batch_size": 4 + rank}),
+        "version": (sp.open(folder / "grown", version=1 + rank), {}),
     }
     heard = {}
     for name, (source, options) in cases.items():
@@ -175,6 +176,8 @@ def messages_of_a_rank(rank, data, folder, results):
 
 
 def test_ranks_are_told_once_where_they_disagree(data, tmp_path):
+    sp.write([{"n": n} for n in range(8)], tmp_path / "grown")
+    sp.update(tmp_path / "grown", [{"__key__": "0", "n": 9}])
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
     ranks = [
@@ -189,7 +192,7 @@ def test_ranks_are_told_once_where_they_disagree(data, tmp_path):
     assert [rank.exitcode for rank in ranks] == [0, 0]
     for heard in (results.get(), results.get()):
         assert heard["same"] == heard["unused seed"] == heard["alone"] == []
-        for name in ("seed", "data", "batch_size"):
+        for name in ("seed", "data", "batch_size", "version"):
             (message,) = heard[name]
             assert "disagree on the Stream made at test_warnings.py" in message
-            assert f": {name} is " in message
+            assert f" {name} is " in message

@@ -1,0 +1,46 @@
+"""Start jobs under a real torchrun."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import psutil
+
+from tests.helpers import eventually, is_running
+from tests.project import PYTHONPATH, TORCHRUN
+
+SETTINGS = {
+    "ACCELERATE_USE_CPU": "true",
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": PYTHONPATH,
+}
+
+
+@contextlib.contextmanager
+def launched(folder, *arguments):
+    """Start a module on two ranks. On leaving, SIGKILL whatever of the job still runs."""
+    with (folder / "log").open("w") as log:
+        command, env = (
+            [sys.executable, *TORCHRUN, "-m", *map(str, arguments)],
+            os.environ | SETTINGS,
+        )
+        job = psutil.Popen(command, cwd=folder, env=env, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        yield job
+    finally:
+        processes = [job, *job.children(recursive=True)] if is_running(job) else []
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        job.wait()
+        assert eventually(lambda: not any(map(is_running, processes)))
+
+
+def torchrun(folder, *arguments):
+    with launched(folder, *arguments) as job:
+        assert job.wait(240) == 0, (folder / "log").read_text()[-8000:]
+    return (folder / "log").read_text()
