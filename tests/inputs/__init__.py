@@ -1,1 +1,1 @@
-"""Tests of the readers of users' tables."""
+"""Tests of `shardpipe.inputs`."""
