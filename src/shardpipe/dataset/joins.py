@@ -37,12 +37,12 @@ def joined(view: View, given: Any, on: str, missing: str) -> View:
     """Return the view with the table's columns."""
     if missing not in ("error", "drop"):
         raise UsageError(f"missing is {missing!r}. Choose 'error' or 'drop'.")
-    table, column = keyed.load(given, on)
+    stores = [part.store for part in view.parts]
+    table, column = keyed.load(given, on, stores)
     keys, table = (
         table[column],
         table.drop_columns([n for n in {column, "key"} if n in table.column_names]),
     )
-    stores = [part.store for part in view.parts]
     if any(
         store.manifest.items and store.manifest.items.field in table.column_names
         for store in stores

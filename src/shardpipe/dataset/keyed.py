@@ -1,8 +1,9 @@
 """A user's table of values by key, and the matching of its rows with samples."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardpipe.dataset.opening import places
+from shardpipe.dataset.store import Store
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format import index
 from shardpipe.inputs import arrow
@@ -27,8 +29,13 @@ def is_table(given: Any) -> bool:
     return isinstance(first, str | os.PathLike) or hasattr(given, "__arrow_c_stream__")
 
 
-def load(given: Any, on: str, texts: Collection[str] = ()) -> tuple[pa.Table, str]:
-    """Return a table and its name for the column `on`. In a CSV, `texts` are never numbers."""
+def load(
+    given: Any, on: str, stores: Sequence[Store], *, alone: bool = False
+) -> tuple[pa.Table, str]:
+    """Return a table and its name for the column `on`, which may be wanted `alone`.
+
+    A CSV's columns take the spelling of the stores' fields, and stay text where those are text.
+    """
     if not is_table(given):
         raise UsageError(f"Expected an Arrow table or files, not a {type(given).__name__}.")
     names = {plain_name(on), "__key__"} if on == "key" else {plain_name(on)}
@@ -36,8 +43,8 @@ def load(given: Any, on: str, texts: Collection[str] = ()) -> tuple[pa.Table, st
         if hasattr(given, "__arrow_c_stream__"):
             table, label = pa.table(given), "The table"
         else:
-            files = [each for place in places(given) for each in _files(place)]
-            table, label = _read(files, names, texts), str(files[0])
+            files = _files(given)
+            table, label = _read(files, names, _is_text(stores), alone), str(files[0])
         table = pa.table(list(map(_plain, table.columns)), table.column_names)
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise DataError(
@@ -51,14 +58,35 @@ def load(given: Any, on: str, texts: Collection[str] = ()) -> tuple[pa.Table, st
         else [n for n in table.column_names if plain_name(n) in names]
     )
     if not found:
+        if not table.num_columns:
+            raise DataError(f"{label} has no rows with columns. In JSON, give one object per line.")
         raise DataError(f"{label} has no column {on!r}, only {table.column_names[:30]}. Add one.")
     if reserved := [n for n in table.column_names if n[:1] in ("_", "") and n != found[0]]:
         table = table.drop_columns(reserved)  # such as the index that pandas saves
     return table, found[0]
 
 
+def dicts(given: Any, table: pa.Table, key: str) -> Iterator[dict[str, Any]]:
+    """Yield the rows of what `load` has read, with `__key__` for the column that is now `key`."""
+    rows: Iterator[Any] = (
+        r for b in table.to_batches(256) for _, r in arrow.records("The table", 0, b)
+    )
+    files = [] if hasattr(given, "__arrow_c_stream__") else _files(given)
+    if files and all(file.name.lower().endswith(tables.JSON_SUFFIXES) for file in files):
+        # Arrow has given every object the keys of all the others.
+        rows = (row for file in files for _, row in tables.Table(file).rows({}))
+    for row in rows:
+        own = {name: row.get(name) for name in table.column_names if name != "key"}
+        yield {"__key__": row.get(key, row.get("key")), **own}
+
+
 def matches(values: pa.ChunkedArray, keys: pa.ChunkedArray) -> NDArray[np.int64]:
     """Return the place of each value among the keys, or -1. Raise if one has several."""
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        for kind in (pa.int64(), pa.float64()):  # so that `1.0` in a CSV is 1
+            with contextlib.suppress(pa.ArrowException):
+                values, keys = values.cast(kind), keys.cast(kind)
+                break
     if values.type != keys.type:
         values, keys = values.cast(pa.large_string()), keys.cast(pa.large_string())
     found = index.to_numpy(pc.index_in(values, keys, skip_nulls=True), missing=-1).astype(np.int64)
@@ -75,19 +103,42 @@ def matches(values: pa.ChunkedArray, keys: pa.ChunkedArray) -> NDArray[np.int64]
     return found
 
 
-def _files(place: Location) -> list[Location]:
-    if place.stat():
-        return [place]
-    names = [n for n in place.files() if n.lower().endswith(tables.SUFFIXES) and n[0] != "."]
-    if not (names := [name for name in names if not name.endswith(".json")]):
-        raise DataError(f"{place} is no table, and no folder of them. Check the path.")
-    return [place / name for name in names]
+def _is_text(stores: Sequence[Store]) -> dict[str, bool]:
+    """Tell for each field and index column whether it may hold text."""
+    found: dict[str, bool] = {}
+    for store in stores:
+        found |= {n: not f.dtype and f.member != "cls" for n, f in store.manifest.fields.items()}
+        found |= {each.name: "string" in str(each.type) for each in store.columns.table.schema}
+    return found
 
 
-def _read(files: list[Location], wanted: Collection[str], texts: Collection[str]) -> pa.Table:
+def _files(given: Any) -> list[Location]:
+    files = []
+    for place in places(given):
+        names = [""] if place.stat() else [n for n in place.files() if _is_table_name(n.lower())]
+        if not names:
+            raise DataError(f"{place} is no table, and no folder of them. Check the path.")
+        files += [place / name if name else place for name in names]
+    return files
+
+
+def _is_table_name(name: str) -> bool:
+    return name.endswith(tables.SUFFIXES) and not name.endswith(".json") and name[0] != "."
+
+
+def _read(
+    files: list[Location], wanted: Collection[str], is_text: Mapping[str, bool], alone: bool
+) -> pa.Table:
     opened = [tables.open_table(file, wanted, None) for file in files]
-    names = [n for each in opened if isinstance(each, tables.TextTable) for n in each.cells.names]
-    types = tables.survey(opened, {*texts, *(name for name in names if plain_name(name) in wanted)})
+    headers = [each.cells.names for each in opened if isinstance(each, tables.TextTable)]
+    spelled = {plain_name(name): name for name in is_text}
+    typed = {n: n if n in is_text else spelled.get(plain_name(n), n) for h in headers for n in h}
+    keys = {name for name in typed if plain_name(name) in wanted}
+    types = tables.survey(opened, keys | {n for n in typed if is_text.get(typed[n])})
+    if alone and any(plain_name(name) in wanted for name in types):
+        types = {name: each for name, each in types.items() if plain_name(name) in wanted}
+    if any(header[:1] == [""] for header in headers):
+        types.pop("column_1", None)  # the index that pandas saves
     parts = []
     for each in opened:
         if isinstance(each, tables.ArrowTable):
@@ -99,7 +150,8 @@ def _read(files: list[Location], wanted: Collection[str], texts: Collection[str]
         parts.append(pa.table({name: pa.nulls(0) for name in types}))
         while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             parts.append(pa.table({name: _cells(some, name, blank) for name in types}))
-    return pa.concat_tables(parts, promote_options="permissive")
+    table = pa.concat_tables(parts, promote_options="permissive")
+    return table.rename_columns([typed.get(name, name) for name in table.column_names])
 
 
 def _cells(rows: list[Any], name: str, blank: str | None) -> list[Any]:

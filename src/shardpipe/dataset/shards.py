@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from shardpipe.dataset.store import Store, open_store
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format.index import StoredTable, decode_table
 from shardpipe.format.manifest import WORK_FOLDER, Manifest, Shard
-from shardpipe.format.versions import read_version
+from shardpipe.format.versions import APPENDED_SHARD, read_version
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 
@@ -133,9 +134,10 @@ def check_fresh(folder: Location, shards: Sequence[Shard], *, whole: bool = Fals
             continue
         raise DataError(
             f"{file} has changed since it was indexed: {change}. Restore it, or run `shardpipe "
-            "index` again with --overwrite."
+            "index` again with --overwrite, which discards all updates and deletions."
         )
     others = set(filter(is_shard_name, listed)) - {shard.path for shard in shards}
+    others = {name for name in others if not re.fullmatch(APPENDED_SHARD, name)}
     if whole and others:
         log.warning(
             "%s has tar files that are not in its index and are not read: %d, such as %s. To read "
@@ -221,7 +223,7 @@ def _index_now(files: Sequence[Location]) -> Store:
         parts = [decode_table(Path(scratch, part.path).read_bytes()) for part in manifest.index]
     for what, count in notes.items():
         log.warning("%s: %s: %d", label, what, count)
-    return open_store(folder, manifest, table=InMemory(pa.concat_tables(parts)))
+    return open_store(folder, manifest, table=_InMemory(pa.concat_tables(parts)))
 
 
 def total_size(files: Sequence[Location]) -> int:
@@ -234,7 +236,7 @@ def total_size(files: Sequence[Location]) -> int:
     return total
 
 
-class InMemory:
+class _InMemory:
     def __init__(self, table: pa.Table) -> None:
         self.rows: int = table.num_rows
         self.schema = table.schema

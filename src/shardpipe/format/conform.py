@@ -40,10 +40,14 @@ def conform(record: Record, known: Mapping[str, Field]) -> Record:
         wanted, stem = known.get(name), name.rpartition(".")[0]
         if wanted is None:
             continue
-        if wanted.codec == "images" and own.codec == "json" and own.shape == (0,):
-            rest = {n: each for n, each in json.loads(members.pop("json")).items() if n != name}
-            members |= {"json": to_json(rest)} if rest else {}
-            members[wanted.member], fields[name] = msgspec.msgpack.encode([]), wanted
+        if own.codec == "json" and wanted.codec in ("images", "text") and "json" in members:
+            rest = json.loads(members["json"])
+            value = rest.pop(name, None)
+            if isinstance(value, str) if wanted.codec == "text" else value == []:
+                del members["json"]
+                members |= {"json": to_json(rest)} if rest else {}
+                data = value.encode() if isinstance(value, str) else msgspec.msgpack.encode([])
+                members[wanted.member], fields[name] = data, wanted
         elif own.codec == wanted.codec in _FILES and own.member != wanted.member:
             if stem in known and stem not in fields:
                 raise ValueError(f"its {name!r} is no readable audio or image file")

@@ -84,9 +84,14 @@ def _file(value: Any, kind: str, rate: Any) -> bytes:
 def _array(name: str, value: Any, field: Field) -> Refitted:
     if isinstance(value, list) and field.dtype:  # as tables give arrays
         given = np.array(value) if set(map(type, value)) <= {int, float, bool, list} else None
-        if given is None or (given.size and not np.can_cast(given.dtype, field.dtype, "same_kind")):
+        kind = "int64" if field.dtype.startswith("uint") else field.dtype
+        if given is None or (given.size and not np.can_cast(given.dtype, kind, "same_kind")):
             raise _misfit(value, field)
-        value = given.astype(field.dtype)
+        with np.errstate(over="ignore"):
+            value = given.astype(field.dtype)
+        kept = np.isinf(value) == np.isinf(given) if value.dtype.kind == "f" else value == given
+        if not kept.all():
+            raise ValueError(f"{given[~kept][0]} is beyond the field's {field.dtype}")
     made = encode_sample("", {name: value})
     own, (payload,) = made.fields[name], made.members.values()
     if own.codec != "array" or field.dtype not in (None, own.dtype):

@@ -22,7 +22,7 @@ from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import Field, Manifest, read_manifest
 from shardpipe.format.record import Record, merge_field
 from shardpipe.format.tar import BLOCK
-from shardpipe.growth.revision import Revision, Staged, commit, latest
+from shardpipe.growth.revision import Revision, Staged, commit, digest, latest
 from shardpipe.sources.source import Adapter, Source
 from shardpipe.storage import Location
 
@@ -48,16 +48,18 @@ def append(
     summary, delivery = staged.summary, staged.summary.manifest
     if delivery is None:
         return summary
-    id = delivery.fingerprint
+    names = [delivery.fingerprint]  # by which a delivery is known again
 
     def is_there(manifest: Manifest) -> bool:
-        return id in (first.fingerprint, *(change.id for change in manifest.history))
+        known = {first.fingerprint, *(n for change in manifest.history for n in change.id.split())}
+        return not known.isdisjoint(names)
 
     def build(revision: Revision) -> Manifest | None:
         if is_there(revision.base):
             return None
         paths = [
-            f"shard-x{id[:4]}{each.xxh3[:8]}-{n:06d}.tar" for n, each in enumerate(delivery.shards)
+            f"shard-x{names[0][:4]}{each.xxh3[:8]}-{n:06d}.tar"
+            for n, each in enumerate(delivery.shards)
         ]
         shards = [
             replace(each, path=path) for each, path in zip(delivery.shards, paths, strict=True)
@@ -75,7 +77,10 @@ def append(
         return new
 
     try:
-        summary.manifest, changed = commit(out, "append", id, build)
+        names.append(_content(staged.folder, delivery))
+        if first.samples == delivery.samples and names[1] == _content(out, first):
+            names.append(first.fingerprint)
+        summary.manifest, changed = commit(out, "append", " ".join(names), build)
     except (DataError, StorageError) as error:
         # Another part, or a twin of this run, may have committed it and cleared up.
         summary.manifest, changed = latest(out), False
@@ -86,6 +91,14 @@ def append(
     staged.remove()
     summary.appended, summary.unchanged = delivery.samples * changed, not changed
     return summary
+
+
+def _content(folder: Location, manifest: Manifest) -> str:
+    """Hash the samples alone. Their columns and classes depend on what the dataset has by now."""
+    members = sorted(columns.stored_members(manifest.fields))
+    wanted = [(manifest.index, ["key", *(index.member_column(m, "xxh3") for m in members)])]
+    wanted += [(manifest.items.parts, ["row", "start"])] if manifest.items else []
+    return digest(*(pa.concat_tables(index.StoredTable(folder, p).scan(n)) for p, n in wanted))
 
 
 def graft(
@@ -146,7 +159,8 @@ def graft(
 def _fitted(source: Source, out: Location, first: Manifest, base: Manifest) -> Source:
     """Return a source whose samples have the dataset's extensions, index columns and labels."""
     info = dict(source.info)
-    adapters: list[Adapter] = [*source.adapters, functools.partial(conform, known=first.fields)]
+    fields = {n: each for n, each in base.fields.items() if each.codec == "text"} | first.fields
+    adapters: list[Adapter] = [*source.adapters, functools.partial(conform, known=fields)]
     known, own = classes_of(base.info), classes_of(info)
     if known and own[: len(known)] != known[: len(own)]:
         info["classes"] = classes = [*known, *(name for name in own if name not in known)]

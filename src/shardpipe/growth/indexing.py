@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -64,6 +65,9 @@ def write_index(
             f"{out} holds a dataset that shardpipe wrote, or is writing, with an index of its own. "
             "Open it as it is, or give --out another folder."
         )
+    if old and (appended := {p for p in paths if re.fullmatch(versions.APPENDED_SHARD, p)}):
+        uncommitted = appended - {shard.path for shard in latest(out).shards}
+        paths = [path for path in paths if path not in uncommitted]
 
     faults: list[str] = []
     scan = functools.partial(scan_file, salvage=max_errors > 0)
@@ -119,7 +123,7 @@ def write_index(
             if not overwrite:
                 raise DataError(
                     f"{out} already holds another index. Give --out another folder, or pass "
-                    "--overwrite to replace it."
+                    "--overwrite to replace it, which discards all updates and deletions."
                 )
             (out / MANIFEST_NAME).delete()  # so that no manifest refers to another's parts
             same = [name for name in same if name != MANIFEST_NAME]

@@ -24,7 +24,7 @@ from shardpipe.growth.revision import Revision
 
 #: Before a field's name, marks a column of its new values that are single numbers or strings.
 VALUE = "="
-MEASURED = ("duration", "length", "width", "height", *index.DERIVED_COLUMNS)
+MEASURED = ("duration", "length", "width", "height", "num_boxes", *index.DERIVED_COLUMNS)
 
 _EXTENT = {**index.MEMBER_COLUMNS, "file": pa.int64()}
 _PACKED_BYTES = 256 << 20
@@ -55,6 +55,7 @@ class Patching:
         self._cells: dict[str, pa.ChunkedArray] = {}  # new cells, by the column of the index
         table = self._table = patch.table
         for name, field in patch.fields.items():
+            self._check_columns(name, field)
             self._add_member(name, field)
             for what in _EXTENT:
                 cells = table[column := index.member_column(field.member, what)]
@@ -85,6 +86,15 @@ class Patching:
         new = self._revision.rewritten(replace(self._base, fields=self._fields), edit)
         return replace(new, added=self._added)
 
+    def _check_columns(self, name: str, field: Field) -> None:
+        """Refuse new members that would leave an index column with their old values."""
+        known = self._base.fields
+        if name in known and name in self._types and name not in MEASURED:
+            raise ValueError(f"{name!r} is an index column, which holds single values")
+        lifted = sorted(set(self._base.options.get("columns", ())) - known.keys())
+        if lifted and name in known and field.codec == "webdataset" and name.endswith("json"):
+            raise ValueError(f"the columns {lifted} come from {name!r}. Update them by name")
+
     def _add_member(self, name: str, field: Field) -> None:
         known = self._base.fields.get(name)
         if self._base.items and name == self._base.items.field:
@@ -106,14 +116,13 @@ class Patching:
     def _add_values(self, name: str, values: pa.ChunkedArray) -> None:
         known, kind = self._base.fields.get(name), self._types.get(name)
         is_text = "string" in str(values.type)
-        if (
-            name in MEASURED
-            and kind is not None
-            and (known is None or known.codec != columns.CODEC)
-        ):
+        if known is None and name in self._fields:
+            raise ValueError(f"some of the new {name!r} are single values, and others are not")
+        is_length = self._base.length and name == self._base.length.column
+        if name in MEASURED and kind is not None and (known is None or is_length):
             raise ValueError(f"{name!r} is measured from the samples. Give the column another name")
         if known is not None and known.codec != columns.CODEC:
-            self._check_fits(name, known, values.drop_null()[0].as_py())
+            self._check_fits(name, known, _example(values))
             self._add_member(name, replace(known, member=own_member(name, known)))
             self._packed.append(name)
         elif (
@@ -226,6 +235,15 @@ def _stretches(edges: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
         first = stop
 
 
+def _example(values: pa.ChunkedArray) -> Any:
+    """Return a value that shows why a column has its type: a word among numbers, or a fraction."""
+    values = values.drop_null()
+    is_text = "string" in str(values.type)
+    some = values.slice(0, 1 << 16).cast(pa.large_string())
+    odd = pc.index(pc.match_substring_regex(some, r"^[-\d.]+$" if is_text else r"^-?\d+$"), False)
+    return values[max(0, odd.as_py())].as_py()
+
+
 def _common_type(name: str, old: pa.DataType, values: pa.ChunkedArray) -> pa.DataType:
     """Return the type of an index column that takes these values."""
     new = pa.string() if pa.types.is_large_string(values.type) else values.type
@@ -238,7 +256,7 @@ def _common_type(name: str, old: pa.DataType, values: pa.ChunkedArray) -> pa.Dat
             pass
         else:
             return old
-    example = values.drop_null()[0].as_py()
+    example = _example(values)
     raise ValueError(
         f"the column {name!r} holds {old}, but the new values are {new}, such as {example!r:.40}"
     )

@@ -141,6 +141,21 @@ def commit(
     raise StorageError(f"Other writers changed {folder} first, {_MOST_TRIES} times. Run again.")
 
 
+def digest(*tables: pa.Table) -> str:
+    """Hash the content of tables, however their rows were read."""
+    hashed = xxhash.xxh3_128()
+    for table in tables:
+        hashed.update(repr(table.column_names).encode())
+        for column, start in itertools.product(
+            table.columns, range(0, table.num_rows, index.PART_ROWS)
+        ):
+            part = column.slice(start, index.PART_ROWS)
+            hashed.update(part.is_valid().to_numpy().tobytes())
+            for array in index.string_buffers(part.drop_null().cast(pa.large_string())):
+                hashed.update(array.data)
+    return hashed.hexdigest()
+
+
 class Staged:
     """A source, converted to a dataset of its own within the one that it will be part of.
 

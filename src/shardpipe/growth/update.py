@@ -3,11 +3,12 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
@@ -22,9 +23,8 @@ from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format import index, versions
 from shardpipe.format.manifest import Manifest
 from shardpipe.growth.patch import VALUE, Patch, Patching
-from shardpipe.growth.revision import Revision, Staged, commit, latest
+from shardpipe.growth.revision import Revision, Staged, commit, digest, latest
 from shardpipe.growth.values import ROW, changed_by_transform, is_single, piece_of
-from shardpipe.inputs import arrow
 from shardpipe.sources.source import Source
 from shardpipe.sources.stored import stored_source
 from shardpipe.storage import Location, locate
@@ -90,10 +90,11 @@ class Changer:
                 "update() takes an iterable of dicts, or a table. Put the dict in a list."
             )
         if keyed.is_table(rows):
-            table = self._load(rows)
+            table, key = keyed.load(rows, "key", [self._store(self._base)])
+            table = table.rename_columns({key: "key"})
             if all(is_single(each.type) for each in table.schema):
                 return self._update_from_columns(table)
-            rows = _dicts(table)
+            rows = keyed.dicts(rows, table, key)
         rows = iter(rows)
         if not (first := list(itertools.islice(rows, 1))):
             return Summary(self._base, unchanged=True)
@@ -124,36 +125,34 @@ class Changer:
 
     def delete(self, keys: Any) -> Summary:
         """Leave samples out of the next version. Their bytes stay in the shards."""
-        wanted = pa.chunked_array([self._load(keys)["key"].drop_null().unique()])
-        id = _digest(pa.table({"deleted": wanted}))
+        table, key = keyed.load(keys, "key", [], alone=True)
+        wanted = pa.chunked_array([table[key].drop_null().unique()])
 
         def build(revision: Revision) -> Manifest | None:
-            try:
-                gone = self._places(revision.base, wanted) >= 0
-            except DataError:
-                if any(change.id == id for change in revision.base.history):
-                    return None
-                raise
+            keys = _lacking(self._deleted(revision.base, wanted), wanted)
+            gone = self._places(revision.base, keys) >= 0
             return _without(revision, gone) if gone.any() else None
 
-        return self._commit("delete", id, build)
+        return self._commit("delete", digest(pa.table({"deleted": wanted})), build)
+
+    def _deleted(self, base: Manifest, keys: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return those of the keys that only earlier versions have, so that a list may grow."""
+        absent = left = _lacking(self._keys(base), keys)
+        for number, change in enumerate(base.history, 1):
+            if len(left) and change.what == "delete":
+                before = versions.read_version(self._folder, number)
+                left = _lacking(self._keys(before or base), left)
+        return _lacking(left, absent)
+
+    def _keys(self, manifest: Manifest) -> pa.ChunkedArray:
+        return pa.concat_tables(index.StoredTable(self._folder, manifest.index).scan(["key"]))[
+            "key"
+        ]
 
     def _store(self, manifest: Manifest) -> Store:
         store = Store(self._folder, manifest, self._shards)
         opening.check_codecs(store)
         return store
-
-    def _load(self, given: Any) -> pa.Table:
-        schema = self._store(self._base).columns.table.schema
-        texts = {
-            name
-            for name, each in self._base.fields.items()
-            if not each.dtype and each.member != "cls"
-        }
-        texts |= {each.name for each in schema if each.type == pa.string()}
-        texts -= {each.name for each in schema if each.type != pa.string()}
-        table, key = keyed.load(given, "key", texts)
-        return table.rename_columns(["key" if name == key else name for name in table.column_names])
 
     def _update_from_columns(self, table: pa.Table) -> Summary:
         if table.num_columns == 1:
@@ -163,15 +162,18 @@ class Changer:
         if not table.num_rows:
             return Summary(self._base, unchanged=True)
         values = table.rename_columns([n if n == "key" else VALUE + n for n in table.column_names])
-        return self._patch(Patch(values, {}, []), "update", _digest(table))
+        return self._patch(Patch(values, {}, []), "update", digest(table))
 
     def _update_from(self, source: Source, what: str, id: str | None = None) -> Summary:
-        staged = Staged(source, self._folder, self._settings, self._advance)
+        try:
+            staged = Staged(source, self._folder, self._settings, self._advance)
+        except DataError as error:
+            raise DataError(str(error).replace(f"'{VALUE}", "'")) from None
         if (made := staged.summary.manifest) is None:
             return staged.summary
         try:
             table = pa.concat_tables(staged.tables(made.index))
-            id = id or _digest(table.select([n for n in table.column_names if "_offset:" not in n]))
+            id = id or digest(table.select([n for n in table.column_names if "_offset:" not in n]))
             # A shard without members holds nothing that the index does not.
             files = (
                 [replace(s, path=f"{versions.ADDED}/fields-{s.xxh3}.tar") for s in made.shards]
@@ -250,8 +252,7 @@ class Changer:
 
     def _places(self, base: Manifest, keys: pa.ChunkedArray) -> NDArray[np.int64]:
         """Return for each of the dataset's rows the place of its key, or -1."""
-        own = pa.concat_tables(self._store(base).columns.table.scan(["key"]))["key"]
-        places = keyed.matches(own, keys)
+        places = keyed.matches(self._keys(base), keys)
         counts = np.bincount(places + 1, minlength=len(keys) + 1)[1:]
         for cause, wrong in (
             ("are not in", counts == 0),
@@ -264,6 +265,12 @@ class Changer:
                     "remove their rows."
                 )
         return places
+
+
+def _lacking(known: pa.ChunkedArray, keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the keys that are not among the known ones."""
+    found = pc.is_in(keys.cast(pa.large_string()), known.cast(pa.large_string()))
+    return keys.filter(pc.invert(found))
 
 
 def _without(revision: Revision, gone: NDArray[np.bool_]) -> Manifest:
@@ -286,21 +293,3 @@ def _without(revision: Revision, gone: NDArray[np.bool_]) -> Manifest:
             f"That would delete all samples of {revision.folder}. Remove its folder instead."
         )
     return new
-
-
-def _dicts(table: pa.Table) -> Iterator[dict[str, Any]]:
-    for batch in table.to_batches(256):
-        for _, row in arrow.records("The table", 0, batch):
-            yield {"__key__": row.pop("key"), **row}
-
-
-def _digest(table: pa.Table) -> str:
-    """Hash a table's content, however its rows were read."""
-    digest = xxhash.xxh3_128(repr(table.column_names).encode())
-    for column in table.columns:
-        for start in range(0, len(column), index.PART_ROWS):
-            part = column.slice(start, index.PART_ROWS)
-            digest.update(part.is_valid().to_numpy().tobytes())
-            for array in index.string_buffers(part.drop_null().cast(pa.large_string())):
-                digest.update(array.data)
-    return digest.hexdigest()

@@ -87,6 +87,8 @@ def _record(key: str, values: Mapping[str, Any], known: Mapping[str, Field]) -> 
         fields |= {each: replace(field, partial=True) for each, field in made.fields.items()}
         if name in (*SEQUENCES, "image") and name in known:
             cells |= {each: made.columns[each] for each in MEASURED if each in made.columns}
+        if name == "boxes" and name in known:
+            cells["num_boxes"] = len(value)
     return Record(key, dict(sorted(members.items())), fields, cells)
 
 

@@ -32,6 +32,7 @@ def open_source(
     progress: Progress,
     *,
     shard_bytes: int,
+    index: Location | None = None,
     fields: Collection[str] = (),
     transform: RecordTransform | None = None,
 ) -> Iterator[Source]:
@@ -39,7 +40,7 @@ def open_source(
     with contextlib.ExitStack() as stack:
         inputs: list[tuple[Store, list[File]]] = []
         notes: Counter[str] = Counter()
-        for found in _find(src, out):
+        for found in _find(src, index, out):
             if isinstance(found, Store):
                 opening.check_codecs(found)
                 inputs.append((found, shard_files(found)))
@@ -66,18 +67,26 @@ def open_source(
         yield source
 
 
-def _find(src: str, out: Location) -> Iterator[Store | Sequence[Location | str]]:
+def _find(
+    src: str, index: Location | None, out: Location
+) -> Iterator[Store | Sequence[Location | str]]:
     """Yield datasets, and runs of tar files or of commands."""
     if src.startswith("pipe:"):
         yield [each.removeprefix("pipe:") for each in opening.expand(src)]
         return
-    found = list(opening.datasets_and_shards(opening.places(src)))
+    found = list(opening.datasets_and_shards(opening.places(src), index))
     for each in found:
-        folders = [each.folder] if isinstance(each, Store) else {file.parent for file in each}
+        folders = (
+            [each.folder, each.shard_folder]
+            if isinstance(each, Store)
+            else {file.parent for file in each}
+        )
         if any(_same(folder, out) for folder in folders):
             raise UsageError(f"{out} holds the source, which is never changed. Choose another OUT.")
     for each in found:
-        if isinstance(each, list) and (stores := shards.indexed_shards(each)):
+        if isinstance(each, list) and (
+            stores := shards.open_shards(each, index) if index else shards.indexed_shards(each)
+        ):
             yield from stores
         else:
             yield each

@@ -51,7 +51,7 @@ class Pipeline:
         self._after_collate = [*stages.on_host, *(stages.on_device if device_stages else ())]
         view = schedule.view
         sampled = view.sample_bytes(np.arange(0, view.size, 1 + view.size // 256))
-        self._sample_bytes = float(sampled.mean())
+        self._sample_bytes = max(1.0, float(sampled.mean()))
         self._lookahead = Lookahead(view) if view.prefetch_bytes else None
 
     def up_to_device(self) -> "Pipeline":

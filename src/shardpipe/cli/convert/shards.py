@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from shardpipe.cli.convert.job import Job, Out
+from shardpipe.cli.report import IndexFolder
 from shardpipe.errors import UsageError
 
 
@@ -32,6 +33,7 @@ def shards(
             "--trust-pickle", help="Unpickle members for --transform. They can run any code."
         ),
     ] = False,
+    index: IndexFolder = None,
 ) -> None:
     """Rewrite tar shards or a dataset, as they are or through a transform.
 
@@ -53,6 +55,7 @@ def shards(
         job.workers,
         job.progress,
         shard_bytes=job.settings.shard_bytes,
+        index=None if index is None else locate(index),
         fields=set(fields.replace(",", " ").split()),
         transform=function,
     ) as source:

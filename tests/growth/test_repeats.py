@@ -1,0 +1,55 @@
+"""Changes that are repeated, or that meet what earlier changes have left."""
+
+import shutil
+
+import pytest
+
+import shardpipe as sp
+from tests.growth.test_versions import delete
+from tests.growth_corpora import captioned_shard, clips
+from tests.media_corpora import class_folders
+
+
+def test_an_append_is_known_again_after_new_classes(tmp_path, run_cli):
+    for name, classes in {"one": ("cat",), "two": ("dog",), "three": ("ant",)}.items():
+        class_folders(tmp_path / name, classes, 1)
+    for name in ("one", "two", "three", "two", "one"):
+        run_cli("convert", "folder", tmp_path / name, tmp_path / "out", "--append")
+    assert sp.open(tmp_path / "out").index["label"].to_pylist() == [0, 1, 2]
+
+
+def test_an_append_is_known_again_after_new_columns(tmp_path):
+    clips(tmp_path, range(3))
+    clips(tmp_path, range(3, 5), append=True)
+    sp.update(tmp_path, [{"__key__": "k1", "rank": 1}])
+    assert [len(clips(tmp_path, n, append=True)) for n in (range(3, 5), range(3))] == [5, 5]
+
+
+def test_a_list_of_deletions_may_grow_and_applies_to_keys_that_came_back(tmp_path, run_cli):
+    clips(url := tmp_path / "data", range(4))
+    delete(run_cli, url, ["k1"], tmp_path)
+    delete(run_cli, url, ["k1", "k2"], tmp_path)
+    assert "1 of 1 keys are not in" in delete(run_cli, url, ["k1", "k9"], tmp_path, status=1)
+    clips(url, [1, 5], append=True)
+    delete(run_cli, url, ["k1", "k2"], tmp_path)
+    assert sp.open(url).index["key"].to_pylist() == ["k0", "k3", "k5"]
+
+
+def test_index_leaves_out_the_shard_of_an_append_that_was_killed(tmp_path, run_cli):
+    shard = captioned_shard(tmp_path / "0.tar", range(3))
+    run_cli("index", tmp_path)
+    shutil.copy(shard, tmp_path / "shard-x0123456789ab-000000.tar")
+    run_cli("index", tmp_path)
+    assert len(sp.open(tmp_path)) == 3
+
+
+def test_folding_takes_an_index_that_lies_apart(tmp_path, run_cli):
+    captioned_shard(tmp_path / "in/0.tar", range(3))
+    apart = "--index", tmp_path / "index"
+    run_cli("index", tmp_path / "in", "--out", apart[1], "--columns", "lang")
+    (tmp_path / "gone.csv").write_text("key\n00001")
+    run_cli("update", tmp_path / "in", "--delete", tmp_path / "gone.csv", *apart)
+    run_cli("convert", "shards", tmp_path / "in", tmp_path / "out", *apart)
+    assert sp.open(tmp_path / "out").index["key"].to_pylist() == ["00000", "00002"]
+    with pytest.raises(sp.ShardpipeError, match="come from 'json'"):
+        sp.update(tmp_path / "in", [{"__key__": "00000", "json": {"lang": "x"}}], index=apart[1])
