@@ -37,6 +37,11 @@ def captioned_shard(file, numbers):
     return write_tar(file, members)
 
 
+def delete(run_cli, url, keys, folder, **options):
+    (folder / "gone.csv").write_text("key\n" + "\n".join(keys))
+    return run_cli("update", url, "--delete", folder / "gone.csv", **options)
+
+
 def embed(sample):
     source = sample["image"] if "image" in sample else sample["features"]
     return {"embedding": source.float().mean() * torch.ones(4), "norm": float(source.sum())}

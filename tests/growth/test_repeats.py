@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 import shardpipe as sp
-from tests.growth.test_versions import delete
-from tests.growth_corpora import captioned_shard, clips
+from tests.growth_corpora import captioned_shard, clips, delete
 from tests.media_corpora import class_folders
 
 

@@ -23,7 +23,7 @@ from shardpipe.inspection.summary import summarize
 from shardpipe.inspection.verification import verify
 from shardpipe.progress import progress
 from tests.corpora import contents
-from tests.growth_corpora import captioned_shard, clip, clips
+from tests.growth_corpora import captioned_shard, clip, clips, delete
 from tests.helpers import plain
 from tests.interruptions import killed_at
 from tests.media_corpora import class_folders, picture, recording
@@ -37,11 +37,6 @@ EMBED = "--transform", "tests.growth_corpora:embed"
 
 def held(data):
     return [plain({n: v for n, v in each.items() if n != "__index__"}) for each in data]
-
-
-def delete(run_cli, url, keys, folder, **options):
-    (folder / "gone.csv").write_text("key\n" + "\n".join(keys))
-    return run_cli("update", url, "--delete", folder / "gone.csv", **options)
 
 
 changes = st.one_of(
