@@ -36,6 +36,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 API = FIXTURES / "public_api.txt"
 SEAMS = {"lazy_fields"}  # between built-in stages and the pipeline, and not for users
 FIRST, SECOND = FIXTURES / "format-1-plan-1", FIXTURES / "format-1-plan-2"
+#: More from the second set's release: turned and transparent pictures, and other loaders' states.
+THIRD = FIXTURES / "format-1-plan-2-more"
 #: What the second set's states were saved under, so that 2,100 samples are shuffled in spans.
 SMALL_SPANS = {"MOST_UNSPANNED": 1000, "_RUN": 32, "_RUNS": 8, "_LEAST_RUNS": 2}
 
@@ -162,6 +164,20 @@ def continuation(data, options, state):
         loader.load_state_dict(state)
         batches += [*loader, *itertools.islice(loader, 3)]
     return digest([[each[n] for n in ("__key__", "__filler__", "input_ids")] for each in batches])
+
+
+def other_loaders():
+    """The loader of each state in the third set."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    dense = sp.open(SECOND / "dense")
+    costs = dense.join(pa.table({"key": dense.index["key"], "cost": 1 + np.arange(40) % 7}))
+    budget = {"max_batch_length": 14, "length": "cost", "shuffle": True}
+    loaders = {"joined lengths": sp.Loader(sp.Stream(costs, **budget), num_workers=0)}
+    for workers in (0, 2):
+        stream = sp.Stream(dense.select_fields(["input_ids"]), batch_size=4, shuffle=True)
+        loaders[f"stateful, {workers}"] = StatefulDataLoader(stream, None, num_workers=workers)
+    return loaders
 
 
 def _later_state(name, plans):

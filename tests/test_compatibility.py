@@ -15,7 +15,7 @@ from shardpipe.format import index, manifest, pieces
 from shardpipe.plan import spans, state
 from shardpipe.plan.batches import Sizing
 from tests import compatibility
-from tests.compatibility import FIRST, SECOND
+from tests.compatibility import FIRST, SECOND, THIRD
 from tests.project import ROOT
 
 VERSIONS = sorted(compatibility.FIXTURES.glob("format-*"))
@@ -59,6 +59,13 @@ def test_later_states_resume_as_they_did(name):
     with mock.patch.multiple(spans, **compatibility.SMALL_SPANS):
         data, options = compatibility.later_plans(SECOND)[name]
         assert compatibility.continuation(data, options, saved["state"]) == saved["rest"]
+
+
+@pytest.mark.parametrize("name", expected(THIRD)["loaders"])
+def test_the_states_of_other_loaders_resume_as_they_did(name):
+    saved, loader = expected(THIRD)["loaders"][name], compatibility.other_loaders()[name]
+    loader.load_state_dict(saved["state"])
+    assert [batch["__key__"] for batch in loader] == saved["rest"] != []
 
 
 def test_the_sizes_that_no_small_fixture_can_show_never_change():
