@@ -155,11 +155,13 @@ def test_dropped_characters_are_reported(tmp_path, caplog):
     assert labels[0].tolist() == [1, 0, 2] and len(caplog.records) == 2
 
 
-def test_unlabelled_audio_at_any_rate_can_be_evaluated_but_not_trained_on(tmp_path):
+def test_unlabelled_audio_at_any_rate_can_be_evaluated_but_not_trained_on(tmp_path, caplog):
     data = sp.write([{"audio": torch.ones(r), "sample_rate": r} for r in (8000, 44100)], tmp_path)
-    ((_, (_, lengths), labels),) = stream_of("mozilla_deepspeech", data, resample=True)
+    ((_, (_, lengths), labels),) = stream_of("mozilla_deepspeech", data)
 
-    assert lengths.tolist() == [49, 49] and labels.shape == (2, 0)
+    assert lengths.tolist() == [49, 49] and labels.shape == (2, 0) and not caplog.text
+    ((_, (_, lengths), _),) = stream_of("mozilla_deepspeech", data, resample=False)
+    assert lengths.tolist() == [24, 137] and "resample=False" in caplog.text
     with pytest.raises(sp.ShardpipeError, match="needs transcripts"):
         stream_of("mozilla_deepspeech", data, train=True)
 

@@ -103,14 +103,3 @@ def test_info_shows_mixed_rates_and_its_code_resamples(tmp_path, run_cli, cli, m
     scope = {}
     exec(json.loads(cli("info", tmp_path / "out", "--json").stdout)["python"], scope)
     assert scope["batch"]["features_lengths"].tolist() == [101] * 4
-
-
-@pytest.mark.parametrize(
-    "name", ["LogMel", "MFCC", "LogSpectrogram", "PowerSpectrogram", "TensorFlowMFCC"]
-)
-def test_a_feature_transform_says_so_once_when_it_meets_a_second_rate(name):
-    transform = getattr(sp.speech, name)()
-    clips = [{"audio": torch.zeros(1000), "sample_rate": r} for r in (16000, 16000, 8000, 48000)]
-    with pytest.warns(UserWarning, match=f"{name} has met .* 16,000 Hz and at 8,000 Hz") as said:
-        list(map(transform, clips))
-    assert sum("has met" in str(each.message) for each in said) == 1

@@ -210,6 +210,21 @@ def test_a_mask_has_its_width_and_every_start(spec, axis, width):
     assert starts == set(range(x.shape[axis] - width))
 
 
+@pytest.mark.parametrize(("hop_length", "frames"), [(160, 10), (400, 4)])
+def test_milliseconds_follow_the_streams_feature_transform(tmp_path, hop_length, frames):
+    data = sp.write([{"audio": torch.ones(16000), "sample_rate": 16000}], tmp_path)
+    mel = sp.speech.LogMel(hop_length=hop_length)
+    (masked,) = sp.Stream(data, transform=[mel, augment.TimeMask(n=1, size=100)])
+    (short,) = sp.Stream(data, transform=[mel, augment.Tempo(max_time=100)])
+    assert (masked["features"] == 0).all(1).sum() == len(short["features"]) == frames
+
+
+def test_noise_with_time_first_is_refused(tmp_path):
+    data = sp.write([{"audio": torch.ones(900, 2), "sample_rate": 16000}], tmp_path)
+    with pytest.raises(sp.ShardpipeError, match="Transpose"):
+        augment.Overlay(data)({"audio": torch.ones(900), "sample_rate": 16000})
+
+
 def test_time_mask_on_the_signal_counts_samples():
     assert (heard("time_mask[domain=signal,n=1]", np.ones(999), 8000) == 0).sum() == 80
 

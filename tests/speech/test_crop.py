@@ -5,12 +5,13 @@ import io
 import numpy as np
 import pytest
 import soundfile
+import torch
 import webdataset
 
 import shardpipe as sp
 from shardpipe.format import audio
 from tests.helpers import plain, real_keys
-from tests.sounds import noise
+from tests.sounds import clips, noise
 
 CROP = sp.speech.RandomCrop(3000, "audio")
 
@@ -54,6 +55,20 @@ def test_a_crop_is_that_of_the_whole_recording(form, channels, tmp_path, run_cli
     if form[0] in ("flac", "wav"):
         monkeypatch.setattr(audio, "decode", None)
         assert crops(data.take([2]))
+
+
+@pytest.mark.parametrize("kind", ["raw", "raw mono", "array", "array with time first"])
+def test_audio_with_channels_is_cut_in_time(tmp_path, kind):
+    ramps = torch.arange(18_000.0).view(2, 9000)[: 1 if "mono" in kind else 2] / 32768
+    if "raw" in kind:
+        data = sp.write([{"wav": audio.encode(ramps, 16000, "wav")}], tmp_path)
+        data = data.decode({"audio": "raw"})
+    else:
+        data = clips(tmp_path, ramps.T if "first" in kind else ramps)
+    (batch,) = sp.Stream(data, batch_size=1, transform=CROP)
+    found = batch["audio"][0].T if "first" in kind else batch["audio"][0]
+    start = round(float(found[0, 0]) * 32768)
+    assert found.shape[1] == 3000 and torch.equal(found, ramps[:, start : start + 3000])
 
 
 def test_a_header_that_understates_the_length_is_damage(tmp_path):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import python_speech_features
 import soundfile
 import torch
 
@@ -32,6 +31,8 @@ def test_the_published_check_values(shared):
 
 @pytest.mark.parametrize("count", [1, 399, 400, 401, 720, 721])
 def test_mfcc_has_python_speech_features_frames_at_any_length(count):
+    import python_speech_features  # here, since `make gpu-check` collects this file without it
+
     audio = np.random.default_rng(count).integers(-9000, 9000, count)
     ours = speech.MFCC(13, 400, 160)(
         {"audio": torch.from_numpy(audio).short(), "sample_rate": 16000}
@@ -96,12 +97,44 @@ def test_log_mel_on_the_device_equals_log_mel_per_sample(tmp_path, log_mel, devi
     ("transform", "audio", "message"),
     [
         (speech.Downmix(), torch.zeros(16000, 2), "Transpose"),
+        (speech.TensorFlowMFCC(sample_rate=8000), torch.zeros(16000), "pass sample_rate=16000"),
         (speech.LogMel(), torch.zeros(16000, dtype=torch.int32), "no known scale"),
     ],
 )
 def test_audio_that_would_be_misread_is_refused(transform, audio, message):
     with pytest.raises(sp.ShardpipeError, match=message):
         transform({"audio": audio, "sample_rate": 16000})
+
+
+@pytest.mark.parametrize(
+    "name", sorted(set(speech.__all__) - {"Alphabet", "augment", "Downmix", "RandomCrop"})
+)
+def test_channels_are_never_taken_for_time(name):
+    with pytest.raises(sp.ShardpipeError):
+        getattr(speech, name)()({"audio": torch.zeros(2, 4000), "sample_rate": 16000})
+
+
+@pytest.mark.parametrize(
+    "late", [speech.Downmix(), speech.RandomCrop(2, "audio"), speech.Resample()]
+)
+def test_a_batch_is_never_taken_for_channels(tmp_path, late):
+    data = clips(tmp_path, torch.ones(900), torch.ones(900))
+    with pytest.raises(sp.ShardpipeError, match="takes single samples"):
+        list(sp.Stream(data, batch_size=2, batch_transform=late))
+
+
+def test_log_mel_takes_a_batch_of_crops_but_not_of_channels(tmp_path):
+    crop, mel = speech.RandomCrop(800, "audio"), speech.LogMel()
+    data = clips(tmp_path / "mono", torch.arange(900.0).sin(), torch.arange(2000.0).cos())
+    (late,) = sp.Stream(data, batch_size=2, transform=crop, device_transform=mel)
+    (early,) = sp.Stream(data, batch_size=2, transform=[crop, mel])
+    torch.testing.assert_close(
+        late["features"].exp(), early["features"].exp(), atol=1e-3, rtol=1e-3
+    )
+
+    stereo = clips(tmp_path / "stereo", torch.ones(2, 900))
+    with pytest.raises(sp.ShardpipeError, match="Downmix"):
+        list(sp.Stream(stereo, batch_size=2, transform=crop, device_transform=mel))
 
 
 def test_lengths_that_are_kept_on_the_cpu_stay_there(monkeypatch):

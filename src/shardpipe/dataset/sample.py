@@ -37,6 +37,11 @@ class Context:
     `epoch`, `progress` and `rng` are for users. The rest is for the pipeline and built-in stages.
     """
 
+    #: In a stream, gives the first sample rate that a feature transform met. See `stream.rates`.
+    first_rate: Callable[[str, int], int] | None = None
+    #: The time between frames, once a feature transform has run.
+    hop_ms: float | None = None
+
     def __init__(
         self,
         seed: int,

@@ -56,7 +56,7 @@ def bert_kpe(
         rank_labels [B, P]: 1 for keyphrases, and -1 for other candidates.
         chunk_labels [B, G]: 0 or 1 for each n-gram, without gaps between the blocks, and then -1.
         word_counts, phrase_counts: Lists of each document's number of words and of candidates.
-        ids: A list of the documents' positions in `data`.
+        ids: A list of the documents' positions in the opened dataset, also if `data` is a view.
 
     `valid_output` is neither filled nor copied between processes: the system supplies zeros as they
     are touched. A `Loader` with a `device` makes it there, and also `phrase_mask`, which can take

@@ -32,7 +32,7 @@ def mozilla_deepspeech(
     unknown: Literal["error", "drop"] = "error",
     augment: Iterable[Any] | str = (),
     epochs: int | None = None,
-    resample: bool | None = None,
+    resample: bool = True,
     reverse: bool = False,
     limit: int | None = None,
     seed: int = 0,
@@ -56,8 +56,8 @@ def mozilla_deepspeech(
         unknown: "error" or "drop", for a character outside the alphabet. See `speech.Labels`.
         augment: Augmentations, as objects or `name[key=value]` strings. See `speech.augment.parse`.
         epochs: The length of the training, for augmentations whose values change during it.
-        resample: Whether to bring audio to 16 kHz. By default only in training, as upstream does.
-            Without it, another rate logs a warning.
+        resample: Whether to bring audio to 16 kHz. False takes any rate for 16 kHz, as upstream
+            does in evaluation, and logs a warning.
         reverse: Whether to go from long to short.
         limit: Use only this many samples, from the start of the order.
         seed: Decides the augmentations' draws.
@@ -79,9 +79,8 @@ def mozilla_deepspeech(
     def stage(*names: str) -> list[Function]:
         return [each for each in added if each.stage in names and train]
 
-    rate = Resample(SAMPLE_RATE) if (train if resample is None else resample) else _note_rate
     steps: list[Function] = [
-        rate,
+        _Relabel() if resample is False else Resample(SAMPLE_RATE),
         *stage("sample", "signal"),
         spectrogram,
         *stage("spectrogram"),
@@ -117,15 +116,20 @@ def _refuse_empty(sample: Mapping[str, Any]) -> Mapping[str, Any]:
     return sample
 
 
-def _note_rate(sample: Mapping[str, Any]) -> Mapping[str, Any]:
-    if sample["sample_rate"] != SAMPLE_RATE:
-        _warn_once(sample["sample_rate"])
-    return sample
+class _Relabel:
+    """Take audio for 16 kHz, whatever its rate."""
+
+    sets_rate = True
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        if sample["sample_rate"] != SAMPLE_RATE:
+            _warn_once(sample["sample_rate"])
+        return {**sample, "sample_rate": SAMPLE_RATE}
 
 
 @functools.cache
 def _warn_once(rate: int) -> None:
-    log.warning("Audio at %d Hz is evaluated as if it had 16 kHz. Pass resample=True.", rate)
+    log.warning("Audio at %d Hz is used as if it had 16 kHz, since resample=False.", rate)
 
 
 def _with_sparse_labels(batch: dict[str, Any]) -> tuple[Any, ...]:

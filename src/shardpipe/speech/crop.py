@@ -7,14 +7,17 @@ from typing import Any
 from shardpipe.dataset.codecs import Encoded
 from shardpipe.dataset.sample import STACK, context, updated
 from shardpipe.errors import UsageError
+from shardpipe.format.media import rate_key
 from shardpipe.options import whole_number
+from shardpipe.speech.waveform import check_single, has_channels
 
 
 @dataclass(frozen=True)
 class RandomCrop:
     """Cut a random stretch of fixed length from a field.
 
-    It cuts along the first axis. Every start that fits is equally likely.
+    It cuts along time: the first axis, or the last of audio that is `[channels, N]`. Every start
+    that fits is equally likely.
 
     As a stream's first transform, it decodes only that stretch of an array or of a FLAC or WAV
     file. Damage that the file had before its conversion then shows only within the stretch.
@@ -42,21 +45,24 @@ class RandomCrop:
         return {self.field: ["array", "audio"]}
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        check_single(sample, self)
         values = sample.get(self.field)
         shape: Any = getattr(values, "shape", ())
         if values is None or not len(shape):
             raise UsageError(
                 f"RandomCrop needs an array {self.field!r}, but got {list(sample)}. Pass field=."
             )
-        if shape[0] < self.length:
+        axis = int(rate_key(self.field) in sample and has_channels(shape))
+        if shape[axis] < self.length:
             if isinstance(values, Encoded):
                 values.decode()  # which raises if it is the header that is damaged
             raise UsageError(
                 f"RandomCrop needs {self.length:,} rows of {self.field!r}, but there are "
-                f"{shape[0]:,}. Leave short samples out with data.where(...)."
+                f"{shape[axis]:,}. Leave short samples out with data.where(...)."
             )
-        start = int(context().rng.integers(shape[0] - self.length, endpoint=True))
-        rows = slice(start, start + self.length)
+        start = int(context().rng.integers(shape[axis] - self.length, endpoint=True))
+        stretch = slice(start, start + self.length)
+        rows = (..., stretch) if axis else stretch
         if isinstance(values, Encoded):
             return updated(sample, values.fields(self.field, rows=rows), {self.field: STACK})
         return updated(sample, {self.field: values[rows]}, {self.field: STACK})

@@ -1,7 +1,6 @@
 """Transforms that replace a sample's `audio` by `features`, and that work on those."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.dataset.sample import PAD, updated
+from shardpipe.dataset.sample import CURRENT, PAD, updated
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
 from shardpipe.speech import cepstra, spectra
-from shardpipe.speech.waveform import FULL_SCALE, as_float, audio_of
+from shardpipe.speech.waveform import FULL_SCALE, as_float, audio_of, is_batch
+from shardpipe.stream import rates
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,46 @@ class _Sized:
                 whole_number(field.name, getattr(self, field.name), 1)
 
 
+class _OfAudio(_Sized):
+    """A transform that cuts audio into frames, which are comparable only at one sample rate."""
+
+    needs_one_rate = True
+    hop_length: int
+
+    def _accept(self, rate: int) -> int:
+        """Return the rate, unless this transform has met another: in its stream, if there is one."""
+        if current := CURRENT.get():
+            current.hop_ms = 1000 * self.hop_length / rate
+        if current and current.first_rate:
+            first = current.first_rate(repr(self), rate)
+        else:
+            first = vars(self).setdefault("_first_rate", rate)
+        rates.check_one({first, rate}, self)
+        return rate
+
+    def _audio(self, sample: Mapping[str, Any], window: int = 0) -> tuple[Tensor, int]:
+        """Return a sample's audio, which must fill at least one window, and its rate."""
+        audio, rate = audio_of(sample, self)
+        if len(audio) < window:
+            raise UsageError(
+                f"Its {len(audio)} samples of audio are shorter than one window of {window}. Leave "
+                "such samples out with "
+                f"data.where(pyarrow.compute.field('duration') >= {window / rate:g})."
+            )
+        return audio, self._accept(rate)
+
+
 @dataclass(frozen=True)
-class LogMel(_Sized):
+class LogMel(_OfAudio):
     """Replace `audio` by log-mel `features`.
 
     The values `[T, n_mels]` are the natural log of torchaudio's `MelSpectrogram`, floored at 1e-10.
     N audio samples give `T = 1 + N // hop_length` frames.
 
-    As a `device_transform` it takes a whole padded batch, and gives the same features as it does
+    As a `device_transform` it takes a whole batch, and gives the same features as it does
     for single samples. If a `Loader` keeps `audio_lengths` on the CPU, `features_lengths` is too.
 
-    Like the other transforms that make features, it warns if it sees a second sample rate.
+    Like the other transforms that make features, it refuses a second sample rate.
 
     Args:
         n_mels: The number of mel bins.
@@ -45,7 +74,7 @@ class LogMel(_Sized):
         hop_length: The distance between frames, in samples.
 
     Raises:
-        ShardpipeError: If the audio is not mono, or a batch has several sample rates.
+        ShardpipeError: If the audio is not mono, or has several sample rates.
     """
 
     n_mels: int = 80
@@ -54,23 +83,27 @@ class LogMel(_Sized):
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         options = {"n_mels": self.n_mels, "n_fft": self.n_fft, "hop_length": self.hop_length}
-        if "audio_lengths" not in sample:
-            audio, rate = _audio(sample, self)
-            return _with(sample, spectra.log_mel(audio, rate, **options))
-        rates = sample["sample_rate"]
-        rates = set(rates.tolist() if isinstance(rates, Tensor) else rates)
-        if len(rates) > 1:
-            raise UsageError(f"The batch has the sample rates {sorted(rates)}. Use Resample first.")
-        audio, lengths = as_float(sample["audio"]), sample["audio_lengths"]
+        if not is_batch(sample):
+            single, rate = self._audio(sample)
+            return _with(sample, spectra.log_mel(single, rate, **options))
+        audio = sample.get("audio")
+        if not (isinstance(audio, Tensor) and audio.ndim == 2 and "sample_rate" in sample):
+            raise UsageError(
+                "LogMel needs a batch with mono 'audio', [B, N], and 'sample_rate'. If the audio has "
+                "channels, put Downmix in the Stream's transform."
+            )
+        found = set(torch.as_tensor(sample["sample_rate"]).tolist())
+        rates.check_one(found, self)
+        lengths = sample.get("audio_lengths", torch.full([len(audio)], audio.shape[1]))
         features, frames = spectra.log_mel_batch(
-            audio, lengths, _warn_if_second_rate(rates.pop(), self), **options
+            as_float(audio), lengths, self._accept(found.pop()), **options
         )
         fields = {"features": features, "features_lengths": frames}
         return updated(sample, fields, drop=["audio", "audio_lengths"])
 
 
 @dataclass(frozen=True)
-class MFCC(_Sized):
+class MFCC(_OfAudio):
     """Replace `audio` by DeepSpeech 1's MFCCs.
 
     The `features` `[T, n_mfcc]` are those that python_speech_features computes from int16.
@@ -93,13 +126,13 @@ class MFCC(_Sized):
         whole_number("n_fft", self.n_fft, self.win_length)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        audio, rate = _audio(sample, self)
+        audio, rate = self._audio(sample)
         sizes = self.n_mfcc, self.win_length, self.hop_length, self.n_fft
         return _with(sample, cepstra.htk_style(audio.double().mul_(FULL_SCALE), rate, *sizes))
 
 
 @dataclass(frozen=True)
-class LogSpectrogram(_Sized):
+class LogSpectrogram(_OfAudio):
     """Replace `audio` by DeepSpeech 2's log spectrogram.
 
     The `features` `[T, bins]` are `log(1 + |STFT|)` of the int16 values. Frames are centred, with
@@ -117,13 +150,13 @@ class LogSpectrogram(_Sized):
     hop_length: int = 160
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        audio = spectra.centred(_one_window(sample, self, self.n_fft), self.n_fft)
+        audio = spectra.centred(self._audio(sample, self.n_fft)[0], self.n_fft)
         window = spectra.window("hamming", self.n_fft, FULL_SCALE)
         return _with(sample, spectra.power(audio, window, self.hop_length).sqrt_().add_(1).log_())
 
 
 @dataclass(frozen=True)
-class PowerSpectrogram(_Sized):
+class PowerSpectrogram(_OfAudio):
     """Replace `audio` by Mozilla DeepSpeech's power spectrogram.
 
     The `features` `[T, bins]` are `|STFT|²` with a Hann window, where the int16 value 32767 counts
@@ -142,9 +175,8 @@ class PowerSpectrogram(_Sized):
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         window = spectra.window("hann", self.n_fft, FULL_SCALE / (FULL_SCALE - 1))
-        return _with(
-            sample, spectra.power(_one_window(sample, self, self.n_fft), window, self.hop_length)
-        )
+        audio, _ = self._audio(sample, self.n_fft)
+        return _with(sample, spectra.power(audio, window, self.hop_length))
 
 
 @dataclass(frozen=True)
@@ -155,15 +187,23 @@ class TensorFlowMFCC(_Sized):
 
     Args:
         n_mfcc: The number of coefficients.
-        sample_rate: The rate that the filters are made for. The sample's own is not used.
+        sample_rate: The rate that the filters are made for.
+
+    Raises:
+        ShardpipeError: If the sample has another rate.
     """
 
     n_mfcc: int = 26
     sample_rate: int = 16000
 
+    needs_one_rate = True
+
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        if "audio" in sample:
-            _audio(sample, self)
+        if (rate := int(sample.get("sample_rate", self.sample_rate))) != self.sample_rate:
+            raise UsageError(
+                f"TensorFlowMFCC has filters for {self.sample_rate:,} Hz, but the audio has {rate:,} "
+                f"Hz. Put Resample({self.sample_rate}) first, or pass sample_rate={rate}."
+            )
         power = features_of(PowerSpectrogram()(sample) if "audio" in sample else sample, self)
         magnitudes = power.clamp(min=0).sqrt_()  # added noise can make a power negative
         return _with(sample, cepstra.tensorflow_style(magnitudes, self.sample_rate, self.n_mfcc))
@@ -241,33 +281,3 @@ def features_of(sample: Mapping[str, Any], user: object) -> Tensor:
 
 def _with(sample: Mapping[str, Any], features: Tensor) -> dict[str, Any]:
     return updated(sample, {"features": features}, {"features": PAD}, drop=["audio"])
-
-
-def _audio(sample: Mapping[str, Any], user: object) -> tuple[Tensor, int]:
-    audio, rate = audio_of(sample, user)
-    return audio, _warn_if_second_rate(rate, user)
-
-
-def _warn_if_second_rate(rate: int, user: object) -> int:
-    """Return the sample rate, and warn once if this transform has seen another one before."""
-    met = vars(user).setdefault("_rates", [rate])
-    if met != [rate] and len(met) == 1:
-        met.append(rate)
-        warnings.warn(
-            f"{type(user).__name__} has met audio at {met[0]:,} Hz and at {rate:,} Hz, whose frames "
-            "differ in length and pitch. Put shardpipe.speech.Resample before it, or convert with "
-            "--sample-rate.",
-            stacklevel=1,
-        )
-    return rate
-
-
-def _one_window(sample: Mapping[str, Any], user: object, size: int) -> Tensor:
-    """Return a sample's audio, which must fill at least one window."""
-    audio, rate = _audio(sample, user)
-    if len(audio) < size:
-        raise UsageError(
-            f"Its {len(audio)} samples of audio are shorter than one window of {size}. Leave such "
-            f"samples out with data.where(pyarrow.compute.field('duration') >= {size / rate:g})."
-        )
-    return audio

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -21,8 +21,33 @@ _LEAST_OUTPUTS = 32
 _MOST_CHANNELS = 64
 
 
+def is_batch(sample: Mapping[str, Any]) -> bool:
+    """Tell a batch from a sample, since `[B, N]` and `[channels, N]` look alike."""
+    marks = sample.get("sample_rate"), sample.get("__key__")
+    return any(isinstance(each, list | tuple) or getattr(each, "ndim", 0) for each in marks)
+
+
+def check_single(sample: Mapping[str, Any], user: object) -> None:
+    """Refuse a batch."""
+    if is_batch(sample):
+        raise UsageError(f"{type(user).__name__} takes single samples. Pass it as transform=.")
+
+
+def has_channels(shape: Sequence[int]) -> bool:
+    """Tell whether audio of this shape is `[channels, N]`."""
+    return len(shape) == 2 and shape[0] <= max(shape[1], _MOST_CHANNELS)
+
+
+def mono(audio: Tensor) -> Tensor:
+    """Return the mean of the channels, if there are any."""
+    if audio.ndim > 1 and not has_channels(audio.shape):
+        raise UsageError(f"Audio must be [channels, N], not {list(audio.shape)}. Transpose it.")
+    return as_float(audio).mean(0) if audio.ndim > 1 else audio
+
+
 def audio_of(sample: Mapping[str, Any], user: object) -> tuple[Tensor, int]:
     """Return the mono float32 audio that a transform needs, and its rate."""
+    check_single(sample, user)
     audio, name = sample.get("audio"), type(user).__name__
     if not isinstance(audio, Tensor) or "sample_rate" not in sample:
         raise UsageError(
@@ -97,6 +122,8 @@ class Resample:
 
     sample_rate: int = 16000
 
+    sets_rate = True
+
     def __post_init__(self) -> None:
         whole_number("sample_rate", self.sample_rate, 1)
 
@@ -115,10 +142,8 @@ class Downmix:
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(audio := sample.get("audio"), Tensor):
             raise UsageError(f"Downmix needs an 'audio' tensor, but got {list(sample)}.")
-        if audio.ndim == 2 and len(audio) > max(audio.shape[1], _MOST_CHANNELS):
-            raise UsageError(f"Downmix needs [channels, N], not {list(audio.shape)}. Transpose it.")
-        mono = as_float(audio).mean(0) if audio.ndim == 2 else audio
-        return updated(sample, {"audio": mono}, {"audio": PAD})
+        check_single(sample, self)
+        return updated(sample, {"audio": mono(audio)}, {"audio": PAD})
 
 
 @dataclass(frozen=True)

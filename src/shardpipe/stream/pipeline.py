@@ -18,6 +18,7 @@ from shardpipe.dataset.view import View
 from shardpipe.errors import DamagedSampleError, TransformError
 from shardpipe.plan.draws import Ints, derive
 from shardpipe.plan.planner import Step
+from shardpipe.stream import rates
 from shardpipe.stream.collate import Unjoined
 from shardpipe.stream.excerpts import Excerpts
 from shardpipe.stream.handover import in_transit
@@ -130,6 +131,7 @@ class Pipeline:
             key = self.schedule.identity.seed
             seed = derive(key, BATCH_KEY, lane.epoch, *lane.virtual(step), stage.number)
         context = Context(seed, lane.epoch, lane.progress(step), batching, allocate)
+        context.first_rate = self.stages.first_rates
         batch = calls.call(stage.function, batch, context, seed=stage.is_users, describe=describe)
         if batch is None and stage.option == "batch_transform":
             raise TransformError(f"{describe()}: it returned None. Return the batch.")
@@ -178,6 +180,7 @@ class Pipeline:
             leaves = allocate is not np.empty and stages.ends_with_collate
             batch = Unjoined(columns, samples, batching, in_transit if leaves else torch.from_numpy)
         batch = self.apply(stages.collate, batch, lane, step, batching, allocate, keys)
+        rates.check_batch(batch)
         meter.lap("collate")
         for stage in self._after_collate:
             batch = self.apply(stage, batch, lane, step, batching, allocate, keys)

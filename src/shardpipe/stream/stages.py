@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from shardpipe.dataset import calls
+from shardpipe.dataset.sample import context
 from shardpipe.dataset.view import View
 from shardpipe.errors import UsageError
 from shardpipe.options import Function
 from shardpipe.stream.collate import Collate, unshared_fields
+from shardpipe.stream.rates import FirstRates
 
 #: Kinds of random keys; the planner uses 0 and 1. Batches depend on these, so never change them.
 SAMPLE_KEY, FILLER_KEY, BATCH_KEY, STAND_IN_KEY = 2, 3, 4, 5
@@ -43,6 +45,7 @@ class Stages:
         device_transforms: Sequence[Function],
     ) -> None:
         self.transforms = list(transforms)
+        self.first_rates = FirstRates()
         decoders = [
             each for part in view.parts for each in part.decoders.values() if callable(each)
         ]
@@ -77,6 +80,7 @@ class Stages:
 
     def transform(self, sample: Any) -> Any:
         """Apply the transforms to a sample."""
+        context().first_rate = self.first_rates
         for function in self.transforms:
             sample = function(sample)
             if sample is None:

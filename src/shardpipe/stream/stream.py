@@ -17,7 +17,7 @@ from shardpipe.errors import UsageError
 from shardpipe.options import Function, whole_number
 from shardpipe.plan.batches import Sizing, Split
 from shardpipe.plan.state import Position
-from shardpipe.stream import dataloader
+from shardpipe.stream import dataloader, rates
 from shardpipe.stream.agreement import Agreement
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.cursor import Cursor
@@ -171,6 +171,7 @@ class Stream(IterableDataset[Any]):
             options.functions("batch_transform", batch_transform),
             options.functions("device_transform", device_transform),
         )
+        rates.check_index(data, schedule.view, stages, mixes=batch_size != 1 and group_by is None)
         if rank is not None and world_size is not None:
             _ = schedule.sizing  # raises early if the world size does not divide virtual_ranks
         self._schedule = schedule

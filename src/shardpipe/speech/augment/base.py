@@ -71,7 +71,8 @@ class Augmentation(ABC):
 
     def __post_init__(self) -> None:
         for name, limits in {"p": (0, 1), **self._plain}.items():
-            object.__setattr__(self, name, plain_number(name, getattr(self, name), *limits))
+            if name != "hop_ms" or getattr(self, name) is not None:
+                object.__setattr__(self, name, plain_number(name, getattr(self, name), *limits))
         if self.epochs is not None:
             whole_number("epochs", self.epochs, 1)
         ranges = {n: Range.of(n, getattr(self, n), *limits) for n, limits in self._ranged.items()}

@@ -17,7 +17,7 @@ from shardpipe.errors import UsageError
 from shardpipe.speech.augment.base import Augmentation, Draws
 from shardpipe.speech.augment.ranges import Ranged
 from shardpipe.speech.augment.sound import peak_of, with_peak
-from shardpipe.speech.waveform import as_float, resample
+from shardpipe.speech.waveform import as_float, mono, resample
 
 _CACHED_SECONDS = 1000  # in each process: 64 MB at 16 kHz
 _MOST_CACHED_CLIPS = 4096
@@ -68,8 +68,7 @@ class _Loop:
 
 def _decoded(data: Dataset, position: int, rate: int) -> Tensor:
     sample = data[position]
-    audio = as_float(sample["audio"])
-    return resample(audio.mean(0) if audio.ndim > 1 else audio, int(sample["sample_rate"]), rate)
+    return resample(as_float(mono(sample["audio"])), int(sample["sample_rate"]), rate)
 
 
 @dataclass(frozen=True)

@@ -106,12 +106,12 @@ class Codec(Augmentation):
 
     Args:
         bitrate: Bits per second. libsndfile reaches only 6,000 to 256,000, and other values act as
-            the nearer of those. So DeepSpeech's default of 3,200 acts as 6,000.
+            the nearer of those.
         p: The chance that a sample is changed.
         epochs: The length of the training, for ranges. See `Augmentation`.
     """
 
-    bitrate: Ranged = 3200
+    bitrate: Ranged = _LEAST_BITRATE
 
     stage = "sample"
     _ranged: ClassVar = {"bitrate": (500, 512_000)}

@@ -8,10 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardpipe.dataset.sample import context
 from shardpipe.speech.augment.base import Augmentation, Draws
 from shardpipe.speech.augment.ranges import Ranged
 
 HOP_LIMITS = (0.01, 10_000)
+
+
+def frame_ms(given: float | None) -> float:
+    """Return the time between frames, for an augmentation's `hop_ms`."""
+    return given or context().hop_ms or 20
 
 
 def _bilinear(values: Tensor, frames: int, bins: int) -> Tensor:
@@ -50,14 +56,15 @@ class Tempo(Augmentation):
     Args:
         factor: The speed. Above 1, the result is shorter.
         max_time: If positive, the longest result in ms, even if that is too short for the labels.
-        hop_ms: The time between frames: 20 in the recipe, and 10 for `LogMel()` at 16 kHz.
+        hop_ms: The time between frames. The default is that of the stream's feature transform,
+            or DeepSpeech's 20 for features that come from elsewhere.
         p: The chance that a sample is changed.
         epochs: The length of the training, for ranges. See `Augmentation`.
     """
 
     factor: Ranged = 1.1
     max_time: float = -1
-    hop_ms: float = 20
+    hop_ms: float | None = None
 
     stage = "spectrogram"
     _ranged: ClassVar = {"factor": (0.05, 20)}
@@ -67,7 +74,7 @@ class Tempo(Augmentation):
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         frames = max(int(len(values) / draws.number("factor")), len(sample.get("labels", ())))
         if self.max_time > 0:
-            frames = min(frames, int(self.max_time / self.hop_ms))
+            frames = min(frames, int(self.max_time / frame_ms(self.hop_ms)))
         return _bilinear(values, max(1, frames), values.shape[1])
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardpipe.errors import UsageError
 from shardpipe.speech.augment.base import Augmentation, Draws
 from shardpipe.speech.augment.ranges import Ranged, shown
-from shardpipe.speech.augment.stretch import HOP_LIMITS
+from shardpipe.speech.augment.stretch import HOP_LIMITS, frame_ms
 
 Domain = Literal["signal", "spectrogram", "features"]
 
@@ -80,7 +80,8 @@ class TimeMask(_InDomain):
         n: The number of stretches.
         size: The length of a stretch, in ms. Each stretch draws its own size, and covers at least
             one frame or audio sample but never all.
-        hop_ms: The time between frames: 20 in the recipe, and 10 for `LogMel()` at 16 kHz.
+        hop_ms: The time between frames. The default is that of the stream's feature transform,
+            or DeepSpeech's 20 for features that come from elsewhere.
         p: The chance that a sample is changed.
         epochs: The length of the training, for ranges. See `Augmentation`.
         domain: The stage: "signal", "spectrogram" or "features".
@@ -88,15 +89,17 @@ class TimeMask(_InDomain):
 
     n: Ranged = 3
     size: Ranged = 10.0
-    hop_ms: float = 20
+    hop_ms: float | None = None
 
     _ranged: ClassVar = _MASKS
     _plain: ClassVar = {"hop_ms": HOP_LIMITS}
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
+        hop_ms = frame_ms(self.hop_ms)
+
         def width() -> int:
             ms = draws.number("size")
-            return int(ms * sample["sample_rate"] / 1000 if values.ndim == 1 else ms / self.hop_ms)
+            return int(ms * sample["sample_rate"] / 1000 if values.ndim == 1 else ms / hop_ms)
 
         return _masked(values, 0, draws, width)
 

@@ -1,0 +1,112 @@
+"""Keep audio at several sample rates out of one feature transform and out of one batch.
+
+A built-in transform declares `sets_rate` if it resamples, and `needs_one_rate` if it makes features.
+"""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardpipe import system
+from shardpipe.dataset.calls import is_users
+from shardpipe.dataset.dataset import Dataset, view_of
+from shardpipe.dataset.mixture import Mixture, weights_of
+from shardpipe.dataset.view import View
+from shardpipe.errors import UsageError
+from shardpipe.format.media import rate_key
+from shardpipe.stream.collate import Collate, Unjoined
+
+if TYPE_CHECKING:
+    from shardpipe.stream.stages import Stages
+
+_SAMPLED = 16  # rows of an index that is too large to load
+
+
+def check_one(rates: Collection[int], user: object = None) -> None:
+    """Refuse several distinct rates that reach a feature transform or, for None, one batch."""
+    if len(rates) < 2:
+        return
+    found = f"audio at {min(rates):,} Hz and at {max(rates):,} Hz"
+    remedy = "Put shardpipe.speech.Resample first in transform=, or convert with --sample-rate."
+    if user is not None:
+        raise UsageError(
+            f"{type(user).__name__} would get {found}, whose frames differ in length and pitch. "
+            f"{remedy}"
+        )
+    raise UsageError(
+        f"One batch would hold {found}. {remedy} To keep the rates, pass group_by='sample_rate' or "
+        "Collate(lists=['audio']). If your own transform resamples, have it set 'sample_rate' too."
+    )
+
+
+class FirstRates:
+    """The rate that each of a stream's feature transforms met first, in any of its workers."""
+
+    def __init__(self) -> None:
+        self._file = system.SharedFile()
+        self._known: dict[str, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FirstRates, (), vars(self) if system.is_spawning() else None
+
+    def __call__(self, transform: str, rate: int) -> int:
+        """Return a transform's first rate, which is this one if it has none yet."""
+        if transform not in self._known:
+            with self._file.locked():
+                shared = os.pread(self._file.fd, os.fstat(self._file.fd).st_size, 0)
+                self._known = {transform: rate} | json.loads(shared or "{}")
+                os.pwrite(self._file.fd, json.dumps(self._known).encode(), 0)
+        return self._known[transform]
+
+
+def check_batch(batch: Any) -> None:
+    """Refuse a collated batch in which one tensor holds recordings at several rates."""
+    for name, values in batch.items() if isinstance(batch, Mapping) else ():
+        if (rates := batch.get(rate_key(name))) is not None and hasattr(values, "shape"):
+            check_one(set(np.ravel(rates).tolist()) - {None})
+
+
+def check_index(data: Dataset | Mixture, view: View, stages: "Stages", *, mixes: bool) -> None:
+    """Refuse now the rates that the index shows to meet, unless a function may resample first.
+
+    `mixes` tells whether any two samples may share a batch.
+    """
+    if "audio" not in view.batching:
+        return
+    collate = stages.collate.function if stages.collate else None
+    later = (stage.function for stage in (*stages.on_host, *stages.on_device))
+    for function in (*stages.transforms, *([collate] if collate else []), *later):
+        if is_users(function) or getattr(function, "sets_rate", False):
+            return
+        frames = getattr(function, "needs_one_rate", False)
+        if frames or (function is collate and mixes and _joins_audio(function, view)):
+            check_one(_stored_rates(data), function if frames else None)
+            return
+
+
+def _joins_audio(collate: Any, view: View) -> bool:
+    """Tell whether a built-in collate would put recordings in one tensor, with their rates."""
+    sample = {"audio": np.zeros(1), "sample_rate": 1}
+    batch = collate(Unjoined({}, [sample], view.batching)) if isinstance(collate, Collate) else {}
+    return "sample_rate" in batch and hasattr(batch.get("audio"), "shape")
+
+
+def _stored_rates(data: Dataset | Mixture) -> set[int]:
+    """Return the rates of the recordings that will be read, as far as the index gives them."""
+    sources, weights = (
+        (data.sources, weights_of(data)) if isinstance(data, Mixture) else ([(data, 1)], None)
+    )
+    rates: set[int] = set()
+    for view in (view_of(each) for each, _ in sources):
+        count = view.size if weights is None else int(np.count_nonzero(weights))
+        positions = np.arange(0, count, 1 + count // _SAMPLED if view.is_lazy else 1)
+        positions = positions if weights is None else np.flatnonzero(weights)[positions]
+        for part, _, own in View.locate(*view.at_hand(positions)):
+            types = {each.name: each.type for each in part.store.columns.table.schema}
+            decoded = "audio" in part.fields and part.decoders.get("audio") in (None, "raw")
+            if decoded and types.get("sample_rate") == "int64":
+                rates.update(np.unique(part.store.numbers("sample_rate")[own]).tolist())
+    return rates - {-1}  # which stands for a sample without audio
