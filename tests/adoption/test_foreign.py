@@ -84,6 +84,8 @@ def test_odd_names_are_grouped_as_webdataset_groups_them(tmp_path, run_cli, form
         (f"{long}.unknown", b"\xff"),
     ]
     file = write_tar(tmp_path / "odd.tar", content, format)
+    with pytest.raises(sp.ShardpipeError, match=r"odd.tar holds 1 symbolic links.*--dereference"):
+        sp.open(file)
     report = run_cli("index", tmp_path)
     assert "without an extension left out: 1" in report and "samples without 'cls': 2" in report
     data, expected = sp.open(tmp_path), stock(file)

@@ -282,6 +282,7 @@ def test_only_decoding_finds_a_file_that_was_packed_broken(tmp_path, caplog):
     tars.write_tar(tmp_path / "0.tar", [("good.png", picture), ("bad.png", picture[:40])])
     assert damage(tmp_path, "--decode") == {"0.tar": ["bad"]}
     assert "no checksums" in caplog.text
+    assert "pass --decode" in run("verify", tmp_path, status=1)[1]
     run("index", tmp_path)
     assert run("verify", tmp_path, "--quiet") == ("", "")
     assert damage(tmp_path, "--decode") == {"0.tar": ["bad"]}

@@ -38,6 +38,7 @@ MEASURES = {
     "image": {"width": pa.int64(), "height": pa.int64()},
     "npy": {"length": pa.int64()},
 }
+LINKS_LEFT_OUT = "symbolic links and special files left out"
 _METADATA = re.compile(r"__[^/]*__($|/)")
 
 
@@ -137,7 +138,7 @@ class _Samples:
             cell = entry.offset, len(entry.data), xxhash.xxh3_64_intdigest(entry.data)
             files[entry.name] = "", cell
             if entry.kind == "other":
-                notes["symbolic links and special files left out"] += 1
+                notes[LINKS_LEFT_OUT] += 1
                 del files[entry.name]
                 continue
             if entry.kind == "hard link":

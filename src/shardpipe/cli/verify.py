@@ -50,8 +50,8 @@ def verify(
 
     Each worker reads one shard at a time, from start to end, and holds only its index rows and one
     member in memory. Remote shards bypass the cache. A network failure is retried and is then an
-    error, never damage. Tar files without an index have no checksums, so only their headers are
-    checked, up to the first fault.
+    error, never damage. Tar files without an index have no checksums, so they need --decode, and
+    their headers are checked only up to the first fault.
 
     \b
     Example:

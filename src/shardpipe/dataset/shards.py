@@ -13,7 +13,7 @@ import xxhash
 from msgspec.structs import replace
 
 from shardpipe.adoption.adopt import adopt
-from shardpipe.adoption.scan import compressed, scan_file
+from shardpipe.adoption.scan import LINKS_LEFT_OUT, compressed, scan_file
 from shardpipe.dataset.store import Store, open_store
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format.index import decode_table
@@ -222,6 +222,11 @@ def _index_now(files: Sequence[Location]) -> Store:
             zip(paths, map(scan_file, files), strict=True), Path(scratch), label
         )
         parts = [decode_table(Path(scratch, part.path).read_bytes()) for part in manifest.index]
+    if count := notes[LINKS_LEFT_OUT]:
+        raise DataError(
+            f"{label} holds {count:,} symbolic links or special files, whose contents are not in it. "
+            "Pack it again with `tar --dereference`, or run `shardpipe index` to leave them out."
+        )
     for what, count in notes.items():
         log.warning("%s: %s: %d", label, what, count)
     return open_store(folder, manifest, table=_InMemory(pa.concat_tables(parts)))

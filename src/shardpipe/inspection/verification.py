@@ -60,7 +60,7 @@ def verify(
     progress: Progress,
 ) -> Verdict:
     """Check the index parts here, and the shards in worker processes."""
-    targets = _targets(urls, index, version)
+    targets = _targets(urls, index, version) or _opened(urls, index, decode=decode)
     named = [s for store, paths in targets for s in store.manifest.shards if s.path in paths]
     samples, shard_count = sum(shard.samples for shard in named), len(named)
     sizes = [
@@ -84,7 +84,10 @@ def verify(
 
 
 def _targets(urls: Sequence[str], index: str | None, version: int | None) -> list[_Target]:
-    """Find the manifests as `open` does, which would stop at the first changed adopted shard."""
+    """Find the manifests as `open` does, which would stop at the first changed adopted shard.
+
+    The list is empty if any is missing.
+    """
     apart = None if index is None else opening.folder_of(locate(index))
     given = None if apart is None else shards.require_index(apart, version)
 
@@ -100,7 +103,7 @@ def _targets(urls: Sequence[str], index: str | None, version: int | None) -> lis
             if manifest and (path is None or path in paths):
                 break
         else:
-            return _opened(urls, index)
+            return []
         if folder not in found:
             found[folder] = _Target(open_store(apart or folder, manifest, folder), set())
         found[folder].paths.update(paths if path is None else [path])
@@ -122,13 +125,16 @@ def _homes(place: Location) -> Iterator[tuple[Location, str | None]]:
         path = f"{place.name}/{path}"
 
 
-def _opened(urls: Sequence[str], index: str | None) -> list[_Target]:
+def _opened(urls: Sequence[str], index: str | None, *, decode: bool) -> list[_Target]:
     """Have `open` say what is wrong, or index small local shards now."""
     stores = [part.store for part in view_of(opening.open(urls, index=index)).parts]
-    log.warning(
-        "Shards without an index have no checksums to compare, so changed contents go unnoticed. "
-        "Run `shardpipe index` on an intact copy."
-    )
+    cause = "Shards without an index have no checksums to compare"
+    if not decode:
+        raise DataError(
+            f"{cause}, so only their tar headers are known to be sound. Run `shardpipe index` on an "
+            "intact copy, or pass --decode to check that every file decodes."
+        )
+    log.warning("%s, so a changed file that still decodes goes unnoticed.", cause)
     return [_Target(store, {shard.path for shard in store.manifest.shards}) for store in stores]
 
 

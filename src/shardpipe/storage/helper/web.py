@@ -8,7 +8,6 @@ import base64
 import contextlib
 import functools
 import ipaddress
-import logging
 import math
 import os
 import re
@@ -21,7 +20,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-import obstore.store
 import urllib3
 from urllib3.response import BaseHTTPResponse
 
@@ -45,8 +43,6 @@ _OPTIONS = {"headers", "default_headers", "user_agent", "proxy_url", "client_opt
 _OPTIONS |= {"root_certificate", "allow_invalid_certificates"}
 _URL_SYNTAX = "/%:@!$&'()*+,;=~"
 
-log = logging.getLogger("shardpipe")
-
 
 class _Target(NamedTuple):
     url: str
@@ -60,9 +56,9 @@ class Web:
 
     def __init__(self, address: Address, stall_seconds: float) -> None:
         options = {**address.options, **address.options.get("client_options", {})}
-        if others := {name: options[name] for name in options.keys() - _OPTIONS}:
-            obstore.store.HTTPStore(address.url(""), client_options=others)  # type: ignore[arg-type]  # refuses a typo
-            log.warning("For the web, the storage_options %s have no effect.", sorted(others))
+        if others := sorted(options.keys() - _OPTIONS):
+            hint = f"Leave them out, or use one of {', '.join(sorted(_OPTIONS))}."
+            raise Failure(f"the web has no storage_options {others}", hint=hint)
         self._address = address._replace(user="")
         headers = {**options.get("default_headers", {}), **options.get("headers", {})}
         self._headers = {name: os.fsdecode(value).strip() for name, value in headers.items()}
