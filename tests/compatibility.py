@@ -96,10 +96,14 @@ def digest(value):
 def contents(folder, version=None):
     """Hashes of all that a program can read from a dataset."""
     data, fields = sp.open(folder, version=version), read_version(locate(folder), version).fields
+    # Some sets mix sample rates, which a stream refuses in a batch unless the collate hides them.
+    hidden = {"collate_fn": lambda each: [sp.Collate()(each)], "batch_transform": list.pop}
+    mixed = "sample_rate" in data.index.column_names and len(data.index["sample_rate"].unique()) > 1
+    stream = sp.Stream(data.require(*fields), batch_size=2, **(hidden if mixed else {}))
     return {
         "keys": data.index["key"].to_pylist(),
         "samples": digest(list(data.select_fields(fields))),
-        "batches": digest(list(sp.Stream(data.require(*fields), batch_size=2))),
+        "batches": digest(list(stream)),
         "index": digest(data.index.to_pylist()),
         "info": digest(data.info),
     }

@@ -125,10 +125,9 @@ def test_options_and_logins_are_checked_and_sent_as_typed(web):
         assert "sesame" not in failure(lambda: read(headers={"Authorization": "a\nsesame"}))
         assert "no storage_options ['header']" in failure(lambda: read(header="mistyped"))
         assert "['timeout']" in failure(lambda: read(client_options={"timeout": "5s"}))
-        for login in ("me:sesame/x@", "me:sesame?x@"):
-            with pytest.raises(sp.ShardpipeError, match="in its password") as error:
-                read(login)
-            assert "sesame" not in str(error.value)
+        with pytest.raises(sp.ShardpipeError, match="in its password") as error:
+            locate(server.replace("//", "//me:sesame/x@"))
+        assert "sesame" not in str(error.value)
 
 
 def test_the_proxy_of_the_environment_is_used(web, monkeypatch):

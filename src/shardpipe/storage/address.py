@@ -26,9 +26,7 @@ class Address(NamedTuple):
         assert match is not None
         scheme, user, host, path = match[1].lower(), match[2] or "", match[3], match[4]
         if not user and "@" in path and re.fullmatch(r"[^:\[]*:.*\D.*", host):  # which is no port
-            raise UsageError(
-                f"The {scheme}:// URL seems to have a / or ? in its password. Write %2F or %3F there."
-            )
+            raise UsageError(f"The {scheme}:// URL seems to have a / in its password. Write %2F.")
         query = ""
         if scheme in WEB_SCHEMES or path.startswith("?") or re.search(r"\?[\w-]+=", path):
             path, _, query = path.partition("?")
