@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Three processes keep two cores busy, since many tests wait for servers and timeouts.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile
-PROJECT := pyproject.toml setup.py $(wildcard src/shardpipe/kernels/*.[ch])
+C_SOURCES := $(sort $(wildcard src/shardpipe/kernels/*.[ch]))
+PROJECT := pyproject.toml setup.py $(C_SOURCES)
 # Without kept bytecode, each interpreter that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test pytest test-nodes lint peers bench gpu-check
+.PHONY: demo check test pytest test-nodes lint peers bench gpu-wheels gpu-check
 
 demo: .venv/installed
 	$(BIN)/shardpipe demo
@@ -39,13 +40,41 @@ bench: peers
 	$(BIN)/python -m benchmarks.loaders --json benchmarks/results/loaders.json
 	$(BIN)/python -m benchmarks.chart benchmarks/results/loaders.json benchmarks/results/loaders.svg
 
-# Runs on $(PYTHON) if that has the dependencies, since a GPU machine may have no network.
-GPU_IMPORTS := import shardpipe.cli, shardpipe.stream, hypothesis, psutil, pytest, torchaudio, torchvision, webdataset
-gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check:
-	@python='$(PYTHON)'; \
-	if ! $$python -c '$(GPU_IMPORTS)'; then \
-		echo "$$python lacks a dependency, so .venv is used."; \
+# A GPU machine may have no network, so `gpu-wheels` fetches beforehand what it is likely to lack.
+# GPU_PYTHON and GPU_ARCH describe that machine.
+GPU_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+GPU_ARCH ?= x86_64
+GPU_WHEELS ?= benchmarks/.wheels
+GPU_PACKAGES = braceexpand cffi defusedxml isal miniaudio msgspec pycparser soundfile soxr webdataset \
+	xopen zlib-ng $(if $(filter 3.11 3.12 3.13,$(GPU_PYTHON)),backports.zstd)
+GPU_IMPORTS := import shardpipe.cli, shardpipe.format.audio, shardpipe.stream, hypothesis, psutil, pytest, \
+	torchaudio, torchvision, webdataset
+KERNELS := src/shardpipe/kernels/_native.abi3.so
+# One build serves every Python. The checksum in its name keeps one of other sources from being used.
+BROUGHT_KERNELS = $(GPU_WHEELS)/kernels-$(firstword $(shell cat $(C_SOURCES) | cksum)).so
+C_FLAGS := import sysconfig as s; print(s.get_config_var("CFLAGS"), "-I" + s.get_path("include"))
+COMPILE = $(CC) $$($(PYTHON) -c '$(C_FLAGS)') -O3 -fPIC -shared src/shardpipe/kernels/_native.c -o
+
+gpu-wheels:
+	rm -f $(GPU_WHEELS)/*.whl $(GPU_WHEELS)/kernels-*.so
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(GPU_WHEELS) \
+		--python-version $(GPU_PYTHON) $(foreach glibc,2014 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_$(GPU_ARCH)) \
+		$(GPU_PACKAGES)
+	$(COMPILE) $(BROUGHT_KERNELS) || echo "The kernels did not build, so the GPU machine needs a C compiler."
+
+# benchmarks.gpu refuses to race if this leaves no kernels.
+$(KERNELS): $(C_SOURCES)
+	rm -f $@
+	-$(COMPILE) $@ || cp $(BROUGHT_KERNELS) $@
+
+gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/benchmarks/.site$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: $(KERNELS)
+	@python='$(PYTHON)'; rm -rf benchmarks/.site; \
+	if [ -d $(GPU_WHEELS) ]; then \
+		$$python -m pip install --quiet --no-index --no-deps --target benchmarks/.site $(GPU_WHEELS)/*.whl \
+			|| { echo "Prepare the wheels again: make gpu-wheels GPU_PYTHON=$(GPU_PYTHON)"; exit 1; }; \
+	elif ! $$python -c '$(GPU_IMPORTS)'; then \
+		echo "$$python lacks a dependency, so .venv is used. Without a network, bring what 'make gpu-wheels' makes."; \
 		$(MAKE) .venv/installed-test || exit; python=$(BIN)/python; \
 	fi; \
 	$$python -m benchmarks.gpu $(GPU_OPTIONS)

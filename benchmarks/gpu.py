@@ -43,6 +43,7 @@ def main() -> None:
     if set(options.workloads) - set(TARGET_RATIOS):
         parser.error(f"the races are {' and '.join(TARGET_RATIOS)}")
     device = _device_name(options.device)
+    kernels = _kernels()
     failures = _test()
 
     cores = sorted(os.sched_getaffinity(0))[:TARGET_CORES]
@@ -60,6 +61,7 @@ def main() -> None:
             rows += _rows(options, name, results[name])
     command.save(options, results)
     title = f"{device}, {len(cores)} cores and workers, medians of {options.rounds} round(s)."
+    title += f" {kernels}"
     if generated:
         title += f" No real files were found for {' and '.join(generated)}: media are generated."
     if rows:
@@ -79,6 +81,20 @@ def _device_name(device: str) -> str:
         )
     name = "No GPU (a rehearsal)" if device == "cpu" else torch.cuda.get_device_name(device)
     return f"{name}, torch {torch.__version__}"
+
+
+def _kernels() -> str:
+    """Say which kernels run, and refuse to race without them unless they are switched off."""
+    from shardpipe import kernels
+
+    said = f"Kernels: {kernels.status}."
+    if kernels.native is None and "SHARDPIPE_KERNELS" not in kernels.status:
+        sys.exit(
+            f"{said}\nThe targets assume the kernels. `make gpu-check` builds them, or takes those"
+            " that `make gpu-wheels` built. To race without them, set SHARDPIPE_KERNELS=off."
+        )
+    print(said, flush=True)
+    return said
 
 
 def _test() -> list[str]:

@@ -1,13 +1,18 @@
 """BERT-KPE's cached features and batches, one loop per rule."""
 
+import functools
 import unicodedata
 
 import torch
-from nltk.stem.porter import PorterStemmer
 
 from shardpipe.sources.keyphrase import kp20k
 
-STEM = PorterStemmer().stem
+
+@functools.cache
+def stem(word):
+    from nltk.stem.porter import PorterStemmer  # here, since `make gpu-check` runs without it
+
+    return PorterStemmer().stem(word)
 
 
 def cached_record(document, engine, name, train, limit=510, widest=5, stems=False):
@@ -30,7 +35,7 @@ def cached_record(document, engine, name, train, limit=510, widest=5, stems=Fals
             for i in range(w - n + 1):
                 gram = form = " ".join(words[i : i + n]).lower()
                 if stems:
-                    form = [STEM(each) for each in unicodedata.normalize("NFD", gram).split()]
+                    form = [stem(each) for each in unicodedata.normalize("NFD", gram).split()]
                 if form not in seen:
                     seen.append(form)
                     out["phrase_list"].append(gram)
