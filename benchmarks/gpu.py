@@ -97,14 +97,18 @@ def _kernels() -> str:
     return said
 
 
-def _test() -> list[str]:
-    """Run the tests that need CUDA. Other files are not collected, nor their imports needed."""
+def cuda_tests() -> list[str | Path]:
+    """Return pytest's arguments for the CUDA tests. Other files' imports are then not needed."""
     files = [
         path
         for path in sorted(_ROOT.glob("tests/**/test_*.py"))
         if any(word in path.read_text() for word in ("cuda.is_available", "needs_cuda"))
     ]
-    arguments = ["pytest", "-q", "-p", "benchmarks.gpu", "--continue-on-collection-errors", *files]
+    return ["-p", "benchmarks.gpu", *files]
+
+
+def _test() -> list[str]:
+    arguments = ["pytest", "-q", "--continue-on-collection-errors", *cuda_tests()]
     try:
         status = subprocess.call(
             [sys.executable, "-m", *arguments], cwd=_ROOT, timeout=TEST_SECONDS
