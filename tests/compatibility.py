@@ -38,6 +38,8 @@ SEAMS = {"lazy_fields"}  # between built-in stages and the pipeline, and not for
 FIRST, SECOND = FIXTURES / "format-1-plan-1", FIXTURES / "format-1-plan-2"
 #: More from the second set's release: turned and transparent pictures, and other loaders' states.
 THIRD = FIXTURES / "format-1-plan-2-more"
+#: Pictures that are delivered as a viewer shows them, and keypoints with left and right pairs.
+UPRIGHT = FIXTURES / "format-1-plan-2-upright"
 #: What the second set's states were saved under, so that 2,100 samples are shuffled in spans.
 SMALL_SPANS = {"MOST_UNSPANNED": 1000, "_RUN": 32, "_RUNS": 8, "_LEAST_RUNS": 2}
 

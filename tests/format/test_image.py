@@ -37,14 +37,6 @@ def test_sixteen_bits_are_scaled():
     assert np.array_equal(image.decode(data), PIXELS[..., [0, 0, 0]])
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
-def test_exif_orientation_is_ignored(kind):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    turned, plain = (saved(Image.fromarray(PIXELS), kind, **o) for o in ({"exif": exif}, {}))
-    assert np.array_equal(image.decode(turned), image.decode(plain))
-
-
 @pytest.mark.parametrize(
     ("kind", "options"), [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {})]
 )
@@ -76,7 +68,9 @@ def test_written_image_bytes_come_back_as_an_image(tmp_path):
     [(form, mode) for form in ("PNG", "TIFF") for mode in ("RGB", "RGBA", "LA", "P", "1")]
     + [("TIFF", "CMYK"), ("WEBP", "RGBA"), ("GIF", "P"), ("BMP", "RGB"), ("AVIF", "RGB")],
 )
-def test_every_format_gives_its_stored_colours(form, mode, orientation):
+def test_every_format_gives_its_stored_colours_or_what_a_viewer_shows(
+    tmp_path, form, mode, orientation
+):
     pixels = np.random.default_rng(0).integers(1, 256, (6, 10, 4), np.uint8)
     source, exif = Image.fromarray(pixels).convert(mode), Image.Exif()
     exif[274] = orientation
@@ -84,6 +78,17 @@ def test_every_format_gives_its_stored_colours(form, mode, orientation):
     source.save(plain := io.BytesIO(), form, lossless=True)
     expected = np.asarray(Image.open(plain).convert("RGBA"))[..., :3]
     assert np.array_equal(image.decode(turned.getvalue()), expected)
+
+    alpha = np.asarray(Image.open(plain).convert("RGBA"))[..., 3:] / 255
+    turns = 0 if form in ("GIF", "BMP") else {1: 0, 3: 2, 6: -1}[orientation]
+    shown = np.rot90(expected * alpha + 255 * (1 - alpha), turns)
+    data = sp.write([{"png": turned.getvalue()}], tmp_path)
+    for found in (data[0]["image"].permute(1, 2, 0), data.decode({"image": "pil"})[0]["image"]):
+        assert np.abs(np.asarray(found) - shown).max() < 1
+    assert data.index.select(["height", "width"]).to_pylist() == [
+        {"height": len(shown), "width": len(shown[0])}
+    ]
+    assert data.decode({"image": "raw"})[0]["image"].shape[1:] == (6, 10)
 
 
 def test_a_ppm_is_scaled_by_its_own_maximum():

@@ -134,11 +134,11 @@ def test_text_from_the_data_stays_text(tmp_path, preview):
     assert len(links) == 3 and all(link.startswith("data:") for link in links)
 
 
-def test_boxes_lie_on_the_stored_pixels_whatever_the_exif_says(tmp_path, preview):
+def test_boxes_lie_on_the_upright_photo(tmp_path, preview):
     image, exif, file = Image.new("RGB", (1200, 600)), Image.Exif(), io.BytesIO()
     image.paste("white", (100, 200, 500, 400))
     exif[0x0112] = 6
-    image.save(file, "JPEG", exif=exif)
+    image.transpose(Image.Transpose.ROTATE_90).save(file, "JPEG", exif=exif)
     sample = {
         "jpg": file.getvalue(),
         "boxes": np.array([[100, 200, 500, 400], [0, 0, 9, 9], [5, 5, 5, 5]], "f4"),

@@ -169,7 +169,7 @@ def test_files_of_other_tools_are_read(corpus, content, convert, tmp_path):
     assert grey["labels"].tolist() == [2, 0] and grey["keypoints"] == [[1, 2, 2], None]
     assert grey["iscrowd"].tolist() == [False, True]
     assert "segmentation" not in grey and "area" not in grey
-    assert grey["image"].unique().tolist() == [90] and turned["image"].shape == (3, 20, 30)
+    assert grey["image"].unique().tolist() == [90] and turned["image"].shape == (3, 30, 20)
     assert np.allclose(cmyk["image"][:, 0, 0], [255, 0, 0], atol=3)
 
 

@@ -32,6 +32,7 @@ from tests.media_corpora import (
 )
 from tests.tars import write_tar
 from tests.text_corpora import jsonl, tiny_tokenizer
+from tests.vision.photos import without_the_rule
 
 IDS = [{"input_ids": [n, n]} for n in range(6)]
 ARRAY = np.arange(8, dtype=np.float32).reshape(4, 2)
@@ -216,7 +217,8 @@ def test_a_turned_tiff_of_the_first_release_keeps_its_boxes_on_their_objects(tmp
     Image.fromarray(pixels := np.arange(18, dtype=np.uint8).reshape(2, 3, 3)).save(
         file := io.BytesIO(), "TIFF", exif=exif
     )
-    sample = sp.write([{"jpg": file.getvalue(), "boxes": [], "width": 2, "height": 3}], tmp_path)[0]
+    sp.write([{"jpg": file.getvalue(), "boxes": [], "width": 2, "height": 3}], tmp_path)
+    sample = without_the_rule(tmp_path)[0]
     assert np.array_equal(sample["image"].permute(1, 2, 0), np.rot90(pixels, -1))
 
 
@@ -289,18 +291,33 @@ def test_annotations_on_the_upright_photo_meet_their_objects(
     size = f"<size><width>{width}</width><height>{height}</height></size>"
     photo.with_suffix(".xml").write_text(voc_file("kite", (x1 + 1, y1 + 1, x2, y2), size))
 
-    options = [] if orientation > 4 else ["--exif", "upright"]
-    if options:
-        assert "see --exif: 1" in convert("coco", "a.json", "--images", "in", out="unsure")
-        assert sp.open("unsure")[0]["boxes"].tolist() == [[x1, y1, x2, y2]]
-    convert("coco", "a.json", "--images", "in", *options)
-    convert("voc", "in", *options, out="voc")
-    sample = sp.open("out").select_fields(["image", "boxes", "segmentation"])[0]
-    assert sample["boxes"].tolist() == [[8, 8, 32, 16]] and np.array_equal(
-        sample["image"][0] > 127, pixels > 0
-    )
-    assert np.array_equal(coco_mask.decode(sample["segmentation"][0]), pixels > 0)
-    assert sp.open("voc/in-all")[0]["boxes"].tolist() == [[8, 8, 31, 15]]
+    def check(folder, truth):
+        sample = sp.open(folder).select_fields(["image", "boxes", "segmentation", "width"])[-1]
+        assert np.array_equal(sample["image"][0] > 127, truth)
+        assert sample["boxes"].tolist() == [list(Image.fromarray(truth).getbbox())]
+        assert np.array_equal(coco_mask.decode(sample["segmentation"][0]), truth)
+        assert sample["width"] == sp.open(folder).index["width"][-1].as_py() == truth.shape[1]
+
+    assert ("see --exif: 1" in convert("coco", "a.json", "--images", "in")) == (orientation < 5)
+    check("out", np.asarray(upright) > 0)
+    convert("voc", "in", out="voc")
+    assert sp.open("voc/in-all")[0]["boxes"].tolist() == [[x1, y1, x2 - 1, y2 - 1]]
+
+    # The same object, annotated on the stored pixels.
+    outline = {
+        "bbox": [8, 8, 24, 8],
+        "segmentation": coco_mask.encode(np.asfortranarray(pixels // 255)),
+    }
+    outline["segmentation"]["counts"] = outline["segmentation"]["counts"].decode()
+    content["images"][0] |= {"width": 64, "height": 32}
+    (tmp_path / "b.json").write_text(json.dumps(content | {"annotations": [annotation | outline]}))
+    options = [] if orientation > 4 else ["--exif", "stored"]
+    convert("coco", "b.json", "--images", "in", *options, out="old")
+    check("old", np.asarray(upright) > 0)
+
+    without_the_rule(tmp_path / "old")
+    convert("coco", "a.json", "--images", "in", "--append", out="old")
+    check("old", pixels > 0)
 
 
 @pytest.mark.parametrize(

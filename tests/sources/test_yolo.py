@@ -74,11 +74,14 @@ def test_polygons_and_keypoints_take_coco_s_form(tmp_path, convert):
     )
 
     labels.write_text("1 0.5 0.5 1 1 0.25 0.5 2 0.3 0.3 0\n")
-    file.write_text(file.read_text() + "kpt_shape: [2, 3]\n")
+    file.write_text(file.read_text() + "kpt_shape: [2, 3]\nflip_idx: [1, 0]\n")
     convert(file, "--splits", "val", out="pose")
     assert sp.open(tmp_path / "pose/val").select_fields("keypoints")[1]["keypoints"] == [
         [10, 10, 2, 0, 0, 0]
     ]
+    posed = sp.open(tmp_path / "pose/val").select_fields(["image", "keypoints"])[1]
+    flipped = sp.vision.RandomFlip(1)(sp.vision.Keypoints(2)(posed))
+    assert flipped["keypoints"].tolist() == [[[0, 0, 0], [29, 10, 2]]]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -93,7 +96,7 @@ def test_boxes_drawn_on_the_upright_photo_meet_their_objects(tmp_path, convert, 
         f"0 {(x1 + x2) / 2} {(y1 + y2) / 2} {x2 - x1} {y2 - y1}"
     )
     convert(file, "--splits", "val")
-    assert sp.open(tmp_path / "out/val")[1]["boxes"].tolist() == [[8, 8, 32, 16]]
+    assert sp.open(tmp_path / "out/val")[1]["boxes"].tolist() == [list(upright.getbbox())]
 
 
 @pytest.mark.parametrize(

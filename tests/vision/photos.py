@@ -1,10 +1,12 @@
 """Image files of every kind, and the way that a stream hands one to its first transform."""
 
 import io
+import json
 
 import numpy as np
 from PIL import Image
 
+import shardpipe as sp
 from shardpipe.dataset import calls
 from shardpipe.dataset.codecs import Encoded
 from shardpipe.dataset.sample import Context
@@ -28,9 +30,12 @@ KINDS = {
 }
 
 
-def photo(width, height, kind="420", *, grain=40, seed=0):
+def photo(width, height, kind="420", *, grain=40, seed=0, orientation=None):
     """A file of coloured blots that are `grain` pixels wide, so that any shift shows."""
     options = {"format": "JPEG", "quality": 92, **KINDS[kind]}
+    if orientation:
+        (exif := Image.Exif())[274] = orientation
+        options["exif"] = exif
     blots = np.random.default_rng(seed).integers(
         0, 256, (height // grain + 2, width // grain + 2, 3)
     )
@@ -39,6 +44,15 @@ def photo(width, height, kind="420", *, grain=40, seed=0):
     )
     image.convert(options.pop("mode", "RGB")).save(file := io.BytesIO(), **options)
     return file.getvalue()
+
+
+def without_the_rule(folder):
+    """Make a dataset deliver its pictures as stored, as those of earlier releases do."""
+    manifest = json.loads((file := folder / "shardpipe.json").read_text())
+    for field in manifest["fields"].values():
+        field.pop("upright", None), field.pop("adjusted", None)
+    file.write_text(json.dumps(manifest | {"requires": []}))
+    return sp.open(folder)
 
 
 def encoded(data):

@@ -16,14 +16,16 @@ def scene(seed=0):
     for mask, (x1, y1, x2, y2) in zip(masks, boxes.tolist(), strict=True):
         mask[y1:y2, x1:x2] = 1
         points.append([[x1, y1, 2], [x2 - 1, y2 - 1, 1], [0, 0, 0]])
+    keypoints = torch.tensor(points, dtype=torch.float32).as_subclass(OnImage)
+    keypoints.swap = ()
     return {
         "image": masks * 255,
         "boxes": boxes.float(),
         "labels": torch.arange(3),
         "iscrowd": torch.arange(3) == 2,
-        "masks": masks.as_subclass(OnImage),
-        "mask": (masks[0].long() * 1000).as_subclass(OnImage),
-        "keypoints": torch.tensor(points, dtype=torch.float32).as_subclass(OnImage),
+        "masks": masks,
+        "mask": masks[0].long() * 1000,
+        "keypoints": keypoints,
     }
 
 

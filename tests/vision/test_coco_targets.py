@@ -1,11 +1,13 @@
 """`Masks` and `Keypoints`, against pycocotools and on bad annotations."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
-from torchvision.transforms import v2
 
 import shardpipe as sp
 from shardpipe import vision
@@ -87,7 +89,7 @@ def test_a_bad_segmentation_is_refused_by_its_place(segmentation):
 def test_keypoints_become_a_tensor_that_moves():
     keypoints = vision.Keypoints(2)
     sample = keypoints({"image": IMAGE, "keypoints": [[4, 5, 2, 0, 0, 0], None, []]})
-    flipped = vision.RandomFlip(1)(sample)["keypoints"]
+    flipped = vision.RandomFlip(1, swap=())(sample)["keypoints"]
 
     assert flipped.dtype == torch.float32
     assert flipped.flatten(1).tolist() == [[25, 5, 2, 0, 0, 0], [0] * 6, [0] * 6]
@@ -97,23 +99,43 @@ def test_keypoints_become_a_tensor_that_moves():
 
 
 @pytest.mark.parametrize("convert", [vision.Masks(), vision.Keypoints(1)])
-@pytest.mark.parametrize(
-    "earlier",
-    [
-        vision.RandomFlip(0),
-        vision.RandomFlip(1),
-        vision.Torchvision(v2.RandomVerticalFlip()),
-        lambda sample: sample | {"image": IMAGE[:, :9]},
-    ],
-)
-def test_raw_values_stay_as_stored_and_cannot_be_converted_after_a_move(earlier, convert):
+def test_raw_values_cannot_be_converted_after_a_resize(convert):
     raw = {"segmentation": [[TRIANGLE]], "keypoints": [[4, 5, 2]], "height": 20, "width": 30}
     sample = {"image": IMAGE, "boxes": torch.tensor([[2.0, 2, 25, 20]]), **raw}
     convert(vision.DropBoxes()(sample))
-    moved = vision.DropBoxes()(earlier(sample))
 
-    assert {name: moved[name] for name in raw} == raw
     with pytest.raises(sp.ShardpipeError, match=r"Put \w+\(\) first"):
-        convert(moved)
+        convert(sample | {"image": IMAGE[:, :9]})
     with pytest.raises(sp.ShardpipeError, match="select_fields"):
         convert({"image": IMAGE})
+
+
+@pytest.mark.parametrize(
+    ("names", "order"),
+    [
+        (["nose", "left_eye", "right_eye"], [0, 2, 1]),
+        (["RWrist", "Neck", "LWrist"], [2, 1, 0]),
+        (["ear_l", "ear_r", "tail"], [1, 0, 2]),
+        (["1", "2", "3"], None),
+        (["left_eye", "right_eye", "left_ear"], None),
+    ],
+)
+def test_a_flip_pairs_keypoints_by_the_names_in_the_source(tmp_path, run_cli, names, order):
+    Image.new("RGB", (30, 20)).save(tmp_path / "a.jpg")
+    box = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 9, 9]}
+    content = {
+        "images": [{"id": 1, "file_name": "a.jpg"}],
+        "categories": [{"id": 1, "name": "dog", "keypoints": names}],
+        "annotations": [box | {"keypoints": [5, 0, 2, 5, 1, 2, 5, 2, 2]}],
+    }
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    run_cli("convert", "coco", tmp_path / "a.json", tmp_path / "out", "--images", tmp_path)
+    data = sp.open(tmp_path / "out").select_fields(["image", "boxes", "keypoints"])
+    steps = [vision.DropBoxes(), vision.Keypoints(3), vision.RandomFlip(1)]
+    stream = sp.Stream(data, transform=steps)
+
+    if order:
+        assert next(iter(stream))["keypoints"].tolist() == [[[24, y, 2] for y in order]]
+    else:
+        with pytest.raises(sp.ShardpipeError, match="swap="):
+            next(iter(stream))

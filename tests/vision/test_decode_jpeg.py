@@ -10,7 +10,7 @@ from shardpipe.errors import DamagedSampleError, UsageError
 from shardpipe.format.image import is_plain_jpeg
 from shardpipe.vision import CenterCrop, DecodeJpeg, crops, device, draws
 from tests.helpers import plain
-from tests.vision.photos import KINDS, distance, encoded, photo, seeded
+from tests.vision.photos import KINDS, distance, encoded, photo, seeded, without_the_rule
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The image decoding and encoding:DeprecationWarning", "error:DecodeJpeg"
@@ -75,6 +75,23 @@ def test_batches_depend_on_the_epoch_and_not_on_the_workers(data, where):
     assert first == plain(list(there)) != plain(list(here))
 
 
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("library", ["torchcodec.decoders", "torchvision.io"])
+def test_each_library_turns_each_photo_as_its_dataset_does(tmp_path, monkeypatch, where, library):
+    monkeypatch.setattr(device, "_library", lambda: decode_jpeg)
+    decode_jpeg = pytest.importorskip(library).decode_jpeg
+    files = [photo(60, 44, kind, orientation=n) for n in range(1, 9) for kind in ("420", "png")]
+    for name in ("old", "new"):
+        sp.write([{"jpg": each} for each in files], tmp_path / name)
+    without_the_rule(tmp_path / "old")
+    both, decode = sp.open([tmp_path / "old", tmp_path / "new"]), DecodeJpeg(28, train=False)
+    stream = sp.Stream(both.decode({"image": "bytes"}), batch_size=len(both))
+    (batch,) = sp.Loader(stream, num_workers=1, device=where, device_transform=decode)
+
+    for found, sample in zip(batch["image"].cpu(), both, strict=True):
+        assert distance(found, CenterCrop(28, resize=32)(sample)["image"]) < TOLERANCE[where]
+
+
 @needs_cuda
 def test_decoding_overwrites_nothing_that_a_busy_trainer_still_reads():
     decode, batch = DecodeJpeg(64, train=False), batch_of(FILES[:1] * 32, "cuda")
@@ -131,6 +148,10 @@ def test_a_missing_library_is_named_at_once(monkeypatch):
         ({"image": FILES[0]}, "as a device_transform"),
         ({"image": FILES}, "takes its device"),
         (batch_of(FILES) | {"boxes": []}, r"cannot move \['boxes'\]"),
+        (
+            batch_of(FILES[:1]) | {"seg.png": [torch.zeros(3, 120, 90)]},
+            r"cannot move \['seg.png'\]",
+        ),
     ],
 )
 def test_mistakes_are_named(batch, words):

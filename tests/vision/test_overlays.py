@@ -3,8 +3,10 @@
 import random
 import sys
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -35,11 +37,15 @@ def typed(sample):
 @pytest.mark.parametrize(
     "steps",
     [
-        [vision.DropBoxes(), vision.RandomFlip()],
-        [vision.RandomExpand(max_ratio=2), vision.RandomFlip(), vision.RandomCrop()],
+        [vision.DropBoxes(), vision.RandomFlip(swap=())],
+        [vision.RandomExpand(max_ratio=2), vision.RandomFlip(swap=()), vision.RandomCrop()],
         [
             wrapped(
-                v2.RandomZoomOut(0, (1, 2)), v2.RandomIoUCrop(), SANITIZE, v2.RandomVerticalFlip()
+                v2.RandomZoomOut(0, (1, 2)),
+                v2.RandomIoUCrop(),
+                SANITIZE,
+                v2.RandomVerticalFlip(),
+                swap=(),
             )
         ],
     ],
@@ -79,7 +85,7 @@ def test_flip_and_resize_equal_torchvisions(size):
     for seed in range(8):
         sample = typed(scene(seed))
         sample["parts"].random_(256), sample["segmentation"].random_(5000)
-        ours = (vision.Resize(size) if size else vision.RandomFlip(1))(sample)
+        ours = (vision.Resize(size) if size else vision.RandomFlip(1, swap=()))(sample)
         for name in ("parts", "segmentation", "joints"):
             theirs = F.resize(sample[name], size) if size else F.horizontal_flip(sample[name])
             assert torch.equal(ours[name], theirs) and vars(ours[name]) == vars(theirs)
@@ -125,7 +131,12 @@ def test_samples_without_any_box_pass_every_transform():
     sample = typed(scene())
     sample = vision.DropBoxes()(sample | {"iscrowd": torch.ones(3, dtype=torch.bool)})
     theirs = wrapped(v2.RandomRotation(30), v2.Pad(2), v2.RandomCrop(60), SANITIZE)
-    for step in (vision.RandomExpand(1), vision.RandomCrop(), vision.RandomFlip(1), theirs):
+    for step in (
+        vision.RandomExpand(1),
+        vision.RandomCrop(),
+        vision.RandomFlip(1, swap=()),
+        theirs,
+    ):
         sample = step(sample)
     sample = vision.Resize((8, 9))(sample)
 
@@ -140,12 +151,84 @@ def test_masks_move_without_boxes_and_a_mask_of_tokens_does_not(step):
     assert step({"image": sample["image"], "mask": torch.arange(3)})["mask"].tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("step", [vision.RandomFlip(1), wrapped(v2.RandomHorizontalFlip(1))])
-@pytest.mark.parametrize("side", [4, 8])
-def test_a_plain_tensor_named_mask_stays_as_it_is_with_a_warning(step, side):
-    mask = torch.ones(side, side).tril()
-    with pytest.warns(UserWarning, match="'mask' is a plain array"):
-        assert torch.equal(step({"image": torch.zeros(3, 8, 8), "mask": mask})["mask"], mask)
+FLIPS = [vision.RandomFlip(1), wrapped(v2.RandomHorizontalFlip(1))]
+IDS = np.arange(48, dtype=np.uint8).reshape(6, 8)
+
+
+@pytest.mark.parametrize("step", FLIPS)
+@pytest.mark.parametrize(
+    ("name", "mask", "axis"),
+    [
+        ("mask", torch.from_numpy(IDS), 1),
+        ("gt_seg_map", IDS.astype(np.uint16), 1),
+        ("seg.png", torch.from_numpy(np.stack([IDS] * 3)), 2),
+        ("label", np.dstack([IDS] * 3), 1),
+        ("annotation", Image.fromarray(IDS).convert("P"), 1),
+        ("depth", Image.fromarray(np.dstack([IDS] * 3)), 1),
+    ],
+)
+def test_a_mask_moves_under_any_usual_name_and_keeps_its_type(step, name, mask, axis):
+    others = {"attention_mask": torch.eye(4), "has_mask": True, "labels": torch.arange(3)}
+    sample = {"image": torch.zeros(3, 6, 8), "boxes": torch.zeros(3, 4), name: mask, **others}
+    result = step(sample)
+
+    assert np.array_equal(result[name], np.flip(np.asarray(mask), axis))
+    assert type(result[name]) is type(mask) and torch.equal(result["attention_mask"], torch.eye(4))
+    assert not isinstance(mask, Image.Image) or result[name].mode == mask.mode
+    assert np.array_equal(vision.DropBoxes()(sample)[name], mask)  # it has no layer for each box
+
+
+@pytest.mark.parametrize("step", [vision.RandomFlip(0), wrapped(v2.Identity())])
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"segmentation": [None]}, r"Put vision.Masks\(\) first"),
+        ({"keypoints": []}, r"Put vision.Keypoints\(\) first"),
+        ({"mask.png": b"a file"}, "Make it one array"),
+        ({"masks": [IDS]}, "Make it one array"),
+        ({"flow": torch.zeros(2, 6, 8)}, "'flow' has the image's size.*select_fields"),
+        ({"target": Image.new("RGB", (8, 6))}, "'target' has the image's size"),
+        ({"mask": IDS[:3]}, r"for an image of \[3, 8\]"),
+    ],
+)
+def test_what_would_be_left_behind_is_refused(step, fields, message):
+    with pytest.raises(sp.ShardpipeError, match=message):
+        step({"image": torch.zeros(3, 6, 8), **fields})
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        (None, [[3, 1, 2], [5, 2, 1], [2, 3, 2]]),
+        ([v2.RandomHorizontalFlip(1)], [[3, 1, 2], [5, 2, 1], [2, 3, 2]]),
+        ([v2.RandomVerticalFlip(1)], [[4, 4, 2], [2, 3, 1], [5, 2, 2]]),
+        ([v2.RandomVerticalFlip(1), v2.RandomHorizontalFlip(1)], [[3, 4, 2], [2, 2, 2], [5, 3, 1]]),
+        ([v2.CenterCrop((6, 2)), v2.Pad((3, 0))], [[4, 1, 2], [0, 0, 0], [0, 0, 0]]),
+    ],
+    ids=["built-in", "horizontal", "vertical", "half a turn", "cropped, then padded"],
+)
+def test_left_and_right_change_places_in_a_mirror_image(steps, expected):
+    face = torch.tensor([[[4.0, 1, 2], [5, 3, 2], [2, 2, 1]]])
+    pairs = [(1, 2)]
+    step = wrapped(*steps, swap=pairs) if steps else vision.RandomFlip(1, swap=pairs)
+    assert step({"image": torch.zeros(3, 6, 8), "keypoints": face})["keypoints"].tolist() == [
+        expected
+    ]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (vision.RandomFlip(1e-9), "does not name them"),
+        (FLIPS[1], "does not name them"),
+        (vision.RandomFlip(swap="coco"), "the pairs are"),
+    ],
+)
+def test_keypoints_with_unknown_sides_are_not_flipped(step, message):
+    with pytest.raises(sp.ShardpipeError, match=message):
+        step({"image": torch.zeros(3, 6, 8), "keypoints": torch.ones(1, 3, 3)})
+    with pytest.raises(sp.ShardpipeError, match="separate pairs"):
+        vision.RandomFlip(swap=[0, 2, 1])
 
 
 def test_further_boxes_and_images_move_in_torchvision_and_are_refused_elsewhere():

@@ -228,7 +228,7 @@ class _Samples:
     def _measure(self, extension: str, kind: str, data: bytes) -> tuple[Any, ...]:
         try:
             if kind in ("audio", "image"):
-                return tuple(measure(cast(Kind, kind), data).columns.values())
+                return tuple(measure(cast(Kind, kind), data, upright=False).columns.values())
             if kind == "npy":
                 shape, dtype = npy_header(data)
                 numbers = dtype.kind in "biufc"

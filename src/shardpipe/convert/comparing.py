@@ -1,8 +1,8 @@
 """Tell whether a folder's dataset is the one that a conversion would write.
 
 The source is read again, and its shard hashes, index, fields and segments are compared. Of the stored
-shards, only the sizes are checked. Where shardpipe 0.1 stored wrong samples, such as the boxes of a
-rotated photo, the conversion now differs and needs `--overwrite`.
+shards, only the sizes are checked. Where an earlier release stored wrong samples, such as the boxes
+of a rotated photo, the conversion now differs and needs `--overwrite`.
 """
 
 import contextlib

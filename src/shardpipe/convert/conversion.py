@@ -30,6 +30,7 @@ from shardpipe.convert.reading import portable, read_ahead
 from shardpipe.convert.rows import mismatch
 from shardpipe.convert.settings import Settings
 from shardpipe.errors import DataError, StorageError
+from shardpipe.format import pictures
 from shardpipe.format.assemble import Assembler
 from shardpipe.format.conform import conform, lift
 from shardpipe.format.index import member_column
@@ -190,7 +191,8 @@ class _Conversion:
         recipe = [shardpipe.__version__, source.kind, source.options, source.info, source.length]
         common = xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe, cut_at, grouping.known]))
         outdated = self._outdated()
-        adapters: list[Adapter] = [functools.partial(conform, known=known), *source.adapters]
+        fit = functools.partial(conform, known=known, across_rules=source.across_rules)
+        adapters: list[Adapter] = [fit, *source.adapters, pictures.marked]
         if source.lifted:
             adapters.append(functools.partial(lift, source.lifted))
         for number, pieces in enumerate(grouping.groups(self._skip_unlisted)):

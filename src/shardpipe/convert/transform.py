@@ -26,6 +26,7 @@ from shardpipe.format.encode import BOOKKEEPING, encode_sample, to_json
 from shardpipe.format.index import DERIVED_COLUMNS
 from shardpipe.format.manifest import Field
 from shardpipe.format.media import rate_key
+from shardpipe.format.pictures import mask_name
 from shardpipe.format.record import SEQUENCES, Record
 from shardpipe.format.refit import Refitted, refit, same
 from shardpipe.plan.draws import derive
@@ -48,6 +49,9 @@ class Given(NamedTuple):
             if rate_key(name) in self.sample and rate_key(name) in result
             else [name]
         )
+        photo = self.record.fields.get("image")
+        if photo and photo.adjusted and mask_name(name) and hasattr(result.get(name), "shape"):
+            names += ["image"] if "image" in result else []  # whose orientation may have turned it
         return all(each in self.sample and same(self.sample[each], result[each]) for each in names)
 
 
@@ -193,10 +197,10 @@ def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
                 and name not in ("length", "duration")
             ):
                 columns[name] = fitted.payload
+        elif given.is_untouched(name, result):  # `mask.png` must not undo a change of `mask`
+            members.setdefault(field.member, source.members[field.member])
         else:
-            members[field.member] = (
-                source.members[field.member] if given.is_untouched(name, result) else fitted.payload
-            )
+            members[field.member] = fitted.payload
     for member, document in documents.items():
         names = {name for name, field in source.fields.items() if field.member == member}
         intact = document.keys() == names and all(

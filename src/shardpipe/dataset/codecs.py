@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -12,9 +11,9 @@ from numpy.typing import NDArray
 from shardpipe.dataset.members import decode_member, decode_mono
 from shardpipe.dataset.view import Decoder
 from shardpipe.errors import ShardpipeError, Skip, UndecodableError
-from shardpipe.format import image, npy
-from shardpipe.format.manifest import TRUSTED_CODEC, Field
-from shardpipe.format.media import rate_key
+from shardpipe.format import image, npy, pictures
+from shardpipe.format.manifest import TRUSTED_CODEC, Field, Pairs
+from shardpipe.format.media import is_pil, rate_key
 
 
 class Encoded(NamedTuple):
@@ -28,7 +27,7 @@ class Encoded(NamedTuple):
         """The shape of an array, an image or a recording, which its header gives."""
         try:
             if self.field.codec == "image":
-                return 3, *image.read_size(self.data)[::-1]
+                return 3, *image.read_size(self.data, upright=self.field.adjusted)[::-1]
             if self.field.codec == "audio":
                 from shardpipe.format import audio
 
@@ -50,6 +49,18 @@ class Encoded(NamedTuple):
         if type(value) is _Recording:
             return {name: value.samples, rate_key(name): value.rate}
         return {name: value}
+
+
+class AdjustedFile(bytes):
+    """An image file's bytes as they are stored, and what its dataset does to their pixels."""
+
+    look: image.Look
+
+
+class RawKeypoints(list[Any]):
+    """COCO's `keypoints`, from a dataset that knows which are left and right."""
+
+    swap: Pairs | None
 
 
 class _Recording(NamedTuple):
@@ -93,11 +104,16 @@ def decode_fields(
             if type(value) is _Recording:
                 value, sample[rate_key(name)] = value
             sample[name] = value
-    if "boxes" in sample and type(pixels := sample.get("image")) is torch.Tensor:
-        data = payload_of(fields["image"].member)
-        # In the first release's detection sets, a TIFF's boxes and size are those of it upright.
-        if data[:2] in (b"II", b"MM") and pixels.shape[1] == sample.get("width") != pixels.shape[2]:
-            sample["image"] = torch.from_numpy(image.decode_turned(data)).permute(2, 0, 1)
+    if (photo := fields.get("image")) is None or "image" not in sample:
+        return
+    data, pixels = payload_of(photo.member), sample["image"]
+    if photo.adjusted and decoders.get("image") in (None, "pil"):
+        _align_masks(sample, data, [name for name in fields if decoders.get(name) in (None, "pil")])
+    # In the first release's detection sets, a TIFF's boxes and size are those of it upright.
+    is_old_set = not photo.upright and "boxes" in sample and type(pixels) is torch.Tensor
+    is_tiff = is_old_set and data[:2] in (b"II", b"MM")
+    if is_tiff and pixels.shape[1] == sample.get("width") != pixels.shape[2]:
+        sample["image"] = torch.from_numpy(image.decode_turned(data)).permute(2, 0, 1)
 
 
 def as_tensor(array: NDArray[Any], field: Field) -> torch.Tensor:
@@ -107,6 +123,23 @@ def as_tensor(array: NDArray[Any], field: Field) -> torch.Tensor:
     return torch.from_numpy(
         array.astype(field.dtype or array.dtype, copy=not array.flags.writeable)
     )
+
+
+def _align_masks(sample: dict[str, Any], photo: bytes, names: list[str]) -> None:
+    """Turn with the image the masks whose size shows that they were drawn on its stored pixels."""
+    orientation, (width, height) = image.read_orientation(photo), image.read_size(photo)
+
+    def aligned(mask: Any) -> Any:
+        if isinstance(mask, list):
+            return list(map(aligned, mask))
+        shape = (mask.height, mask.width) if is_pil(mask) else tuple(getattr(mask, "shape", ()))
+        if shape[-2:] == (height, width):
+            return image.turned(mask, orientation)
+        is_interleaved = len(shape) == 3 and shape[:2] == (height, width)
+        return aligned(mask.permute(2, 0, 1)).permute(1, 2, 0) if is_interleaved else mask
+
+    if orientation > 4 and width != height:
+        sample |= {n: aligned(sample[n]) for n in names if n in sample and pictures.mask_name(n)}
 
 
 def _decodes_in_part(data: bytes, field: Field) -> bool:
@@ -131,6 +164,9 @@ def _undecodable(field: Field, cause: str) -> UndecodableError:
 
 
 def _typed(value: Any, field: Field) -> Any:
+    if field.swap is not None and isinstance(value, list):
+        value = RawKeypoints(value)
+        value.swap = field.swap
     if field.dtype is None or field.shape is None:
         return value
     if not field.shape:
@@ -144,7 +180,21 @@ def _array(data: bytes, field: Field, rows: Any = ...) -> torch.Tensor:
 
 
 def _image(data: bytes, field: Field, **request: Any) -> torch.Tensor:
-    return torch.from_numpy(image.decode(data, **request)).permute(2, 0, 1)
+    pixels = image.decode(data, pictures.look(data, field), **request)
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def _bytes(data: bytes, field: Field) -> bytes:
+    if field.codec != "image" or (look := pictures.look(data, field)) == image.AS_STORED:
+        return data
+    file = AdjustedFile(data)
+    file.look = look
+    return file
+
+
+def _member(data: bytes, field: Field) -> Any:
+    value = decode_member(data, field.member, trusted=field.codec == TRUSTED_CODEC)
+    return image.turned(value, image.read_orientation(data)) if field.adjusted else value
 
 
 def _raw(data: bytes, field: Field) -> torch.Tensor | _Recording:
@@ -161,32 +211,28 @@ def _raw(data: bytes, field: Field) -> torch.Tensor | _Recording:
 
 
 def _pil(data: bytes, field: Field) -> Any:
-    if field.codec == "images":
-        return [image.decode_pil(each, rgb=True) for each in _files(data)]
-    return image.decode_pil(data, rgb=field.codec == "image")
+    rgb, files = field.codec in ("image", "images"), pictures.files(data, field)
+    images = [image.decode_pil(each, pictures.look(each, field), rgb=rgb) for each in files]
+    return images if field.codec == "images" else images[0]
 
 
 def _image_list(data: bytes, field: Field) -> list[torch.Tensor]:
-    return [_image(each, field) for each in _files(data)]
-
-
-def _files(data: bytes) -> list[bytes]:
-    return msgspec.msgpack.decode(data, type=list[bytes])
+    return [_image(each, field) for each in pictures.files(data, field)]
 
 
 _BAD_DATA = ValueError, TypeError, KeyError, RecursionError
 _CODECS: dict[str, Callable[..., Any]] = {
     "array": _array,
     "audio": lambda data, _, rows=None: _Recording(*decode_mono(data, rows)),
-    "bytes": lambda data, _: data,
+    "bytes": _bytes,
     "column": _typed,
     "image": _image,
     "images": _image_list,
     "pil": _pil,
     "raw": _raw,
     "text": lambda data, _: data.decode(),
-    "webdataset": lambda data, field: decode_member(data, field.member, trusted=False),
-    TRUSTED_CODEC: lambda data, field: decode_member(data, field.member, trusted=True),
+    "webdataset": _member,
+    TRUSTED_CODEC: _member,
     npy.ROWS_CODEC: as_tensor,
     npy.PACKED_CODEC: lambda data, field: as_tensor(data, field) if field.shape else int(data),
 }

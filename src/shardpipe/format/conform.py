@@ -4,12 +4,12 @@ Stock readers need the same members in all samples, and decoders go by a file's 
 """
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
-from shardpipe.format import columns
+from shardpipe.format import columns, pictures
 from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record
@@ -26,15 +26,30 @@ def settle(records: Iterable[Record]) -> dict[str, Field]:
     return known
 
 
-def conform(record: Record, known: Mapping[str, Field]) -> Record:
+def conform(
+    record: Record,
+    known: Mapping[str, Field],
+    across_rules: Callable[[Record, str], Record] = pictures.remeasured,
+) -> Record:
     """Return a record with the members of the known fields, as far as it has such fields.
+
+    `across_rules` fits the record to a field whose pictures follow the other rule.
 
     Raises:
         ValueError: If bytes that are audio or an image in the known fields are not in this record.
     """
     if not known or record.fields == known:
         return record
-    members, fields = dict(record.members), dict(record.fields)
+    fields = dict(record.fields)
+    for name, own in record.fields.items():
+        if (theirs := known.get(name, own)).codec != own.codec:
+            continue
+        if theirs.upright != own.upright:
+            record = across_rules(record, name)
+            fields[name] = replace(own, upright=theirs.upright, adjusted=False)
+        if theirs.swap != own.swap and None in (theirs.swap, own.swap):
+            fields[name] = replace(own, swap=theirs.swap)
+    members = dict(record.members)
     for name, own in record.fields.items():
         wanted, stem = known.get(name), name.rpartition(".")[0]
         if wanted is None:
@@ -52,7 +67,7 @@ def conform(record: Record, known: Mapping[str, Field]) -> Record:
                 raise ValueError(f"its {name!r} is not a readable audio or image file")
             if own.member in members:
                 members[wanted.member] = members.pop(own.member)
-            fields[name] = replace(own, member=wanted.member)
+            fields[name] = replace(fields[name], member=wanted.member)
             if stem in fields and stem not in known:  # plain bytes, as the first release had them
                 del fields[stem]
     if IDS in fields and IDS in known:

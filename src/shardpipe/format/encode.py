@@ -186,7 +186,7 @@ def _media_field(name: str, kind: str, extension: str) -> Field:
     member = extension if name == kind else member_for(name, extension)
     if kind == "audio":
         return Field(member, "audio", layout="pad")
-    return Field(member, "image" if name == kind else "webdataset", layout="list")
+    return Field(member, "image" if name == kind else "webdataset", "list", upright=True)
 
 
 def _is_image_list(value: Any) -> bool:
@@ -206,7 +206,8 @@ def _image_list(name: str, images: Sequence[Any]) -> tuple[Field, bytes]:
             raise ValueError(
                 f"it looks like a list of images, but entry {number} is not one"
             ) from None
-    return Field(member_for(name, "msg"), "images", layout="list"), msgspec.msgpack.encode(files)
+    field = Field(member_for(name, "msg"), "images", "list", upright=True)
+    return field, msgspec.msgpack.encode(list(map(bytes, files)))
 
 
 def _array_field(name: str, value: Any) -> tuple[Field, bytes]:

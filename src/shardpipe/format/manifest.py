@@ -22,7 +22,7 @@ CODECS = frozenset(
     {"array", "audio", "bytes", "column", "image", "images", "json", "text", "webdataset"}
 )
 TRUSTED_CODEC = "webdataset+pickle"  # not among them: only the user can grant trust, not a manifest
-KNOWN_FEATURES = frozenset({"dense", "items", "varied", "versions"})
+KNOWN_FEATURES = frozenset({"dense", "items", "upright", "varied", "versions"})
 IDS = "input_ids"  # the field that makes a sample a document of tokens
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 
@@ -30,6 +30,7 @@ Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _SmallSize = Annotated[int, Meta(ge=0, lt=1 << 31)]  # of a file that is read whole
 _Hash = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 Layout = Literal["stack", "pad", "list"]
+Pairs = tuple[tuple[Count, Count], ...]
 
 
 class Field(Struct, frozen=True, omit_defaults=True):
@@ -46,6 +47,9 @@ class Field(Struct, frozen=True, omit_defaults=True):
     partial: bool = False  # some samples lack it
     mixed: bool = False  # some members have a narrower type than `stored`
     dense: bool = False  # of `IDS` alone: many documents share each member
+    upright: bool = False  # pictures are delivered as a viewer shows them, and not as stored
+    adjusted: bool = False  # for some of them, that makes a difference
+    swap: Pairs | None = None  # of keypoints: the left and right pairs
 
     def __post_init__(self) -> None:
         # Defaults are omitted by identity, so an unpickled "stack" would change the fingerprint.
@@ -209,7 +213,8 @@ def file_names(manifest: Manifest) -> list[str]:
 def features(fields: Mapping[str, Field], items: Items | None) -> list[str]:
     """List what a reader must know for these fields and segments."""
     varied = any(field.partial or field.mixed for field in fields.values())
-    used = {"dense": is_dense(fields), "items": items, "varied": varied}
+    upright = any(field.adjusted for field in fields.values())
+    used = {"dense": is_dense(fields), "items": items, "upright": upright, "varied": varied}
     return [name for name in used if used[name]]
 
 

@@ -33,7 +33,7 @@ class Media(NamedTuple):
     columns: dict[str, Any]  # for the index
 
 
-def measure(kind: Kind, data: bytes, *, whole: bool = False) -> Media:
+def measure(kind: Kind, data: bytes, *, whole: bool = False, upright: bool = True) -> Media:
     """Read a file's header, or raise ValueError. `whole` also checks a recording's end."""
     if kind == "audio":
         from shardpipe.format import audio  # its libraries would delay a first batch of other data
@@ -42,14 +42,14 @@ def measure(kind: Kind, data: bytes, *, whole: bool = False) -> Media:
             audio.check_whole(data)
         form = audio.read_form(data)
         return Media(kind, data, form.extension or "wav", form.header.columns())
-    width, height = image.read_size(data)
+    width, height = image.read_size(data, upright=upright)
     extension = _IMAGE_STARTS.get(data[:2], "ppm")
     return Media(kind, data, extension, {"width": width, "height": height})
 
 
-def checked(kind: Kind, data: bytes) -> Media:
+def checked(kind: Kind, data: bytes, *, upright: bool = True) -> Media:
     """Do as `measure` does, and also refuse an image that is cut and a recording of nothing."""
-    media = measure(kind, data, whole=True)
+    media = measure(kind, data, whole=True, upright=upright)
     if kind == "image" and not data.endswith(_IMAGE_ENDINGS.get(data[:2], ())):
         image.decode(data)  # it is cut, or has a trailer, or its format has no end marker
     if kind == "audio" and not media.columns["duration"]:
@@ -74,6 +74,12 @@ def from_pil(picture: Any, extension: str | None = None, **options: Any) -> byte
             return own
         name = {"jpg": "jpeg", "tif": "tiff", "pgm": "ppm"}.get(extension or "", extension)
         name = name or ("tiff" if picture.mode in ("I", "F") else "png")
+        if getattr(picture, "fp", None) and picture.format != "TIFF":  # which Pillow turns itself
+            options = (
+                image.orientation_option(picture.getexif().get(image.ORIENTATION, 1)) | options
+            )
+        if name == "jpeg" and picture.has_transparency_data:
+            picture = image.over_white(picture)
         if picture.mode in ("CMYK", "YCbCr", "HSV") or (name == "jpeg" and picture.mode != "L"):
             picture = picture.convert("RGB")
         file = io.BytesIO()

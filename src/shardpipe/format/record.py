@@ -53,8 +53,12 @@ def merge_field(name: str, known: Field, new: Field) -> Field:
     """Return a field that describes both, or raise ValueError with how `new` differs."""
     if known == new:
         return known
+    known = replace(known, adjusted=known.adjusted or new.adjusted)
+    if known.swap != new.swap:
+        raise ValueError(f"its field {name!r} has other left and right keypoints")
     if known.codec == new.codec == "json":
-        return replace(_merge_json(known, new), partial=known.partial or new.partial)
+        partial = known.partial or new.partial
+        return replace(_merge_json(known, new), partial=partial, swap=known.swap)
     if known.codec == new.codec == "array" and known.dtype == new.dtype:
         types = [np.dtype(each.stored or each.dtype) for each in (known, new)]
         if types[0] != types[1] or new.mixed:

@@ -39,9 +39,8 @@ def refit(name: str, value: Any, field: Field, sample_rate: Any = None) -> Refit
     suffix = field.member.rpartition(".")[2]
     kind = media.KINDS.get(suffix) if field.codec == "webdataset" else field.codec
     if kind in ("audio", "image"):
-        found = media.checked(
-            "audio" if kind == "audio" else "image", _file(value, kind, sample_rate)
-        )
+        data = _file(value, kind, sample_rate)
+        found = media.checked("audio" if kind == "audio" else "image", data, upright=field.upright)
         return Refitted(field, found.data, found.columns if name == kind else {})
     if field.codec == "json":
         return _json(value, field)

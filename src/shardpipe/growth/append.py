@@ -194,7 +194,8 @@ def _fitted(source: Source, out: Location, first: Manifest, base: Manifest) -> S
     """Return a source whose samples have the dataset's extensions, index columns and labels."""
     info = dict(source.info)
     fields = {n: each for n, each in base.fields.items() if each.codec == "text"} | first.fields
-    adapters: list[Adapter] = [*source.adapters, functools.partial(conform, known=fields)]
+    fit = functools.partial(conform, known=fields, across_rules=source.across_rules)
+    adapters: list[Adapter] = [*source.adapters, fit]
     known, own = classes_of(base.info), classes_of(info)
     if known and own[: len(known)] != known[: len(own)]:
         info["classes"] = classes = [*known, *(name for name in own if name not in known)]

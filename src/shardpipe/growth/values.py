@@ -9,7 +9,7 @@ import xxhash
 from msgspec.structs import replace
 
 from shardpipe.errors import DataError
-from shardpipe.format import columns, media
+from shardpipe.format import columns, media, pictures
 from shardpipe.format.encode import BOOKKEEPING, encode_sample, to_json
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import SEQUENCES, Record
@@ -85,7 +85,8 @@ def _record(key: str, values: Mapping[str, Any], known: Mapping[str, Field]) -> 
                 f"{name!r} shares its member with another of the fields. Give only one"
             )
         members |= made.members
-        fields |= {each: replace(field, partial=True) for each, field in made.fields.items()}
+        for each, field in made.fields.items():
+            fields[each] = replace(pictures.inherited(field, known), partial=True)
         if name in (*SEQUENCES, "image") and name in known:
             cells |= {each: made.columns[each] for each in MEASURED if each in made.columns}
         if name == "boxes" and name in known:

@@ -60,13 +60,15 @@ def write(
       `audio` and `sample_rate`. One sample may bring `wav` and the next `flac`; all are stored
       under the first one's extension.
     - Bytes named `jpg`, `jpeg`, `png` or `webp` are stored unchanged, and come back as `image`, a
-      uint8 RGB tensor `[3, H, W]`. The index gets `width` and `height`.
+      uint8 RGB tensor `[3, H, W]`, upright and over white as a viewer shows it. The index gets
+      `width` and `height`.
     - Bytes named like `noisy.flac` or `mask.png` are stored unchanged. They come back decoded as
       `noisy` (with `noisy.sample_rate`) or `mask`, and as bytes under the whole name.
     - Other bytes are `FIELD.bin`, and come back as they are.
     - A Pillow image is stored as PNG, or in the format that its name ends in; one that was opened
-      but never loaded keeps its file's bytes. It comes back as uint8 `[3, H, W]`, except that a
-      16-bit image in a field other than `image` keeps its depth and channels.
+      but never loaded keeps its file's bytes and its EXIF orientation. It comes back as uint8
+      `[3, H, W]`, except that a 16-bit image in a field other than `image` keeps its depth and
+      channels.
     - A list of Pillow images or of image files' bytes is `FIELD.msg`, and comes back as a list of
       uint8 `[3, H, W]`.
 

@@ -1,37 +1,55 @@
 """Move an image's annotations with its pixels."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from shardpipe.format.manifest import Pairs
 from shardpipe.format.segmentation import rasterize
 
 Point = Callable[[float, float], tuple[float, float]]
 
-#: By EXIF orientation, where a point of the upright photo is in the stored one. Sides have length 1.
-STORED: dict[int, Point] = {
+_SIDES = ("left", "right"), ("^l", "r"), ("l$", "r")
+
+#: By EXIF orientation, where a point of the stored photo is in the upright one. Sides have length 1.
+UPRIGHT: dict[int, Point] = {
     1: lambda x, y: (x, y),
     2: lambda x, y: (1 - x, y),
     3: lambda x, y: (1 - x, 1 - y),
     4: lambda x, y: (x, 1 - y),
     5: lambda x, y: (y, x),
-    6: lambda x, y: (y, 1 - x),
+    6: lambda x, y: (1 - y, x),
     7: lambda x, y: (1 - y, 1 - x),
-    8: lambda x, y: (1 - y, x),
+    8: lambda x, y: (y, 1 - x),
 }
+
+
+def named_pairs(names: Any) -> Pairs | None:
+    """Pair keypoints with names like `left_eye`, `LShoulder` or `wrist_r`; None if that fails."""
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        return None
+    places, pairs = {name.lower(): place for place, name in enumerate(names)}, []
+    for name, place in places.items():
+        twins = (re.sub(left, right, name) for left, right in _SIDES)
+        if twin := next((each for each in twins if each != name and each in places), None):
+            pairs.append((place, places[twin]))
+    paired = {place for pair in pairs for place in pair}
+    lacks_twin = any(re.search("left|right", n) and at not in paired for n, at in places.items())
+    return tuple(pairs) if pairs and not lacks_twin else None
 
 
 def moved(
     values: Mapping[str, Any], old: tuple[int, int], new: tuple[int, int], orientation: int = 1
 ) -> dict[str, Any]:
-    """Map annotations from an upright image of size `old` to its stored pixels of size `new`.
+    """Map annotations from an image of size `old` to that image turned upright, of size `new`.
 
     Sizes are width and height. Other values pass through unchanged.
     """
 
     def point(x: float, y: float) -> tuple[float, float]:
-        x, y = STORED[orientation](x / old[0], y / old[1])
+        x, y = UPRIGHT[orientation](x / old[0], y / old[1])
         return round(x * new[0], 6), round(y * new[1], 6)
 
     def box(corners: list[float]) -> list[float]:
@@ -76,7 +94,7 @@ def _moved_runs(
     from pycocotools import mask as coco
 
     mask = rasterize(runs, old[1], old[0])
-    across, down = (-1 if mirrored else 1 for mirrored in STORED[orientation](0, 0))
+    across, down = (-1 if mirrored else 1 for mirrored in UPRIGHT[orientation](0, 0))
     mask = (mask.T if orientation > 4 else mask)[::down, ::across]
     rows, columns = (
         (2 * np.arange(n) + 1) * o // (2 * n) for o, n in zip(mask.shape, new[::-1], strict=True)

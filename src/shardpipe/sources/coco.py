@@ -24,6 +24,7 @@ from msgspec import Raw, Struct
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import Field, is_inside
 from shardpipe.inputs.compressed import unpacked
+from shardpipe.sources.annotations import named_pairs
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import OPTIONAL, Box, Frame, Labelled, check_box, detection_source
 from shardpipe.sources.source import Source
@@ -49,6 +50,7 @@ class _File(Struct):
 class _Category(Struct):
     id: int | str
     name: str
+    keypoints: Any = None
 
 
 class _Image(Struct, gc=False):
@@ -125,6 +127,7 @@ def coco_source(
         "classes": [each.name for each in categories],
         "category_ids": [each.id for each in categories],
     }
+    swaps = {named_pairs(each.keypoints) for each in categories if each.keypoints}
     return detection_source(
         str(file),
         images,
@@ -134,6 +137,7 @@ def coco_source(
         optional=optional,
         fixed=fixed,
         frame=frame,
+        swap=swaps.pop() if len(swaps) == 1 else None,
     )
 
 

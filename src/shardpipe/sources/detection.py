@@ -16,7 +16,7 @@ import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format import image, media
-from shardpipe.format.manifest import Field
+from shardpipe.format.manifest import Field, Pairs
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
 from shardpipe.inputs.files import read_file
@@ -42,7 +42,8 @@ OPTIONAL = {
 }
 
 #: What coordinates refer to where EXIF turns a photo: the stored pixels, the upright photo, or the
-#: one whose size is stated. "shares" are of the upright photo's width and height.
+#: one whose size is stated, and else the upright one.
+#: "shares" are of the upright photo's width and height.
 Frame = Literal["stored", "upright", "stated", "shares"]
 Box = tuple[float, float, float, float]
 
@@ -85,10 +86,12 @@ def detection_source(
     optional: Mapping[str, Field],
     fixed: Classes | None = None,
     frame: Frame = "stated",
+    swap: Pairs | None = None,
 ) -> Source:
     """Make the source of these images in `folder`.
 
-    `flag` names the field of their flags, and `fixed` renumbers the classes in `info`.
+    `flag` names the field of their flags, and `fixed` renumbers the classes in `info`. `swap`
+    pairs the left and right keypoints.
     """
     if fixed:
         found, info = _renumbered(found, info, fixed)
@@ -97,7 +100,7 @@ def detection_source(
     member = next((to for suffix, to in IMAGE_EXTENSIONS.items() if suffix in suffixes), "jpg")
     numbered = all(isinstance(each.id, int) and not abs(each.id) >> 63 for each in good)
     fields = {
-        "image": Field(member, "image", layout="list"),
+        "image": Field(member, "image", layout="list", upright=True),
         "boxes": Field("json", "json", layout="list", dtype="float32", shape=(None, 4)),
         "labels": Field("json", "json", layout="list", dtype="int64", shape=(None,)),
         flag: Field("json", "json", layout="list", dtype="bool", shape=(None,)),
@@ -106,6 +109,8 @@ def detection_source(
         "height": _NUMBER,
         **optional,
     }
+    if "keypoints" in fields:
+        fields["keypoints"] = msgspec.structs.replace(fields["keypoints"], swap=swap)
     schema = xxhash.xxh3_64_intdigest(msgspec.json.encode(fields))
     return Source(
         name=name,
@@ -114,6 +119,7 @@ def detection_source(
         pieces=[*(each for each in found if isinstance(each, DataError)), *_pieces(good, schema)],
         read=functools.partial(_read, folder, fields, flag, frame),
         single=True,
+        across_rules=_as_stored,
         options={"exif": frame} if frame in ("upright", "stored") else {},
         info=info,
     )
@@ -171,22 +177,21 @@ def _read(
         "height": height,
         **sample.extras,
     }
-    size, stated = (width, height), sample.stated_size
-    orientation = 1 if frame == "stored" else image.read_orientation(data)
-    upright = (height, width) if orientation > 4 else size
+    size, stated, stored = (width, height), sample.stated_size, image.read_size(data)
+    orientation = image.read_orientation(data)
     if frame == "shares":
-        values = moved(values, (1, 1), size, orientation)
-    elif orientation > 1 and (frame == "upright" or stated == upright != size):
-        values, stated = _turned(sample.place, values, upright, size, orientation), (None, None)
-        yield Note("photos whose annotations were turned to fit the stored pixels")
-    elif orientation > 1 and not stated == size != upright:
-        yield Note("photos turned by EXIF whose annotations may be for either way up; see --exif")
-    documents: dict[str, dict[str, Any]] = {}
-    for name, field in fields.items():
-        if field.codec == "json":
-            documents.setdefault(field.member, {})[name] = values[name]
-    members = {fields["image"].member: data}
-    members |= {member: _compact(document) for member, document in documents.items()}
+        values = moved(values, (1, 1), size)
+    elif orientation > 1 and (
+        frame == "stored" or (frame == "stated" and stated == stored != size)
+    ):
+        try:
+            values, stated = _turned(values, stored, size, orientation), (None, None)
+        except ValueError as error:
+            raise DataError(f"{sample.place}: {error}. Correct or remove the annotation.") from None
+        yield Note("photos whose annotations were turned upright with them")
+    elif orientation > 1 and frame == "stated" and not stated == size != stored:
+        yield Note("photos turned by EXIF whose annotations were taken as upright; see --exif")
+    members = {fields["image"].member: data, **_documents(fields, values)}
     columns = {"width": width, "height": height, "num_boxes": len(sample.boxes)}
     yield Record(str(sample.id), members, fields, columns)
 
@@ -200,23 +205,37 @@ def _read(
     )
 
 
+def _as_stored(record: Record, _: str) -> Record:
+    """Turn a sample's annotations to the stored pixels, for a dataset that delivers those."""
+    data = record.members[record.fields["image"].member]
+    if (orientation := image.read_orientation(data)) == 1:
+        return record
+    texts = (text for text in record.members.values() if text is not data)
+    values = {name: value for text in texts for name, value in json.loads(text).items()}
+    width, height = stored = image.read_size(data)
+    back = {6: 8, 8: 6}.get(orientation, orientation)
+    size = {"width": width, "height": height}
+    values = _turned(values, (values["width"], values["height"]), stored, back) | size
+    members = {**record.members, **_documents(record.fields, values)}
+    return Record(record.key, members, record.fields, {**record.columns, **size})
+
+
 def _turned(
-    place: str,
-    values: dict[str, Any],
-    upright: tuple[int, int],
-    stored: tuple[int, int],
-    orientation: int,
+    values: dict[str, Any], old: tuple[int, int], new: tuple[int, int], orientation: int
 ) -> dict[str, Any]:
     if "difficult" in values:  # VOC names a box's last pixel, where others name the edge after it
-        upright, stored = (
-            (max(1, width - 1), max(1, height - 1)) for width, height in (upright, stored)
-        )
+        old, new = ((max(1, width - 1), max(1, height - 1)) for width, height in (old, new))
     raw = values.keys() & {"segmentation", "keypoints"}
-    try:
-        plain = {name: json.loads(msgspec.json.encode(values[name])) for name in raw}
-        return moved(values | plain, upright, stored, orientation)
-    except ValueError as error:
-        raise DataError(f"{place}: {error}. Correct or remove the annotation.") from None
+    plain = {name: json.loads(msgspec.json.encode(values[name])) for name in raw}
+    return moved(values | plain, old, new, orientation)
+
+
+def _documents(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str, bytes]:
+    documents: dict[str, dict[str, Any]] = {}
+    for name, field in fields.items():
+        if field.codec == "json":
+            documents.setdefault(field.member, {})[name] = values[name]
+    return {member: _compact(document) for member, document in documents.items()}
 
 
 def _compact(document: dict[str, Any]) -> bytes:

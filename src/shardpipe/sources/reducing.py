@@ -83,17 +83,18 @@ def _check_can_shrink(record: Record, kind: str) -> None:
 
 
 def _shrunk(record: Record, side: int) -> Record:
-    data = record.members[record.fields["image"].member]
-    if max(old := image.read_size(data)) <= side:
+    data, upright = record.members[record.fields["image"].member], record.fields["image"].upright
+    if max(old := image.read_size(data, upright=upright)) <= side:
         return record
     picture, extension = image.shrunk(data, side), media.measure("image", data).extension
     kept = {name: picture.info[name] for name in ("exif", "icc_profile") if picture.info.get(name)}
+    kept = image.orientation_option(image.read_orientation(data)) | kept  # a TIFF has no "exif"
     if picture.mode == "CMYK":
         kept.pop("icc_profile", None)
     data = media.from_pil(picture, extension if extension in ("jpg", "webp") else None, **kept)
-    return _replaced(
-        record, "image", media.measure("image", data), lambda v: moved(v, old, picture.size)
-    )
+    new = media.measure("image", data, upright=upright)
+    size = new.columns["width"], new.columns["height"]
+    return _replaced(record, "image", new, lambda values: moved(values, old, size))
 
 
 def _resampled(record: Record, rate: int) -> Record:

@@ -19,6 +19,7 @@ import pyarrow as pa
 import xxhash
 
 from shardpipe.errors import DamagedFileError, DataError
+from shardpipe.format import pictures
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
 from shardpipe.storage import Location, Stat
@@ -94,6 +95,7 @@ class Source:
     items: ItemTable | None = None
     lifted: Collection[str] = ()  # values of the samples to put in the index as well
     adapters: Sequence[Adapter] = ()
+    across_rules: Callable[[Record, str], Record] = pictures.remeasured  # see `conform`
     earlier: "Callable[[], Source] | None" = None  # this source in the first release's layout
     # Files that many samples come from. If one has changed by the end, nothing is committed.
     watched: dict[Location, Stat | None] = field(default_factory=dict)

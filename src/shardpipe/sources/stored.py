@@ -18,7 +18,7 @@ from shardpipe.adoption.adopt import KIND
 from shardpipe.dataset.store import SegmentStore, Store
 from shardpipe.dataset.view import CLASS_FACTS, Part, View
 from shardpipe.errors import DataError
-from shardpipe.format import columns, dense, index
+from shardpipe.format import columns, dense, index, pictures
 from shardpipe.format.conform import conform
 from shardpipe.format.encode import member_for, to_json
 from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment
@@ -102,13 +102,15 @@ def stored_source(
     )
     stays = first.length and (transform is None or first.length.unit == "seconds")
     items, known = first.items, _folded_fields(view.parts[0].fields)
+    fit = functools.partial(conform, known=known, across_rules=pictures.redrawn)
     source = Source(
         name=str(stores[0].folder),
         kind="samples" if transform or first.kind == KIND else first.kind,
         pieces=(_piece(run, transform) for run in runs()),
         embed_bytes=_embed_bytes,
         read=functools.partial(_read, transform=transform),
-        adapters=[functools.partial(conform, known=known)] if len(stores) > 1 else [],
+        adapters=[fit] if len(stores) > 1 else [],
+        across_rules=pictures.redrawn,
         options=_agreed([each.options for each in manifests]),
         info=_agreed([each.info for each in manifests])
         | {n: view.info[n] for n in CLASS_FACTS if n in view.info and "classes" in view.info},

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from shardpipe.errors import DataError
+from shardpipe.format.manifest import Pairs
 from shardpipe.inputs.files import decode_text, exists, is_litter, read_file, read_list
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import IMAGE_EXTENSIONS, OPTIONAL, Box, Labelled, detection_source
@@ -82,6 +83,7 @@ def yolo_sources(
             },
             fixed=fixed,
             frame="shares",
+            swap=_swap(content.get("flip_idx")),
         )
     return sources
 
@@ -130,6 +132,13 @@ def _keypoints(file: Location, content: dict[str, Any]) -> tuple[int, int] | Non
         case [str(count), "2" | "3" as numbers] if count.isdecimal():
             return int(count), int(numbers)
     raise DataError(f"{file}: `kpt_shape` is not like [17, 3]. Correct it.")
+
+
+def _swap(twins: Any) -> Pairs | None:
+    """Read `flip_idx`, which has the place of each keypoint's mirror image."""
+    if not isinstance(twins, list) or not all(str(each).isdecimal() for each in twins):
+        return None
+    return tuple((place, int(twin)) for place, twin in enumerate(twins) if place < int(twin))
 
 
 def _find(file: Location, home: Any, split: str, paths: list[str]) -> tuple[Location, list[str]]:

@@ -3,7 +3,12 @@
 Besides `boxes`, these fields move with the image:
 
 - `masks` `[n, H, W]` and `keypoints` `[n, K, 3]`, as `Masks` and `Keypoints` make them. When a box
-  is removed, so is its entry.
+  is removed, so is its entry. A flip swaps left and right keypoints.
+- A tensor, array or PIL image whose name ends in `mask`, `seg`, `segmentation`, `trimap`, `matte`
+  or `depth`, such as `gt_mask`, `depth_map` or `seg.png`. Masks of tokens, such as `attention_mask`,
+  never move.
+- One of the image's size whose name has such a word anywhere, or has `label`, `annotation`,
+  `instance`, `semantic`, `panoptic`, `gt` or `alpha`.
 - A torchvision `tv_tensors.Mask` or `KeyPoints` of any name. Its entries are removed with their
   boxes if it has three dimensions and one entry for each box. So name a semantic mask `mask`, or
   give it the shape `[H, W]`.
@@ -11,9 +16,9 @@ Besides `boxes`, these fields move with the image:
   built-in geometric transforms refuse them. Further boxes are removed with `boxes` if there is one
   for each.
 
-A plain tensor never moves, and causes a warning if it is named `mask`, `masks` or `keypoints`. A
-field keeps its type and dtype, and its `canvas_size` follows the image. A mask or canvas of another
-size than the image is an error.
+What would be left behind is an error: COCO's raw `segmentation` and `keypoints`, a mask that is
+still a file or a list, and any other array of the image's size. So is a mask or canvas of another
+size than the image. A field keeps its type and dtype, and its `canvas_size` follows the image.
 
 Masks of any integer dtype are resized by nearest neighbour, exactly as in torchvision v2. A
 keypoint with visibility 0 is unlabelled and stays at `(0, 0, 0)`, and one that is cropped away

@@ -1,5 +1,6 @@
 """Keep the fields that have one entry per box in step with the boxes."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardpipe.dataset.sample import LIST, updated
 from shardpipe.errors import UsageError
-from shardpipe.vision.overlays import LeftBehind, overlays_of
+from shardpipe.vision.overlays import overlays_of
 
 Boxes = NDArray[np.float32]
 
@@ -43,8 +44,9 @@ def box_fields(
             if isinstance(values := sample.get(name), torch.Tensor):
                 fields[name] = values[torch.from_numpy(kept)]
             elif values is not None:
-                same_type = LeftBehind if isinstance(values, LeftBehind) else list
-                fields[name] = same_type([values[place] for place in kept.tolist()])
+                # A copy, since `RawKeypoints` knows more than its entries.
+                fields[name] = copy.copy(values) if isinstance(values, list) else []
+                fields[name][:] = [values[place] for place in kept.tolist()]
     return fields
 
 

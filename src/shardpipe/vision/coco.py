@@ -11,7 +11,7 @@ from shardpipe.dataset.sample import LIST, updated
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.segmentation import rasterize
 from shardpipe.options import whole_number
-from shardpipe.vision.overlays import LeftBehind, OnImage
+from shardpipe.vision.overlays import OnImage
 from shardpipe.vision.pixels import size_of
 
 
@@ -23,8 +23,7 @@ class Masks:
     Polygons and run lengths, compressed or not, are read. A missing segmentation, or a polygon with
     fewer than three corners, gives an empty mask.
 
-    Put it before any transform that moves the image. If that transform is your own function, the
-    mistake is detected only if the size changed, and `width` and `height` are selected.
+    Put it before any transform that moves the image. The built-in ones refuse raw values.
 
     Raises:
         UsageError: If `segmentation` is not selected, or a geometric transform came first.
@@ -41,7 +40,7 @@ class Masks:
                 raise DataError(
                     f"The segmentation of box {place} is invalid: {error}. Correct the annotation."
                 ) from None
-        fields = {"masks": torch.from_numpy(masks).as_subclass(OnImage)}
+        fields = {"masks": torch.from_numpy(masks)}
         return updated(sample, fields, {"masks": LIST}, drop=["segmentation"])
 
 
@@ -78,8 +77,9 @@ class Keypoints:
                     f"The keypoints of box {place} are not 3 numbers for each of {self.count} "
                     f"points: {numbers!r:.200}. Give Keypoints the count that your objects have."
                 ) from None
-        fields = {"keypoints": torch.from_numpy(points).as_subclass(OnImage)}
-        return updated(sample, fields, {"keypoints": LIST})
+        tensor = torch.from_numpy(points).as_subclass(OnImage)
+        tensor.swap = getattr(lists, "swap", None)
+        return updated(sample, {"keypoints": tensor}, {"keypoints": LIST})
 
 
 def _raw(sample: Mapping[str, Any], field: str, user: object) -> list[Any]:
@@ -94,7 +94,7 @@ def _raw(sample: Mapping[str, Any], field: str, user: object) -> list[Any]:
         sample["height"],
         sample["width"],
     )
-    if isinstance(values, LeftBehind) or is_resized:
+    if is_resized:
         raise UsageError(
             f"{field!r} is in the stored image's coordinates, but an earlier transform may have "
             f"moved the image. Put {name}() first."

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from shardpipe.format import image
 from shardpipe.options import whole_number
 from shardpipe.vision.crops import RATIO, SCALE, CenterCrop, check_range, sides
 from shardpipe.vision.draws import draw_patch
+from shardpipe.vision.overlays import movable
 from shardpipe.vision.pixels import resized
 
 #: Both call nvJPEG, with the same arguments. The second is deprecated in favour of the first.
@@ -29,6 +30,8 @@ class DecodeJpeg:
     Pass it as a `device_transform`, and stream `data.decode({"image": "bytes"})`. `image` becomes
     uint8 `[B, 3, height, width]`, on the device of the batch's other tensors. It calls nvJPEG
     through torchcodec 0.16 or later, or else through torchvision, whose decoder is deprecated.
+
+    Each image is turned and put over white as its dataset does in the workers.
 
     Only grey and YCbCr JPEGs with no trailing bytes go to nvJPEG. Other files, such as PNG and
     CMYK, are decoded on the CPU. So is a batch that the library refuses, with a warning.
@@ -78,22 +81,13 @@ class DecodeJpeg:
                 "DecodeJpeg needs a batch whose 'image' is a list of bytes. Stream "
                 'data.decode({"image": "bytes"}), and pass DecodeJpeg as a device_transform.'
             )
-        if stuck := sorted(batch.keys() & {"boxes", "mask", "masks", "keypoints"}):
-            raise UsageError(
-                f"DecodeJpeg cannot move {stuck} with the image. Leave them out with "
-                "select_fields(), or use RandomResizedCrop or CenterCrop as a transform."
-            )
         device, keys = _device_of(batch), batch.get("__key__", range(len(files)))
-        side = _side_stream(device) if device.type == "cuda" else None
-        with torch.cuda.stream(side) if side else contextlib.nullcontext():
-            if side:
-                # nvJPEG does not wait for the stream, so it could overwrite memory that is in use.
-                side.synchronize()
-            images = torch.stack(self._crops(_decode(files, keys, device))).round_().byte()
-            images = images.contiguous()
-        if side:
-            torch.cuda.current_stream(device).wait_stream(side)
-            images.record_stream(torch.cuda.current_stream(device))
+        with _apart(device) as trainer:
+            decoded = _decode(files, keys, device)
+            images = torch.stack(self._crops(decoded)).round_().byte().contiguous()
+        if trainer:
+            images.record_stream(trainer)
+        _check_alone(batch, decoded[0].shape[1:])
         return updated(batch, {"image": images})
 
     def _crops(self, images: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -127,6 +121,34 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextlib.contextmanager
+def _apart(device: torch.device) -> Iterator[torch.cuda.Stream | None]:
+    """Work on the side stream. Yield the trainer's stream, which then waits for that work."""
+    if device.type != "cuda":
+        yield None
+        return
+    # Leaving a stream selects the device that was current before. In a thread that has chosen none,
+    # that opens a context on GPU 0. Leaving `torch.cuda.device` opens none.
+    with torch.cuda.device(device):
+        side, trainer = _side_stream(device), torch.cuda.current_stream(device)
+        # nvJPEG does not wait for the stream, so it could overwrite memory that is in use.
+        side.synchronize()
+        with torch.cuda.stream(side):
+            yield trainer
+        trainer.wait_stream(side)
+
+
+def _check_alone(batch: Mapping[str, Any], size: Sequence[int]) -> None:
+    """Refuse a batch with fields that lie on its images. `size` is that of the first."""
+    named = batch.keys() & {"boxes", "keypoints", "segmentation"}
+    columns = {n: v for n, v in batch.items() if isinstance(v, list) or getattr(v, "ndim", 0) > 2}
+    if stuck := named or movable({n: v[0] for n, v in columns.items() if len(v)}, size).keys():
+        raise UsageError(
+            f"DecodeJpeg cannot move {sorted(stuck)} with the image. Leave them out with "
+            "select_fields(), or use RandomResizedCrop or CenterCrop as a transform."
+        )
+
+
 def _device_of(batch: Mapping[str, Any]) -> torch.device:
     devices = [each.device for each in batch.values() if isinstance(each, torch.Tensor)]
     if not devices:
@@ -140,23 +162,29 @@ def _device_of(batch: Mapping[str, Any]) -> torch.device:
 def _decode(files: list[bytes], keys: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
     """Return uint8 `[3, H, W]` for each file. Those that the library refuses go to the CPU."""
     plain, found, failure = [], {}, None
+    looks = [getattr(data, "look", image.AS_STORED) for data in files]  # of an `AdjustedFile`
     try:
         for place, data in enumerate(files):
             image.read_size(data)  # refuses a header that asks for too much memory
             if image.is_plain_jpeg(data):
                 plain.append(place)
         if plain:
-            sources = [torch.frombuffer(bytearray(files[n]), dtype=torch.uint8) for n in plain]
+            # torchcodec always applies EXIF orientation, and torchvision never does on a GPU.
+            sources = [
+                torch.frombuffer(image.without_exif(files[n]), dtype=torch.uint8) for n in plain
+            ]
             try:
                 images = _library()(sources, mode="RGB", device=device)
-                found = dict(zip(plain, images, strict=True))
+                for place, each in zip(plain, images, strict=True):
+                    found[place] = image.turned(each, looks[place].orientation)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 failure = error
         for place, data in enumerate(files):
             if place not in found:
-                found[place] = torch.from_numpy(image.decode(data)).to(device).permute(2, 0, 1)
+                pixels = image.decode(data, looks[place])
+                found[place] = torch.from_numpy(pixels).to(device).permute(2, 0, 1)
     except ValueError as error:
         raise DamagedSampleError(
             f"The image of sample {keys[place]!r} does not decode: {error}. Leave it out with "

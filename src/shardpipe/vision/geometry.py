@@ -14,7 +14,15 @@ from shardpipe.options import chance, whole_number
 from shardpipe.vision import draws
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.colour import MEAN
-from shardpipe.vision.overlays import after_move, overlays_of, with_visibility
+from shardpipe.vision.overlays import (
+    Swap,
+    after_move,
+    checked_swap,
+    mirrored_order,
+    movable,
+    overlays_of,
+    with_visibility,
+)
 from shardpipe.vision.pixels import fitted, image_of, interleaved, source_of
 
 _Move = Callable[[NDArray[Any]], NDArray[Any]]
@@ -70,23 +78,37 @@ class Resize:
 class RandomFlip:
     """Mirror the image left to right at random.
 
-    A keypoint's x becomes `width - 1 - x`, as in torchvision v2. Keypoints keep their order, so
-    left and right joints are not swapped.
+    A keypoint's x becomes `width - 1 - x`, as in torchvision v2, and left and right keypoints change
+    places.
 
     Args:
         p: The probability of mirroring.
+        swap: The pairs of left and right keypoints, such as `[(1, 2), (3, 4)]`; "coco" for COCO's
+            people; or `()` for points without sides. The default is what the converter found in
+            COCO's names or YOLO's `flip_idx`.
+
+    Raises:
+        UsageError: If the sample has keypoints whose pairs are unknown.
     """
 
     p: float = 0.5
+    swap: Swap = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         chance(self.p)
+        object.__setattr__(self, "swap", checked_swap(self.swap))
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         image = image_of(sample, self)
+        # Before the draw, so that unknown pairs are an error at the first sample.
+        swapped = {
+            name: each.like(each.value.numpy()[..., mirrored_order(name, each, self.swap), :])
+            for name, each in overlays_of(sample, image.shape[1:]).items()
+            if each.kind == "points" and each.value.ndim > 1 and self.p
+        }
         if context().rng.random() >= self.p:
             return moved(sample, {}, None)
-        fields = {"image": image.flip(2)}
+        fields = {"image": image.flip(2), **swapped}
         if "boxes" in sample:
             fields |= box_fields(sample, draws.mirrored(boxes_of(sample), image.shape[2]))
         return moved(
@@ -176,10 +198,10 @@ def moved(
 
     Transforms call this even when they change nothing, so that errors and layouts are not random.
     """
-    overlays = overlays_of(sample, sample["image"].shape[1:])
+    overlays = movable(sample, sample["image"].shape[1:])
     for name, overlay in overlays.items():
         size = fields.get("image", sample["image"]).shape[1:]
-        array = fields.get(name, overlay.value).numpy()  # removing boxes may have shortened it
+        array = np.asarray(fields.get(name, overlay.value))  # it may be shortened or reordered
         if overlay.kind == "mask":
             array = masks(array)
         elif overlay.kind == "points":

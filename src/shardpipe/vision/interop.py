@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,22 @@ from numpy.typing import NDArray
 from shardpipe.dataset.sample import LIST, STACK
 from shardpipe.errors import UsageError
 from shardpipe.vision.boxes import box_fields, boxes_of
-from shardpipe.vision.overlays import Overlay, after_move, overlays_of, with_visibility
+from shardpipe.vision.overlays import (
+    Overlay,
+    Swap,
+    after_move,
+    checked_swap,
+    inside,
+    mirrored_order,
+    movable,
+    with_visibility,
+)
 from shardpipe.vision.pil import as_tensor, call_with_either
 from shardpipe.vision.pixels import size_of
 
 _EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 1 << 24, 1 << 53
 _FEW_ROWS = 32
+_CORNERS = "__corners__"  # three keypoints, which show whether the transform mirrored the image
 
 
 @dataclass(frozen=True)
@@ -31,18 +41,20 @@ class Torchvision:
     with a PIL image and the same random draws. The first call is repeated for every sample, so that
     no result depends on the worker. `data.decode({"image": "pil"})` saves that time.
 
-    The visibility of keypoints is checked once, at the end. If you crop and then pad, use one
-    `Torchvision` for each step, or a point that was cropped away can stay visible in the padding.
+    If the result is a mirror image, left and right keypoints change places. A keypoint that leaves
+    the image at any step of a `v2.Compose` is no longer visible, even if a later step pads it.
 
     Args:
         transform: Takes an image. If the sample has boxes, masks or keypoints, it also takes a dict
             of them as `tv_tensors` and returns both, as `torchvision.transforms.v2` does.
         same_size: Whether it gives all images one size. Batches then stack them.
+        swap: The pairs of left and right keypoints, as for `RandomFlip`.
 
     Raises:
         UsageError: If the transform takes only an image but the sample has boxes, masks or
             keypoints; if it removes keypoints without their boxes, as `v2.SanitizeKeyPoints` does;
-            or if a mask has values above 2**53, which torchvision would round.
+            if it mirrors keypoints whose pairs are unknown; or if a mask has values above 2**53,
+            which torchvision would round.
         TransformError: If it fails on both a tensor and a PIL image. The message has both causes.
 
     Example:
@@ -51,14 +63,20 @@ class Torchvision:
 
     transform: Callable[..., Any]
     same_size: bool = False
+    swap: Swap = field(default=None, kw_only=True)
 
     runs_users_code = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "swap", checked_swap(self.swap))
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         from torchvision import tv_tensors
 
         size, boxes = size_of(sample, self), boxes_of(sample)
-        overlays = overlays_of(sample, size)
+        overlays = movable(sample, size)
+        points = [name for name, each in overlays.items() if each.kind == "points"]
+        seen: dict[str, Any] = {}  # which keypoints were inside the image after every step
 
         def run(image: Any) -> tuple[Any, Mapping[str, Any]]:
             target = {}
@@ -71,7 +89,20 @@ class Torchvision:
             target |= {name: _sent(name, each, size, len(boxes)) for name, each in overlays.items()}
             if isinstance(image, torch.Tensor):
                 image = tv_tensors.Image(image)
-            image, target = self.transform(image, target) if target else (self.transform(image), {})
+            if not points:
+                return self.transform(image, target) if target else (self.transform(image), {})
+            if self.swap != ():
+                corners = [[0.0, 0], [size[1], 0], [0, size[0]]]
+                target[_CORNERS] = tv_tensors.KeyPoints(corners, canvas_size=size)
+            seen.update(dict.fromkeys(points, True))
+            for step in _steps(self.transform):
+                image, target = step(image, target)
+                for name in points:
+                    if (
+                        getattr(now := target.get(name), "shape", ())[:-1]
+                        == overlays[name].value.shape[:-1]
+                    ):
+                        seen[name] &= inside(now.numpy(), getattr(now, "canvas_size", size))
             return image, target
 
         names = [name for name in sample if name == "boxes" or name in overlays]
@@ -79,6 +110,7 @@ class Torchvision:
         if lost := [name for name in names if name not in target]:
             raise UsageError(f"The transform did not return {lost}. Return the whole target.")
         fields, kept = {"image": as_tensor(image)}, np.arange(0)
+        new_size = fields["image"].shape[-2:]
         if "boxes" in sample:
             kept = target["labels"].numpy()
             fields |= box_fields(sample, target["boxes"].numpy(), kept)
@@ -88,15 +120,40 @@ class Torchvision:
                     "Remove them together, as SanitizeBoundingBoxes does by default."
                 )
         for name, each in overlays.items():
-            fields[name] = _received(name, each, target[name], kept, fields["image"].shape[-2:])
+            fields[name] = _received(name, each, target[name], kept, new_size, seen.get(name, True))
+        if points and self.swap != () and _is_mirrored(target.get(_CORNERS)):
+            for name in (name for name in points if fields[name].ndim > 1):
+                order = mirrored_order(name, overlays[name], self.swap)
+                fields[name] = overlays[name].like(
+                    np.asarray(fields[name])[..., order, :], new_size
+                )
         return after_move(sample, fields, overlays, STACK if self.same_size else LIST)
+
+
+def _steps(transform: Any) -> list[Callable[..., Any]]:
+    from torchvision.transforms import v2
+
+    if type(transform) is not v2.Compose:
+        return [transform]
+    return [step for each in transform.transforms for step in _steps(each)]
+
+
+def _is_mirrored(corners: torch.Tensor | None) -> bool:
+    if corners is not None and len(corners) == 3:
+        points = corners.numpy()
+        if area := np.linalg.det(points[1:] - points[0]):
+            return bool(area < 0)
+    raise UsageError(
+        f"The transform must move and return {_CORNERS!r}, the keypoints that show whether it "
+        "mirrored the image. If it never does, or swaps left and right itself, pass swap=()."
+    )
 
 
 def _sent(name: str, overlay: Overlay, size: Sequence[int], box_count: int) -> Any:
     """Return a copy of an overlay as the `tv_tensor` that torchvision moves correctly."""
     from torchvision import tv_tensors
 
-    kind, value, per_box, _ = overlay
+    kind, value, per_box, *_ = overlay
     if kind == "points":
         return tv_tensors.KeyPoints(value.numpy()[..., :2].copy(), canvas_size=size)
     if kind != "mask":
@@ -124,10 +181,10 @@ def _exact_dtype(name: str, mask: NDArray[Any]) -> Any:
 
 
 def _received(
-    name: str, overlay: Overlay, moved: Any, kept: NDArray[Any], size: Sequence[int]
-) -> torch.Tensor:
+    name: str, overlay: Overlay, moved: Any, kept: NDArray[Any], size: Sequence[int], seen: Any
+) -> Any:
     """Return what the transform made of an overlay, in the form that the sample had it."""
-    kind, value, per_box, _ = overlay
+    kind, value, per_box, *_ = overlay
     before, after = value.numpy(), moved.numpy()
     is_raster = kind in ("mask", "image")
     if kind == "image" or (per_box and kind != "points"):  # Sanitize may have filtered the latter
@@ -147,9 +204,10 @@ def _received(
     if per_box:
         after = after if len(after) == len(kept) else after[kept]
     if kind == "points":
+        before = before * np.asarray(seen)[..., None]
         after = with_visibility(after, before[kept] if per_box else before, size)
     elif kind == "mask" and after.dtype == _exact_dtype(name, before):
         after = after.astype(before.dtype, copy=False)
     elif kind == "boxes":  # whose format the transform may have changed
-        overlay = overlay._replace(value=moved)
+        overlay = overlay._replace(value=moved, given=moved)
     return overlay.like(after, size)

@@ -8,7 +8,7 @@ import torch
 
 from shardpipe.errors import UsageError
 from shardpipe.stream.collate import Collate
-from shardpipe.vision.overlays import Overlay, inside, overlays_of
+from shardpipe.vision.overlays import inside, overlays_of
 from shardpipe.vision.pixels import image_of
 
 _NEEDED = ("image", "boxes", "labels")
@@ -53,11 +53,7 @@ def _target(sample: Mapping[str, Any], size: Sequence[int]) -> dict[str, Any]:
     boxes = sample["boxes"]
     kept = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
     target = {"boxes": boxes[kept], "labels": sample["labels"][kept] + 1}
-    overlays = overlays_of(sample, size)
-    for name in ("masks", "keypoints"):  # plain tensors too, since nothing moves any more
-        if type(sample.get(name)) is torch.Tensor and sample[name].shape[:1] == kept.shape:
-            overlays[name] = Overlay("mask", sample[name], per_box=True, listed=True)
-    for name, overlay in overlays.items():
+    for name, overlay in overlays_of(sample, size).items():
         array = overlay.value.numpy()[kept.numpy() if overlay.per_box else ...]
         if name == "masks":
             target[name] = torch.from_numpy((array != 0).view(np.uint8))

@@ -1,21 +1,26 @@
 """Find the fields, other than `boxes`, that lie on the image and must move with it."""
 
+import numbers
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from shardpipe.dataset.sample import LIST, Batching, updated
 from shardpipe.errors import UsageError
+from shardpipe.format.manifest import Pairs
+from shardpipe.format.pictures import mask_name
 
 Kind = Literal["mask", "points", "boxes", "image"]
+Swap = Literal["coco"] | Sequence[Sequence[int]] | None
 
-_PLAIN = frozenset([torch.Tensor, str, int, bool])
-_BY_NAME: dict[str, Kind] = {"mask": "mask", "masks": "mask", "keypoints": "points"}
+_ARRAYS = torch.Tensor, np.ndarray, Image.Image
+_SINGLE = frozenset([str, int, bool, float])
+_RAW = {"segmentation": "Masks", "keypoints": "Keypoints"}
 _BY_TYPE: dict[str, Kind] = {
     "Mask": "mask",
     "KeyPoints": "points",
@@ -26,14 +31,11 @@ _BY_TYPE: dict[str, Kind] = {
 
 
 class OnImage(torch.Tensor):
-    """The `masks` or `keypoints` that `Masks` or `Keypoints` made, which need no torchvision."""
+    """The `keypoints` that `Keypoints` made, which may know their left and right pairs."""
 
+    swap: Pairs | None = None
     # As with torchvision's types, what is computed from one is a plain tensor.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
-
-
-class LeftBehind(list[Any]):
-    """Marks COCO's raw values as stale: a transform may have moved the image without them."""
 
 
 class Overlay(NamedTuple):
@@ -44,10 +46,20 @@ class Overlay(NamedTuple):
     per_box: bool
     #: Whether it is batched as a list. Unlike `per_box`, that never depends on a sample's counts.
     listed: bool
+    given: Any  # `value` as the sample has it, which may be an array, a PIL image or `[H, W, C]`
 
-    def like(self, array: NDArray[Any], size: Sequence[int] | None = None) -> torch.Tensor:
-        """Return an array as this value's type, on an image of a new `size` if one is given."""
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
+    def like(self, array: NDArray[Any], size: Sequence[int] | None = None) -> Any:
+        """Return an array in the given form, on an image of a new `size` if there is one."""
+        is_interleaved = _shape(self.given) != self.value.shape
+        array = np.ascontiguousarray(np.moveaxis(array, 0, -1) if is_interleaved else array)
+        if isinstance(self.given, np.ndarray):
+            return array
+        if isinstance(self.given, Image.Image):
+            picture = Image.fromarray(array)
+            if palette := self.given.getpalette():
+                picture.putpalette(palette)
+            return picture
+        tensor = torch.from_numpy(array)
         tensor = tensor.as_subclass(type(self.value))
         vars(tensor).update(vars(self.value))
         if size and "canvas_size" in vars(tensor):
@@ -59,13 +71,42 @@ def overlays_of(sample: Mapping[str, Any], size: Sequence[int] | None = None) ->
     """Return a sample's overlays by name. With a `size`, check that they fit such an image."""
     found = {}
     for name, value in sample.items():
-        if type(value) in _PLAIN:  # most fields, so it must be quick
+        if type(value) in _SINGLE or name in ("image", "boxes"):  # most fields, so it must be quick
             continue
-        if kind := _kind(name, value):
-            per_box = "boxes" in sample and _is_per_box(name, kind, value, len(sample["boxes"]))
-            found[name] = Overlay(kind, value, per_box, _is_listed(name, kind, value, sample))
+        if isinstance(value, _ARRAYS) and (kind := _kind(name, value, size)):
+            tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+            if kind == "mask" and size and _fit(tensor.shape, size) == "interleaved":
+                tensor = tensor.permute(2, 0, 1)
+            per_box = "boxes" in sample and _is_per_box(name, kind, tensor, len(sample["boxes"]))
+            listed = _is_listed(name, kind, tensor, sample)
+            found[name] = Overlay(kind, tensor, per_box, listed, value)
             if size:
                 _check_fit(name, found[name], size)
+    return found
+
+
+def movable(sample: Mapping[str, Any], size: Sequence[int]) -> dict[str, Overlay]:
+    """As `overlays_of`, but refuse a field that a geometric transform would leave behind."""
+    found = overlays_of(sample, size)
+    for name, value in sample.items():
+        if type(value) in _SINGLE or name in found or name in ("image", "boxes", "labels"):
+            continue
+        if name in _RAW and isinstance(value, list | dict):
+            cause, remedy = "holds raw values", f"Put vision.{_RAW[name]}() first"
+        elif mask_name(name) == "always" and _is_packed(value, name.rpartition(".")[0] in found):
+            cause, remedy = f"is a {type(value).__name__} object", "Make it one array first"
+        elif isinstance(value, _ARRAYS) and _fit(_shape(value), size):
+            cause = "has the image's size, but an unknown meaning"
+            remedy = (
+                f"Name a mask like '{name.partition('.')[0]}_mask', make a photo a tv_tensors.Image "
+                "for vision.Torchvision, add a field that must not move after this transform"
+            )
+        else:
+            continue
+        raise UsageError(
+            f"The field {name!r} {cause}, so it cannot move with the image. {remedy}, or leave the "
+            "field out with select_fields()."
+        )
     return found
 
 
@@ -82,18 +123,38 @@ def after_move(
             batching[name] = LIST
         elif layout and overlay.kind != "points":
             batching[name] = layout
-    result = updated(sample, fields, batching)
-    for name in _BY_NAME.keys() & sample.keys() - overlays.keys():
-        if len(getattr(sample[name], "shape", ())) > 1:
-            warnings.warn(
-                f"The field {name!r} is a plain array, so it does not move with the image. If it "
-                "should, make it a torchvision.tv_tensors.Mask or KeyPoints; if not, rename it.",
-                stacklevel=1,
-            )
-    for name in ("segmentation", "keypoints"):
-        if isinstance(result.get(name), list):
-            result[name] = LeftBehind(result[name])
-    return result
+    return updated(sample, fields, batching)
+
+
+def checked_swap(swap: Any) -> Pairs | None:
+    """Return the pairs that a `swap` argument stands for."""
+    if isinstance(swap, str) and swap == "coco":
+        return tuple((left, left + 1) for left in range(1, 17, 2))
+    try:
+        pairs = None if swap is None else tuple((int(left), int(right)) for left, right in swap)
+        places = [place for pair in pairs or () for place in pair]
+        if len(set(places)) == len(places) and min(places, default=0) >= 0:
+            return pairs
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"swap is {swap!r}. Give 'coco', or separate pairs such as [(1, 2), (3, 4)].")
+
+
+def mirrored_order(name: str, overlay: Overlay, swap: Swap) -> list[int] | slice:
+    """Return the order of an object's keypoints in a mirror image, where left is right."""
+    count = overlay.value.shape[-2] if overlay.value.ndim > 1 + overlay.per_box else 1
+    pairs = checked_swap(getattr(overlay.value, "swap", None) if swap is None else swap)
+    if count <= 1 or pairs == ():
+        return slice(None)
+    if pairs is None or max(map(max, pairs)) >= count:
+        raise UsageError(
+            f"A flip must swap the left and right ones among the {count} points of {name!r}, but "
+            f"{'the data does not name them' if pairs is None else f'the pairs are {pairs}'}. Give "
+            "the transform swap='coco' for COCO's people, pairs such as swap=[(1, 2), (3, 4)], or "
+            "swap=() if the points have no sides."
+        )
+    twins = dict(pairs) | {right: left for left, right in pairs}
+    return [twins.get(place, place) for place in range(count)]
 
 
 def inside(points: NDArray[Any], size: Sequence[int]) -> NDArray[np.bool_]:
@@ -113,39 +174,73 @@ def with_visibility(
     return result
 
 
-def _kind(name: str, value: Any) -> Kind | None:
-    if type(value) is OnImage:
-        return _BY_NAME.get(name)
-    if isinstance(value, torch.Tensor) and name not in ("image", "boxes"):
+def _kind(name: str, value: Any, size: Sequence[int] | None) -> Kind | None:
+    if _is_typed(value):
         # If there is a value of these types, torchvision is imported already.
         tv_tensors = sys.modules.get("torchvision.tv_tensors")
         for type_name, kind in _BY_TYPE.items():
             if isinstance(value, getattr(tv_tensors, type_name, ())):
                 return kind
-    return None
+    if name == "keypoints":
+        return "points"
+    if len(shape := _shape(value)) < 2 or not (named := mask_name(name)):
+        return None
+    return "mask" if named == "always" or (size and _fit(shape, size)) else None
+
+
+def _is_typed(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if isinstance(value, Image.Image):
+        bands = len(value.getbands())
+        return (value.height, value.width, bands)[: 2 + (bands > 1)]
+    return tuple(value.shape)
+
+
+def _fit(shape: Sequence[int], size: Sequence[int]) -> Literal["planar", "interleaved", ""]:
+    """Tell how an array has an image's size: as `[..., H, W]`, or as `[H, W, C]`."""
+    if tuple(shape[-2:]) == tuple(size):
+        return "planar"
+    is_interleaved = len(shape) == 3 and tuple(shape[:2]) == tuple(size) and shape[2] <= 4
+    return "interleaved" if is_interleaved else ""
+
+
+def _is_packed(value: Any, is_decoded_too: bool) -> bool:
+    """Tell whether a value is a file, run lengths, or a list of more than single values."""
+    if isinstance(value, list | tuple):
+        return bool(value) and not isinstance(value[0], numbers.Number | str)
+    return isinstance(value, dict) or (isinstance(value, bytes) and not is_decoded_too)
+
+
+def _holds_instances(name: str, value: torch.Tensor) -> bool:
+    """Tell whether a mask may have a layer for each object, unlike `mask` or `seg.png`."""
+    return name.endswith("masks") or (_is_typed(value) and name != "mask")
 
 
 def _is_per_box(name: str, kind: Kind, value: torch.Tensor, count: int) -> bool:
     if name in ("masks", "keypoints") and value.ndim == 3 and len(value) != count:
         raise UsageError(f"{name!r} has {len(value)} entries for {count} boxes. Give one per box.")
-    if kind == "image" or (name == "mask" and len(value) == 1):
-        return False
+    if kind == "image" or (kind == "mask" and not _holds_instances(name, value)):
+        return kind == "mask" and _is_typed(value) and value.ndim > 2 and len(value) == count > 1
     return len(value) == count and (value.ndim > 2 or kind == "boxes" or name == "keypoints")
 
 
 def _is_listed(name: str, kind: Kind, value: torch.Tensor, sample: Mapping[str, Any]) -> bool:
     if kind == "points":
         return value.ndim > 2 or "boxes" in sample
-    return kind == "boxes" or (kind == "mask" and name != "mask" and value.ndim > 2)
+    return kind == "boxes" or (kind == "mask" and _holds_instances(name, value) and value.ndim > 2)
 
 
 def _check_fit(name: str, overlay: Overlay, size: Sequence[int]) -> None:
     kind, value = overlay.kind, overlay.value
-    if kind == "points" and value.shape[-1] not in (2, 3):
+    if kind == "points" and value.shape[-1:] not in ((2,), (3,)):
         raise UsageError(f"{name!r} is {list(value.shape)}. Reshape it to [n, K, 2] or [n, K, 3].")
     own = value.shape[-2:] if kind in ("mask", "image") else getattr(value, "canvas_size", size)
     if tuple(own) != tuple(size):
         raise UsageError(
             f"{name!r} is for an image of {list(own)}, but the image is {list(size)}. Transform "
-            "them together. If the field does not lie on the image, make it a plain tensor."
+            "them together. If the field does not lie on the image, make it a plain tensor "
+            "of another name."
         )

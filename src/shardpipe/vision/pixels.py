@@ -10,7 +10,8 @@ from PIL import Image
 
 from shardpipe.dataset.codecs import Encoded
 from shardpipe.errors import UsageError
-from shardpipe.format.image import is_reducible, opencv
+from shardpipe.format import pictures
+from shardpipe.format.image import opencv, possible_reduction
 from shardpipe.vision.draws import Window
 
 Pixels = NDArray[Any]
@@ -65,8 +66,7 @@ def decoded(
     """Return a window within an image, and the reduction that it really got."""
     if not isinstance(image, Encoded):
         return window.of(image), 1
-    if reduction > 1 and not is_reducible(image.data):
-        reduction = 1
+    reduction = possible_reduction(image.data, reduction, pictures.look(*image))
     left, top, width, height = window
     return image.decode(
         reduction=reduction, area=(left, top, left + width, top + height)

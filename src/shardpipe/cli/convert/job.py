@@ -63,7 +63,7 @@ ExifOption = Annotated[
     Exif | None,
     typer.Option(
         case_sensitive=False,
-        help="Which way up photos were annotated.  [default: as their stated sizes show]",
+        help="Which way up photos were annotated.  [default: as stated sizes show, else upright]",
     ),
 ]
 
