@@ -20,7 +20,7 @@ def random_area(rng, width, height):
 def count_exact_crops(data, tries):
     """Compare areas with those of a whole decode, and count those that the kernel took."""
     rng, taken = np.random.default_rng(len(data)), 0
-    for reduction in (1, 2, 4, 8) if image.is_reducible(data) else (1,):
+    for reduction in (1, 2, 4, 8) if image.possible_reduction(data, 8) > 1 else (1,):
         whole = image.decode(data, reduction=reduction)
         for _ in range(tries):
             left, top, right, bottom = area = random_area(rng, *image.read_size(data))
