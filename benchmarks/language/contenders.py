@@ -71,7 +71,7 @@ class Reader:
         import shardpipe as sp
 
         rows = sp.open(folder).pack(ROW, whole="whole" in name)
-        collate_fn = sp.text.ModelInputs() if "ModelInputs" in name else None
+        collate_fn = sp.text.ModelInputs(model=None) if "ModelInputs" in name else None
         stream = sp.Stream(rows, batch_size=BATCH, shuffle=True, collate_fn=collate_fn)
         self._loader = sp.Loader(stream, num_workers=workers)
 

@@ -39,6 +39,8 @@ def reports(tmp_path_factory):
 
     @functools.cache
     def run(job):
+        if job == "hugging_face":
+            pytest.importorskip("transformers", minversion="5.25")  # for TrainerMixin
         folder = tmp_path_factory.mktemp(job)
         numbered(folder / "data", SAMPLES, shard_size="200kB")
         torchrun(folder, "tests.trainers.rank", job)

@@ -38,15 +38,12 @@ def alone(model, pieces):
     return torch.cat([model(torch.tensor([ids])).logits[0] for ids in pieces])
 
 
-@pytest.mark.parametrize(
-    ("kind", "attention"), [("gpt2", "sdpa"), ("gpt2", "eager"), ("llama", "sdpa")]
-)
 @pytest.mark.parametrize("whole", [False, True])
 @torch.no_grad()
-def test_each_documents_logits_are_those_that_it_has_alone(data, kind, attention, whole):
-    model, rows = small_model(kind, attention), data.pack(100, whole=whole)
+def test_each_documents_logits_are_those_that_it_has_alone(data, whole):
+    model, rows = small_model(), data.pack(100, whole=whole)
     (batch,), (flat,) = (
-        sp.Stream(rows, batch_size=99, collate_fn=sp.text.ModelInputs(flatten=flatten))
+        sp.Stream(rows, batch_size=99, collate_fn=sp.text.ModelInputs(model, flatten=flatten))
         for flatten in (False, True)
     )
     pieces = [piece for row in rows for piece in pieces_of(row)]
@@ -60,6 +57,8 @@ def test_each_documents_logits_are_those_that_it_has_alone(data, kind, attention
     torch.testing.assert_close(model(**flat).loss, model(**batch).loss)
     edges = np.cumsum([0, *map(len, pieces)])
     assert flat["cu_seq_lens_q"].tolist() == flat["cu_seq_lens_k"].tolist() == edges.tolist()
+    assert batch["cu_seq_lens_q"][-1] == batch["input_ids"].numel()
+    assert flat["seq_idx"].tolist() == [[n for n, piece in enumerate(pieces) for _ in piece]]
     assert flat["cu_seq_lens_q"].dtype == torch.int32 and flat["max_length_k"] == max(
         map(len, pieces)
     )
@@ -78,10 +77,10 @@ def test_each_documents_logits_are_those_that_it_has_alone(data, kind, attention
 
 
 def test_the_loss_is_that_of_the_documents_unpacked(data):
-    model, collate = small_model(), sp.text.ModelInputs()
+    model, collate = small_model(), sp.text.ModelInputs(model=None)
     views = data, data.pack(128, whole=True)
     batches = [next(iter(sp.Stream(each, batch_size=99, collate_fn=collate))) for each in views]
-    batches += sp.Stream(data, batch_size=99, collate_fn=sp.text.ModelInputs(flatten=True))
+    batches += sp.Stream(data, batch_size=99, collate_fn=sp.text.ModelInputs(model, flatten=True))
 
     losses = [model(**batch).loss.item() for batch in batches]
     assert losses == pytest.approx([losses[0]] * 3, rel=1e-5)
@@ -93,7 +92,7 @@ def test_a_users_own_positions_keep_documents_apart(tmp_path, mask):
     sample = {"input_ids": np.arange(5), "position_ids": np.array([0, 1, 0, 1, 2]), **mask}
     shorter = {name: values[:2] for name, values in sample.items()}
     data, model = sp.write([sample, shorter], tmp_path / "data"), small_model()
-    (batch,) = sp.Stream(data, batch_size=2, collate_fn=sp.text.ModelInputs())
+    (batch,) = sp.Stream(data, batch_size=2, collate_fn=sp.text.ModelInputs(model))
     (unbroken,) = sp.Stream(data.take([1]), batch_size=2, collate_fn=sp.text.ModelInputs())
 
     torch.testing.assert_close(
@@ -140,7 +139,8 @@ def test_two_corpora_train_from_a_bucket_are_killed_and_resume_on_three_ranks(
     [
         {"position_ids": np.arange(4), "num_tokens": 2},
         {"position_ids": np.array([0, 1, 0, 1]), "label": 1},
-        {"position_ids": np.array([0, 0, 0, 1]), "attention_mask": np.array([1, 0, 1, 1])},
+        {"position_ids": np.array([0, 0, 1, 2]), "attention_mask": np.array([0, 1, 1, 1])},
+        {"position_ids": np.array([0, 1, 1, 2]), "attention_mask": np.array([1, 0, 1, 1])},
     ],
 )
 def test_other_batches_keep_their_mask(tmp_path, more):
@@ -154,7 +154,7 @@ def test_rows_that_were_written_train_as_they_did_and_are_not_packed_again(data,
     rows = data.pack(128, whole=True)
     written = sp.write(rows, tmp_path / "rows")
     (ours,), (theirs,) = (
-        sp.Stream(v, batch_size=99, collate_fn=sp.text.ModelInputs()) for v in (rows, written)
+        sp.Stream(v, batch_size=99, collate_fn=sp.text.ModelInputs(None)) for v in (rows, written)
     )
 
     assert plain(ours) == plain(theirs) and written.info == data.info

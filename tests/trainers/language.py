@@ -22,12 +22,12 @@ def rows_of(url):
 def main(url, stop):
     dist.init_process_group("gloo")
     web, code = rows_of(url)
-    collate = sp.text.ModelInputs(keep=["num_tokens", "__filler__"])
+    model = small_model()
+    collate = sp.text.ModelInputs(model, keep=["num_tokens", "__filler__"])
     mixture = sp.mix([(web, len(web)), (code, len(code))])
     loader = sp.Loader(
         sp.Stream(mixture, batch_size=2, shuffle=True, collate_fn=collate), num_workers=1
     )
-    model = small_model()
     if Path("checkpoint").exists():
         saved = torch.load("checkpoint")
         model.load_state_dict(saved["model"])

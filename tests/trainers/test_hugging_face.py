@@ -34,6 +34,7 @@ from tests.trainers.runs import Interrupted
 
 REAL_WHISPER = os.environ.get("SHARDPIPE_TEST_WHISPER")
 SECONDS = 1800 if REAL_WHISPER else 280
+pytest.importorskip("transformers", minversion="5.25")  # for TrainerMixin
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(SECONDS + 20)]
 
 
@@ -212,12 +213,28 @@ def test_packed_rows_keep_the_keys_that_a_model_takes_without_naming_them(data, 
         def forward(self, input_ids, labels, **others):
             return {"loss": torch.zeros(())}
 
-    collate = sp.text.ModelInputs(flatten=True, keep=["__key__", "number"])
+    collate = sp.text.ModelInputs(model=None, flatten=True, keep=["__key__", "number"])
     stream = sp.Stream(data, batch_size=4, collate_fn=collate)
     whole = next(iter(stream)).keys()
     for remove, expected in {True: whole - {"__key__", "number"}, False: whole}.items():
         trainer = trainer_of(Wrapper(), tmp_path, stream, remove_unused_columns=remove)
         assert next(iter(trainer.get_train_dataloader())).keys() == expected
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_trainer_supplies_its_model_for_packed_rows(data, tmp_path, workers):
+    def loss(model, view, *given):
+        stream = sp.Stream(view, batch_size=4, collate_fn=sp.text.ModelInputs(*given))
+        trainer = trainer_of(model, tmp_path, dataloader_num_workers=workers)
+        return trainer.evaluate(stream)["eval_loss"]
+
+    llama, bloom = small_model("llama"), small_model("bloom", "eager")
+    rows = data.pack(64, whole=True)
+
+    assert loss(llama, rows) == pytest.approx(loss(llama, data), rel=1e-5)
+    assert loss(bloom, rows, None) != pytest.approx(loss(bloom, data), rel=1e-5)
+    with pytest.raises(sp.ShardpipeError, match="BloomForCausalLM cannot"):
+        loss(bloom, rows)
 
 
 def test_other_datasets_are_left_to_the_trainer(tmp_path):

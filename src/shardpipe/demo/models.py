@@ -104,7 +104,7 @@ class LanguageModel(nn.Module):
 
     def stream(self, data: sp.Dataset) -> sp.Stream:
         rows = data.pack(ROW_LENGTH)
-        return sp.Stream(rows, batch_size=16, shuffle=True, collate_fn=text.ModelInputs())
+        return sp.Stream(rows, batch_size=16, shuffle=True, collate_fn=text.ModelInputs(model=None))
 
     def forward(self, batch: Batch) -> Tensor:
         return cross_entropy(self.layers(batch["input_ids"][:, :-1]).mT, batch["labels"][:, 1:])

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardpipe.stream.stream import Stream
 
 _ROW_LENGTH = 2048
+_MODEL = "model = None  # put your transformers model here, so that its documents are kept apart"
 _MELS, _RATE, _IMAGE_SIZE = 80, 16000, (300, 300)
 #: By the name and codec of the field that they take.
 _TRANSFORMS = {
@@ -59,13 +60,14 @@ class Starter:
         else:
             more = f", transform={self.transform}" if self.transform else ""
             more += "" if self._uniform else ", collate_fn=list"
-            more += ", collate_fn=sp.text.ModelInputs()" if self._packs else ""
+            more += ", collate_fn=sp.text.ModelInputs(model)" if self._packs else ""
             data = f"data.pack({_ROW_LENGTH})" if self._packs else "data"
             stream = f"sp.Stream({data}, batch_size={self.batch_size}, shuffle=True{more})"
         lines = [
             "import shardpipe as sp",
             "",
             f"data = sp.open({arguments})" + ("  # add the URL's credentials" if secret else ""),
+            *([_MODEL] if self._packs else []),
             f"stream = {stream}"
             + ("" if self._uniform else "  # the samples differ in their fields"),
             "for batch in sp.Loader(stream):",
@@ -91,7 +93,7 @@ class Starter:
         if self._packs and transform is None:
             from shardpipe.text import ModelInputs
 
-            collate = ModelInputs()
+            collate = ModelInputs(model=None)
         return Stream(
             data,
             batch_size=batch_size,

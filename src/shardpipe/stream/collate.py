@@ -54,6 +54,10 @@ class Collate:
         ([[7, 8, 9], [5, -1, -1]], [3, 1])
     """
 
+    #: For subclasses: the only keys to collate, and the fields that they fill in where missing.
+    _only: frozenset[str] | None = None
+    _optional: frozenset[str] = frozenset()
+
     def __init__(
         self,
         *,
@@ -77,11 +81,11 @@ class Collate:
         columns, rest, declared, to_tensor = samples
         if rest:
             self._check_alike(rest)
-            names = [name for name in rest[0] if name not in self._drop]
+            names = [name for name in rest[0] if self._wants(name)]
             columns = {n: columns[n] if n in columns else [s[n] for s in rest] for n in names}
         batch: dict[str, Any] = {}
         for name, values in columns.items():
-            if name in self._drop:
+            if not self._wants(name):
                 continue
             layout, pad = self._chosen.get(name) or declared.get(name, STACK)
             if layout == "list":
@@ -91,9 +95,12 @@ class Collate:
             batch[name] = to_tensor(joined) if type(joined) is np.ndarray else joined
             if lengths is not None:
                 label = f"{name}_lengths"
-                if label not in self._drop and label not in columns:
+                if self._wants(label) and label not in columns:
                     batch[label] = to_tensor(np.array(lengths, np.int64))
         return batch
+
+    def _wants(self, name: str) -> bool:
+        return name not in self._drop and (self._only is None or name in self._only)
 
     def _check_alike(self, samples: Sequence[Mapping[str, Any]]) -> None:
         first = samples[0]
@@ -103,7 +110,9 @@ class Collate:
                     f"Collate needs dicts, but a sample is a {type(sample).__name__}. Return the "
                     "sample from your transform, or pass a collate_fn of your own."
                 )
-            if sample.keys() != first.keys() and (odd := unshared_fields(self, first, sample)):
+            if sample.keys() != first.keys() and (
+                odd := sorted(filter(self._wants, first.keys() ^ sample.keys()))
+            ):
                 raise UsageError(
                     f"Samples {first.get('__key__')!r} and {sample.get('__key__')!r} differ in the "
                     f"fields {odd}. Keep the samples that have them with data.require(), or leave "
@@ -112,8 +121,9 @@ class Collate:
 
 
 def unshared_fields(collate: Collate, names: Iterable[str], others: Iterable[str]) -> list[str]:
-    """List the fields that would keep two samples from sharing a batch."""
-    return sorted(set(names).symmetric_difference(others) - collate._drop)  # noqa: SLF001
+    """List the fields that would keep two datasets from sharing a batch."""
+    odd = set(names).symmetric_difference(others) - collate._optional  # noqa: SLF001
+    return sorted(filter(collate._wants, odd))  # noqa: SLF001
 
 
 def _as_list(values: Any) -> list[Any]:

@@ -92,7 +92,9 @@ class Stages:
 
 def check_same_fields(view: View, collate: Callable[[Any], Any]) -> None:
     """Raise now, and not mid-epoch, if the datasets' fields differ so that `Collate` would fail."""
-    if type(collate) is not Collate or len({frozenset(p.fields) for p in view.parts}) == 1:
+    if not isinstance(collate, Collate) or calls.is_users(collate.__call__):
+        return
+    if len({frozenset(part.fields) for part in view.parts}) == 1:
         return
     first, *others = view.used_parts()
     for other in others:

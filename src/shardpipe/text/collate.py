@@ -1,59 +1,86 @@
 """Batches that Hugging Face models take as keyword arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import IGNORED_LABEL
+from shardpipe.dataset.codecs import Encoded
+from shardpipe.dataset.sample import IGNORED_LABEL, batching_of
 from shardpipe.errors import UsageError
 from shardpipe.stream import memory
-from shardpipe.stream.collate import Collate
+from shardpipe.stream.collate import Collate, Unjoined
+from shardpipe.text import models
 
 #: Losses take no other types.
 _LABEL_TYPES = {torch.float64: torch.float32, torch.bool: torch.int64, torch.int32: torch.int64}
+#: What a field is for a sample that lacks it, given the sample's ids.
+_DEFAULTS: dict[str, Any] = {"labels": torch.clone, "attention_mask": torch.ones_like}
+_READ = {
+    *_DEFAULTS,
+    "input_ids",
+    "input_ids_lengths",
+    "attention_mask_lengths",
+    "label",
+    "num_tokens",
+}
+#: A trainer supplies its model again for each evaluation, by when it may have sharded it.
+_SUPPLIED: WeakKeyDictionary[Any, dict[bool, models.Needs]] = WeakKeyDictionary()
 
 
 class ModelInputs(Collate):
     """Collate to the keyword arguments of a Hugging Face model.
 
-    A batch has `input_ids`, `attention_mask` and `labels`. Labels are the data's `labels` or
-    `label`, padded with -100. Data that has neither gets its ids as labels, as causal language
-    models take them. `token_type_ids` and `position_ids` are passed on if the data has them.
+    A batch has `input_ids`, `attention_mask` and `labels`, and the other fields that the model's
+    `forward` names. Without a model, those are `token_type_ids`, `position_ids` and `pixel_values`.
+    Labels are the data's `labels` or `label`, padded with -100. A sample that has neither gets its
+    ids as labels, as causal language models take them. So plain text and chats can share a batch.
 
-    The rows of `Dataset.pack` get `position_ids`, `use_cache=False` and no mask, since only then
-    does a model keep the documents apart. Their labels are -100 at each document's start and on
-    padding. The same holds for any batch whose own `position_ids` restart within a row, unless it
-    has one label for each row or its mask has holes.
+    The rows of `Dataset.pack` hold several documents, as do rows whose own `position_ids` restart
+    at 0, unless they have one label each. In place of a mask, their batch has `position_ids`,
+    `use_cache=False` and what else keeps the documents apart in this model. It is flattened if the
+    model needs that. The labels are -100 at each document's start and on padding.
 
     Args:
+        model: A `transformers` model, also inside DDP, PEFT or `torch.compile`. It is checked
+            once, and not kept. Rows with several documents need it, but `TrainerMixin` supplies
+            its own. `model=None` is for a model that keeps documents apart by `position_ids`,
+            and checks nothing.
         keep: Further keys to pass on, such as `__filler__`.
-        flatten: Join the batch into one row `[1, T]` without padding, and add FlashAttention's
-            `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+        flatten: Join the batch into one row `[1, T]` without padding, and add `seq_idx` and
+            FlashAttention's `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
 
     Raises:
-        UsageError: If `input_ids` or a key in `keep` is missing, or the labels are not numbers.
+        UsageError: When called, if `input_ids` or a key in `keep` is missing, the labels are not
+            numbers, or a row has several documents and the model is missing or would mix them.
 
     Example:
-        >>> stream = sp.Stream(data.pack(2048), batch_size=8, collate_fn=sp.text.ModelInputs())
+        >>> collate = sp.text.ModelInputs(model=None)
+        >>> stream = sp.Stream(data.pack(2048), batch_size=8, collate_fn=collate)
     """
 
-    def __init__(self, *, keep: Iterable[str] = (), flatten: bool = False) -> None:
-        super().__init__(pad={"labels": IGNORED_LABEL, "label": IGNORED_LABEL})
+    _optional = frozenset(_DEFAULTS)
+
+    def __init__(
+        self, model: Any = ..., *, keep: Iterable[str] = (), flatten: bool = False
+    ) -> None:
+        super().__init__(pad={"labels": IGNORED_LABEL, "label": IGNORED_LABEL, "attention_mask": 0})
         self._keep = [keep] if isinstance(keep, str) else list(keep)
-        self._flatten = flatten
+        self._flatten, self._awaits_model = flatten, model is ...
+        self._use(models.needs_of(model, flatten))
 
     def __call__(self, samples: Any) -> dict[str, Any]:
-        batch = super().__call__(samples)
+        batch = super().__call__(_completed(samples))
         is_packed = "input_ids_lengths" not in batch and "position_ids" in batch
         counted = "num_tokens" if is_packed else "input_ids_lengths"
         for name in ("input_ids", counted, *self._keep):
             if name not in batch:
                 raise UsageError(
-                    f"ModelInputs needs {name!r}, but the batch has {list(batch)}. Of packed rows, "
-                    "keep position_ids and num_tokens."
+                    f"ModelInputs needs {name!r}, but the samples lack it. Of packed rows, keep "
+                    "position_ids and num_tokens."
                 )
         ids, lengths = batch["input_ids"].long(), batch[counted]
         if not is_packed and not torch.equal(batch.get("attention_mask_lengths", lengths), lengths):
@@ -64,21 +91,64 @@ class ModelInputs(Collate):
         real = np.arange(ids.shape[1]) < _unpadded(batch, lengths.numpy())[:, None]
         if (mask := batch.get("attention_mask")) is not None and mask.shape == real.shape:
             real &= mask.numpy() != 0
-        others = ("token_type_ids", "position_ids", *self._keep)
-        inputs = {name: batch[name] for name in others if name in batch} | {"input_ids": ids}
+        inputs = {name: batch[name] for name in batch if name in self._passed} | {"input_ids": ids}
         labels = _labels(batch.get("labels", batch.get("label")))
         starts = _starts(inputs.get("position_ids"), real)
         per_token = labels is None or labels.shape == ids.shape
-        if not (is_packed or self._flatten or (per_token and _needs_no_mask(starts, real))):
+        if not (is_packed or self._flatten or (per_token and _has_several(starts, real))):
             if mask is None:
                 mask = memory.empty(ids.shape, torch.int64)
                 mask.numpy()[...] = real
             labels = _masked(ids, mask.numpy() == 0) if labels is None else labels
             return {**inputs, "attention_mask": mask, "labels": labels}
+        if isinstance(layout := self._layout, str):
+            raise UsageError(layout)
+        self._watch.check()
+        if layout.flat and not per_token:
+            raise UsageError("A flattened batch needs a label for each token, or none.")
+        if mask is not None and not layout.flat and (real & ~starts)[:, 1:][~real[:, :-1]].any():
+            raise UsageError(
+                "attention_mask hides tokens before the end of a document, but rows with several "
+                "documents have no mask. Use ModelInputs(flatten=True), which removes such tokens."
+            )
         if per_token:
             labels = _masked(ids if labels is None else labels, starts | ~real)
-        inputs |= {"labels": labels, "use_cache": False}
-        return _flattened(inputs, real, starts) if self._flatten else inputs
+        return layout.arrange(inputs | {"labels": labels}, real, starts)
+
+    def _supply(self, model: Any) -> None:
+        """Take a trainer's model, unless the user gave one or None."""
+        if self._awaits_model:
+            known = _SUPPLIED.setdefault(model, {})
+            if self._flatten not in known:
+                known[self._flatten] = models.needs_of(model, self._flatten)
+            self._use(known[self._flatten])
+
+    def _use(self, needs: models.Needs) -> None:
+        self._layout, self._watch = needs.layout, needs.watch
+        self._passed = needs.fields - _READ | {"position_ids", *self._keep}
+        sequences = (name.removesuffix("_lengths") for name in self._passed)
+        self._only = frozenset({*_READ, *self._passed, *sequences})
+
+
+def _completed(batch: Any) -> Any:
+    """Give plain text the labels and the mask that other samples of the batch have."""
+    samples = batch.samples if isinstance(batch, Unjoined) else batch
+    if not samples or not all(isinstance(s, dict | Mapping) and "input_ids" in s for s in samples):
+        return batch
+    odd = [name for name in _DEFAULTS if 0 < sum(name in s for s in samples) < len(samples)]
+    if not odd:
+        return batch
+    pairs = [(sample, _tensor(sample["input_ids"])) for sample in samples]
+    if any(np.shape(sample.get("labels", ids)) != ids.shape for sample, ids in pairs):
+        return batch  # the labels are classes or translations, which the ids cannot replace
+    filled = [{name: _DEFAULTS[name](ids) for name in odd} | {**sample} for sample, ids in pairs]
+    if isinstance(batch, Unjoined):
+        return batch._replace(samples=filled)
+    return Unjoined({}, filled, batching_of(samples[0]))
+
+
+def _tensor(ids: Any) -> torch.Tensor:
+    return torch.as_tensor(ids.decode() if isinstance(ids, Encoded) else ids).long()
 
 
 def _labels(labels: Any) -> torch.Tensor | None:
@@ -103,19 +173,18 @@ def _unpadded(batch: dict[str, Any], lengths: NDArray[Any]) -> NDArray[Any]:
     return result
 
 
-def _needs_no_mask(starts: NDArray[np.bool_], real: NDArray[np.bool_]) -> bool:
-    """Tell whether some row has several documents, and none is masked between its tokens."""
-    runs = (real[:, 1:] & ~real[:, :-1]).sum(axis=1) + real[:, :1].sum(axis=1)
-    return bool((starts[:, 1:] & real[:, :-1]).any() and runs.max() <= 1)
+def _has_several(starts: NDArray[np.bool_], real: NDArray[np.bool_]) -> bool:
+    """Tell whether some row has several documents."""
+    return bool(np.count_nonzero(starts) > np.count_nonzero(real.any(axis=1)))
 
 
 def _starts(positions: Any, real: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Mark each document's first token."""
-    starts = real.copy()
-    starts[:, 1:] &= ~real[:, :-1]
-    if isinstance(positions, torch.Tensor) and positions.shape == real.shape:
-        starts |= real & (positions.numpy() == 0)
-    return starts
+    has_positions = isinstance(positions, torch.Tensor) and positions.shape == real.shape
+    starts: NDArray[np.bool_] = positions.numpy() == 0 if has_positions else np.zeros_like(real)
+    if real.size:
+        starts[np.arange(len(real)), real.argmax(axis=1)] = True
+    return starts & real
 
 
 def _masked(labels: torch.Tensor, ignored: NDArray[np.bool_]) -> torch.Tensor:
@@ -124,22 +193,3 @@ def _masked(labels: torch.Tensor, ignored: NDArray[np.bool_]) -> torch.Tensor:
     )
     result.copy_(labels).numpy()[ignored] = IGNORED_LABEL
     return result
-
-
-def _flattened(
-    inputs: dict[str, Any], real: NDArray[np.bool_], starts: NDArray[np.bool_]
-) -> dict[str, Any]:
-    if inputs["labels"].shape != real.shape:
-        raise UsageError("flatten=True needs a label for each token, or none. Leave it out.")
-    kept, firsts = torch.from_numpy(real), np.flatnonzero(starts[real])
-    flat = {
-        name: value[kept][None] if getattr(value, "shape", ())[:2] == real.shape else value
-        for name, value in inputs.items()
-    }
-    edges = np.append(firsts, np.count_nonzero(real))
-    lengths = np.diff(edges)
-    flat["position_ids"] = torch.from_numpy(np.arange(edges[-1]) - firsts.repeat(lengths))[None]
-    for side in "qk":
-        flat[f"cu_seq_lens_{side}"] = torch.from_numpy(edges.astype(np.int32))
-        flat[f"max_length_{side}"] = int(lengths.max(initial=0))
-    return flat

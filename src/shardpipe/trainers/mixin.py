@@ -43,7 +43,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         used. `dataloader_num_workers` is the Loader's `num_workers`, and defaults to 0. The other
         `dataloader_*` arguments are not used. Keys that the model's `forward` does not name are
         left out, unless `remove_unused_columns=False`. A model with `**kwargs` also gets the keys
-        that packed rows need.
+        that packed rows need. A `text.ModelInputs()` without a model is given the trainer's.
 
     Resuming:
         `trainer_state.json` holds the Loader's state, in checkpoints and after `save_state()`.
@@ -69,8 +69,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         by rank within a step. With `eval_do_concat_batches=False`, the results are lists of batches
         in the order of arrival.
 
-    The mixin is tested with `transformers` 5.27 under DistributedDataParallel on CPUs. It has not
-    been run with DeepSpeed or FSDP.
+    The mixin needs `transformers` 5.25 or newer. It is tested with 5.27 under
+    DistributedDataParallel on CPUs, and has not been run with DeepSpeed or FSDP.
 
     Raises:
         ShardpipeError: If a Stream does not yield batches as dicts, or a Stream to evaluate has
@@ -106,7 +106,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             if not all(hasattr(super(TrainerMixin, self), name) for name in _NEEDED):
                 raise UsageError(
                     f"TrainerMixin resumes through Trainer's {' and '.join(_NEEDED)}, and this "
-                    "version of transformers lacks one. Install one that has both, such as 5.27."
+                    "version of transformers lacks one. Install transformers 5.25 or newer."
                 )
             self._resumed = _saved(resume_from_checkpoint, self.args)
         try:
@@ -238,6 +238,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         super().save_state()
 
     def _new_loader(self, kind: type[ModelLoader], stream: Stream, **options: Any) -> ModelLoader:
+        collate = stream._pipeline.stages.collate  # noqa: SLF001
+        if collate and (supply := getattr(collate.function, "_supply", None)):
+            supply(self.model)
         keys = None
         if self.args.remove_unused_columns:
             self._set_signature_columns_if_needed()
