@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shardpipe.stream.loader import Loader
     from shardpipe.stream.stream import Stream
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Collate",
     "Dataset",

@@ -1,13 +1,17 @@
-"""Correct Lightning's progress counters when it resumes a Loader.
+"""Make Lightning resume a Loader exactly.
 
 From a checkpoint at an epoch's boundary, Lightning 2.6 can end the next epoch after one batch, or
-miscount so that later resumes skip the Loader's state. Every program that uses `lightning` or
-`pytorch_lightning` loads this module through an entry point. It therefore imports nothing heavy,
-and changes only checkpoints that hold a shardpipe state.
+miscount so that later resumes skip the Loader's state. It also counts batches that were taken but
+not trained on, and keeps its old count when the batch size or world size has changed.
+
+Every program that uses `lightning` or `pytorch_lightning` loads this module through an entry point.
+It therefore imports nothing heavy, and changes only runs that train on a shardpipe stream.
 """
 
 import importlib
 from typing import Any
+
+from shardpipe.errors import UsageError
 
 
 def for_lightning() -> Any:
@@ -24,8 +28,102 @@ def _callback(package: str) -> Any:
     # Use the base class itself. A module's `configure_callbacks` replaces the trainer's callbacks
     # that are of the same classes as its own.
     callback = importlib.import_module(f"{package}.callbacks").Callback()
-    callback.on_load_checkpoint = _correct_counters
+    callback.on_load_checkpoint, run = _correct_counters, _Run()
+    for hook in ("train_start", "train_epoch_start", "train_batch_end", "save_checkpoint"):
+        setattr(callback, f"on_{hook}", getattr(run, hook))
     return callback
+
+
+class _Run:
+    """Remembers the position at the latest optimizer step, and checks the first one after a resume."""
+
+    def __init__(self) -> None:
+        self._stepped: tuple[int, dict[str, Any], list[Any]] | None = None
+        self._is_unchecked = False
+
+    def train_start(self, trainer: Any, _module: Any) -> None:
+        self._stepped, self._is_unchecked = None, trainer.ckpt_path is not None
+        if trainer.fit_loop.restarting:
+            _recount(trainer)
+            self._note(trainer)
+
+    def train_epoch_start(self, trainer: Any, _module: Any) -> None:
+        self._note(trainer, done=0)
+
+    def train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if self._is_unchecked:
+            self._is_unchecked = False
+            _check_stock_loader(trainer)
+        if not trainer.fit_loop._should_accumulate():  # noqa: SLF001
+            self._note(trainer)
+
+    def save_checkpoint(self, trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
+        """Leave out the batches since the latest optimizer step, as their gradients are not saved."""
+        loop = (checkpoint.get("loops") or {}).get("fit_loop")
+        if loop is None or self._stepped is None or self._stepped[0] != trainer.global_step:
+            return
+        _, counts, states = self._stepped
+        batches = loop["epoch_loop.batch_progress"]
+        is_behind = batches["total"]["ready"] > counts["total"]
+        if is_behind or (trainer.interrupted and states != _states(trainer)):
+            loop["state_dict"]["combined_loader"] = states
+            batches.update({n: dict.fromkeys(batches[n], counts[n]) for n in counts})
+            batches["is_last_batch"] = False
+
+    def _note(self, trainer: Any, done: int | None = None) -> None:
+        if any(map(_is_loader, _loaders(trainer))):
+            progress = trainer.fit_loop.epoch_loop.batch_progress
+            current = progress.current.ready if done is None else done
+            counts = {"total": progress.total.ready, "current": current}
+            self._stepped = trainer.global_step, counts, _states(trainer)
+
+
+def _loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)  # noqa: SLF001
+
+
+def _states(trainer: Any) -> list[Any]:
+    return [each.state_dict() for each in _loaders(trainer) if hasattr(each, "load_state_dict")]
+
+
+def _is_loader(value: Any) -> bool:
+    return _is_ours(getattr(value, "sampler", None))
+
+
+def _is_ours(value: Any) -> bool:
+    return any(kind.__module__.startswith("shardpipe.") for kind in type(value).__mro__)
+
+
+def _recount(trainer: Any) -> None:
+    """Count a resumed epoch's steps at the present sizes, so that it ends when the Loader does."""
+    loaders = _loaders(trainer)
+    current = trainer.fit_loop.epoch_loop.batch_progress.current
+    for loader in filter(_is_loader, loaders):
+        saved, done = loader.state_dict()["step"], len(loader) - loader.sampler.steps_left()
+        if not current.ready or done == saved:
+            continue
+        if len(loaders) > 1 or done < 0 or trainer.num_training_batches != len(loader):
+            raise UsageError(
+                "The checkpoint is from within an epoch with another batch size or world size, and "
+                "Lightning cannot count the rest of that epoch. Finish it with the sizes it had."
+            )
+        shift = done - current.ready
+        vars(current).update({name: count + shift for name, count in vars(current).items()})
+
+
+def _check_stock_loader(trainer: Any) -> None:
+    """Raise if a DataLoader of a stream has not come back to where the checkpoint was taken."""
+    loader, *others = _loaders(trainer)
+    stream = getattr(loader, "dataset", loader)
+    if others or _is_loader(loader) or not _is_ours(stream) or getattr(loader, "batch_size", None):
+        return
+    state, done = stream.state_dict(), trainer.fit_loop.epoch_loop.batch_idx + 1
+    if state["step"] != done or (state["shuffle"] and state["epoch"] < trainer.current_epoch):
+        raise UsageError(
+            f"Lightning has resumed at step {done - 1} of epoch {trainer.current_epoch}, but the "
+            f"Stream at step {state['step'] - 1} of epoch {state['epoch']}, so samples would be "
+            "repeated. Train on shardpipe.Loader(stream), whose position Lightning saves."
+        )
 
 
 def _correct_counters(_trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:

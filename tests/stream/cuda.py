@@ -38,6 +38,7 @@ class Cuda:
         self.current, self.allocated = 0, [0, 0, 0, 0]
         self.failing = set()  # the runtime's functions that return an error
         self.last_error = 0
+        self.contexts = set()  # the devices that were set, which opens a context on each
         self.pinned = {}  # address: size and device
         self.copies = []  # every result of a copy, which has `gpu`, `from_pinned` and `used_on`
         self.training = self._stream = Stream(None)
@@ -49,7 +50,7 @@ class Cuda:
             "memory_allocated": lambda device: self.allocated[device],
             "current_stream": lambda device: self._stream,
             "Stream": Stream,
-            "stream": lambda stream: self._with("_stream", stream),
+            "stream": self._on_stream,
             "device": lambda device: self._with("current", device.index),
             "cudart": lambda: self,
         }.items():
@@ -83,6 +84,13 @@ class Cuda:
             self.last_error = 0
             raise RuntimeError("CUDA error: out of memory")
         return self._ones(*shape, **options)
+
+    @contextlib.contextmanager
+    def _on_stream(self, stream):
+        """PyTorch sets the stream's device on entering, and the earlier device on leaving."""
+        self.contexts |= {stream.device.index, self.current}
+        with self._with("_stream", stream):
+            yield
 
     @contextlib.contextmanager
     def _with(self, name, value):

@@ -76,7 +76,10 @@ def test_a_batch_that_was_copied_early_comes_once_after_a_resume(data, cuda, fas
         first = [next(batches) for _ in range(5)]
         loader.load_state_dict(loader.state_dict())
 
-        assert plain([*first, *loader]) == plain(list(stream))
+        batches = plain([*first, *loader])
+    stream.set_epoch(0)
+
+    assert batches == plain(list(stream))
 
 
 def test_a_device_transform_runs_when_its_batch_is_asked_for(data, cuda, fast_workers):
@@ -89,10 +92,43 @@ def test_a_device_transform_runs_when_its_batch_is_asked_for(data, cuda, fast_wo
     stream = sp.Stream(data, batch_size=2, shuffle=True)
     expected = list(sp.Loader(stream, num_workers=0, device_transform=draw))
     calls.clear()
+    stream.set_epoch(0)
     with sp.Loader(stream, num_workers=2, device="cuda", device_transform=draw) as loader:
         assert [(batch, len(calls)) for batch in loader] == list(
             zip(expected, range(1, 13), strict=True)
         )
+
+
+class Holder:
+    def __init__(self, ids):
+        self.ids = ids
+
+
+@pytest.mark.parametrize("hide", [Holder, torch.Tensor.numpy])
+def test_what_is_not_moved_does_not_stay_in_pinned_memory(data, cuda, hide):
+    def collate(samples):
+        ids = only_ids(samples)
+        return {"ids": ids, "hidden": hide(ids)}
+
+    stream = sp.Stream(data, batch_size=2, collate_fn=collate)
+    with sp.Loader(stream, num_workers=1, device="cuda") as loader:
+        # The trainer's own copies run only after the workers have filled their slots again.
+        own = [
+            torch.as_tensor(getattr(batch["hidden"], "ids", batch["hidden"])).to(
+                torch.device("cuda", 0), non_blocking=True
+            )
+            for batch in loader
+        ]
+        cuda.training.synchronize()
+
+    assert [ids[:, -1].tolist() for ids in own] == [[n, n + 1] for n in range(0, 24, 2)]
+    assert not any(ids.from_pinned for ids in own)
+
+
+def test_a_rank_opens_no_context_on_another_gpu(data, cuda):
+    list(sp.Loader(sp.Stream(data, batch_size=12), num_workers=1, device="cuda:2"))
+
+    assert cuda.contexts == {2}
 
 
 def refuse_to_load():

@@ -213,7 +213,24 @@ def test_each_source_goes_on_where_it_was_when_the_mixture_changes(sources, shuf
 
 
 @pytest.mark.filterwarnings("error:This mixture")
-def test_new_weights_are_exact_under_a_budget_and_new_sources_warn(sources):
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_group_whose_samples_are_all_skipped_is_filled_from_one_other(tmp_path, drop_last):
+    def without_welsh(sample):
+        if sample["lang"] == "cy":
+            raise sp.Skip
+        return sample
+
+    langs = ["en"] * 8 + ["de"] * 8 + ["cy"] * (4 if drop_last else 1)
+    data = sp.write([{"lang": lang} for lang in langs], tmp_path, columns=["lang"])
+    options = {"group_by": "lang", "transform": without_welsh, "drop_last": drop_last}
+    batches = list(sp.Stream(data, batch_size=4, shuffle=True, **options))
+
+    assert sorted(map(int, real_keys(batches))) == list(range(16))
+    assert [len(set(batch["lang"])) for batch in batches] == [1] * 5
+    assert sum(int(batch["__filler__"].sum()) for batch in batches) == (4 if drop_last else 1)
+
+
+def test_new_weights_are_exact_under_a_budget_and_new_buckets_are_refused(sources):
     def loader(*weights):
         mixture = sp.mix(zip(sources.values(), weights, strict=False), epoch_size=12)
         return loaders(mixture, 1, max_batch_length=60, shuffle=True)[0]
@@ -226,8 +243,23 @@ def test_new_weights_are_exact_under_a_budget_and_new_sources_warn(sources):
     assert len(set(seen)) == 24
     plain = loaders(sp.mix([(sources["a"], 1)]), 1, batch_size=4, shuffle=True)[0]
     for other in (loader(1), loader(1, 1, 1), plain):
-        with pytest.warns(UserWarning, match="other length buckets"):
+        with pytest.raises(sp.ShardpipeError, match="middle of a pass over source 0"):
             other.load_state_dict(second.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_mixture_takes_another_budget_only_where_its_passes_end(sources, steps):
+    def resized(epoch_size):
+        mixture = sp.mix([(sources["a"], 1)], epoch_size=epoch_size)
+        first, second = (loaders(mixture, 1, max_batch_length=n, shuffle=True)[0] for n in (30, 90))
+        seen = real_keys(first) + real_keys(itertools.islice(first, steps))
+        second.load_state_dict(first.state_dict())
+        return seen + real_keys(second) + real_keys(second)
+
+    size = len(sources["a"])
+    assert set(Counter(resized(size)).values()) == {3}
+    with pytest.raises(sp.ShardpipeError, match="lost and repeated"):
+        resized(size - 1)
 
 
 def test_progress_outlasts_a_stage_that_is_no_mixture_and_cannot_be_rewound(sources):
@@ -258,6 +290,7 @@ def test_a_changed_mixture_resumes_under_a_stateful_dataloader(sources):
     stream, fresh = (sp.Stream(new, batch_size=2, shuffle=True) for _ in range(2))
     stream.load_state_dict(earlier.state_dict(), strict=False)
     expected = real_keys(itertools.islice(sp.Loader(stream, num_workers=0).forever(), 14))
+    stream.load_state_dict(earlier.state_dict(), strict=False)
 
     first, second = (
         StatefulDataLoader(each, batch_size=None, num_workers=2) for each in (stream, fresh)
@@ -265,5 +298,5 @@ def test_a_changed_mixture_resumes_under_a_stateful_dataloader(sources):
     seen = real_keys(itertools.islice(first, 3))
     second.load_state_dict(first.state_dict())
     seen += real_keys(second)
-    fresh.set_epoch(2)
+    assert fresh.epoch == 1
     assert seen + real_keys(second) == expected

@@ -5,9 +5,10 @@ from collections import UserDict
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from tests.helpers import plain
+from tests.helpers import numbered, plain
 
 BATCH = {"__filler__": torch.tensor([False, True, False])}
 
@@ -50,10 +51,33 @@ def test_what_cannot_be_matched_to_samples_is_refused(batch, values, message):
         sp.gather(batch, values)
 
 
-def test_a_rank_without_its_process_group_is_warned(monkeypatch):
+def test_a_rank_without_its_process_group_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UserWarning, match="only this rank's samples"):
+    with pytest.raises(sp.ShardpipeError, match="only this rank's samples"):
         sp.gather(BATCH, [1, 2, 3])
+
+
+def rebuilt(old):
+    return {"x": old["number"] if "number" in old else old["x"]}
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+@pytest.mark.parametrize("stage", ["transform", "batch_transform", "device_transform", "all"])
+def test_fillers_stay_marked_when_a_transform_builds_a_new_dict(tmp_path, stage, workers):
+    data, found = numbered(tmp_path, 5), []
+    stages = ["transform", "batch_transform", "device_transform"] if stage == "all" else [stage]
+    options = {"batch_size": 2, "world_size": 2, "split": "contiguous"}
+    for rank in range(2):
+        stream = sp.Stream(data, rank=rank, **options, **dict.fromkeys(stages, rebuilt))
+        stock = DataLoader(stream, None, num_workers=1)
+        for batch in stock if workers else sp.Loader(stream, num_workers=0, device="cpu"):
+            found += sp.gather(batch, batch["x"]).tolist()
+            torch.save(batch, tmp_path / "batch.pt")
+            assert list(torch.load(tmp_path / "batch.pt")) == ["x"] + ["__filler__"] * (
+                len(found) == 5 and len(batch["x"]) == 1
+            )
+
+    assert found == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

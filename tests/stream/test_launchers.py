@@ -24,9 +24,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from shardpipe import system
 from shardpipe.convert.engines import LocalWorkers
-from tests.helpers import numbered, real_keys
-
-pytestmark = pytest.mark.filterwarnings("error:This process is one of")
+from tests.helpers import numbered
 
 # What each launcher gives the second process on a node, in a job of 8 a node unless it says otherwise.
 TORCHRUN = "RANK=1 LOCAL_RANK=1 WORLD_SIZE=16 LOCAL_WORLD_SIZE=8"
@@ -126,24 +124,27 @@ def test_ranks_that_start_after_the_loader_is_made_are_counted(data, launch, mon
 
 
 @pytest.mark.parametrize("variables", [SRUN, OPEN_MPI, MPICH, f"{ONE_TASK} {OPEN_MPI}"])
-def test_tasks_without_a_group_read_everything_and_are_told_how_to_split(data, launch, variables):
+def test_tasks_without_a_group_are_refused_and_told_how_to_split(data, launch, variables):
     launch(variables)
     stream = sp.Stream(data, batch_size=4)  # a group may yet come
     for batches in (sp.Loader(stream, num_workers=0), DataLoader(stream, None)):
-        with pytest.warns(UserWarning, match="one of 16 .* each of them reads every") as caught:
-            assert len(real_keys(batches)) == 12
+        with pytest.raises(sp.ShardpipeError, match=r"one of 16 .* would read every") as caught:
+            next(iter(batches))
 
-    advice = re.search(r"(rank=\S+) and (world_size=\S+)\. ", str(caught[0].message))
+    advice = re.search(r"(rank=\S+) and (world_size=\S+)\. ", str(caught.value))
     options = eval(f"dict({advice[1]}, {advice[2]})")
     assert options == {"rank": 1, "world_size": 16}
-    assert real_keys(sp.Stream(data, batch_size=4, **options)) == ["s1"]
+    (batch,) = sp.Stream(data, batch_size=4, **options)
+    assert batch["__key__"] == ["s1"]
+    with pytest.raises(sp.ShardpipeError, match="no process group"):
+        sp.gather(batch, batch["number"])
     assert len(list(sp.Stream(data, world_size=1))) == 12
 
 
-def test_a_dataloaders_worker_warns_too(data, launch):
+def test_a_dataloaders_worker_refuses_too(data, launch):
     launch(SRUN)
     batches = iter(DataLoader(sp.Stream(data), None, num_workers=1, multiprocessing_context="fork"))
-    with pytest.raises(UserWarning, match="one of 16"):
+    with pytest.raises(sp.ShardpipeError, match="one of 16"):
         next(batches)
     batches._shutdown_workers()
 
@@ -152,13 +153,13 @@ def test_a_dataloaders_worker_warns_too(data, launch):
     "variables",
     [SBATCH, ONE_TASK, f"{SRUN} {TORCHRUN}", f"{SRUN} WORLD_SIZE=1", f"{MPICH} PMI_SIZE=1"],
 )
-def test_one_process_or_one_that_knows_its_rank_is_not_warned(data, launch, variables):
+def test_one_process_or_one_that_knows_its_rank_is_not_refused(data, launch, variables):
     launch(variables)
 
     assert list(sp.Loader(sp.Stream(data), num_workers=0)) and list(sp.Stream(data))
 
 
-def test_a_process_group_or_an_interactive_shell_is_not_warned(data, launch, monkeypatch):
+def test_a_process_group_or_an_interactive_shell_is_not_refused(data, launch, monkeypatch):
     launch(SRUN)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     stream = sp.Stream(data)

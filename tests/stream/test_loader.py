@@ -69,21 +69,17 @@ def workers_of(batches):
     ids=["columns", "transform", "budget", "samples"],
 )
 def test_batches_do_not_depend_on_the_executor(data, options):
-    stream = sp.Stream(data, shuffle=True, **options)
-    loaders = [sp.Loader(stream, num_workers=count) for count in (0, 1, 3)]
-    stock = [
-        DataLoader(stream, batch_size=None, num_workers=2),
-        DataLoader(stream, batch_size=None, num_workers=3, persistent_workers=True),
+    def new():
+        return sp.Stream(data, shuffle=True, **options)
+
+    stream, loaders = new(), [sp.Loader(new(), num_workers=count) for count in (0, 1, 3)]
+    loaders += [
+        DataLoader(new(), batch_size=None, num_workers=2),
+        DataLoader(new(), batch_size=None, num_workers=3, persistent_workers=True),
     ]
-    epochs = []
-    for epoch in range(3):
-        stream.set_epoch(epoch)
-        epochs.append(plain(list(stream)))
-        for loader in loaders:
-            assert plain(list(loader)) == epochs[-1]
-        for loader in stock:
-            stream.set_epoch(epoch, step=0)
-            assert plain(list(loader)) == epochs[-1]
+    epochs = [plain(list(stream)) for _ in range(3)]
+    for loader in loaders:
+        assert [plain(list(loader)) for _ in range(3)] == epochs
     assert epochs[0] != epochs[1] != epochs[2] and len(epochs[0]) == len(stream) == len(loaders[0])
 
 
@@ -93,10 +89,14 @@ def test_other_start_methods_give_the_same_batches(data, method):
     stream = sp.Stream(data, batch_size=8, shuffle=True, transform=noisy)
     stream.set_epoch(2)
     with sp.Loader(stream, num_workers=1, multiprocessing_context=method) as loader:
-        ours = plain(list(loader))
-    stock = DataLoader(stream, None, num_workers=1, multiprocessing_context=method)
+        ours = [plain(list(loader)) for _ in range(2)]
+    stream.set_epoch(2)
+    stock = DataLoader(
+        stream, None, num_workers=1, multiprocessing_context=method, persistent_workers=True
+    )
+    next(iter(stock))
 
-    assert ours == plain(list(stock))
+    assert ours == [plain(list(stock)) for _ in range(2)]
     unpicklable = sp.Stream(data, transform=lambda sample: sample)
     with pytest.raises(sp.ShardpipeError, match="top level of a module"):
         list(sp.Loader(unpicklable, num_workers=1, multiprocessing_context=method))
@@ -105,7 +105,7 @@ def test_other_start_methods_give_the_same_batches(data, method):
 def test_any_structure_crosses_from_a_worker(large):
     stream = sp.Stream(large.take(range(6)), batch_size=3, collate_fn=odd_collate)
 
-    assert plain(list(sp.Loader(stream, num_workers=2))) == plain(list(stream))
+    assert plain(list(stream)) == plain(list(sp.Loader(stream, num_workers=2)))
 
 
 def test_kept_batches_are_never_overwritten_and_need_few_descriptors(large, monkeypatch):
@@ -227,7 +227,7 @@ def test_epochs_advance_at_the_last_batch_and_workers_stay(data):
         for _ in range(len(loader)):  # as trainers do: never asking for one more
             assert loader.epoch == epoch
             batches.append(next(iterator))
-    assert (loader.epoch, other.epoch, loader.dataset.epoch) == (3, 0, 0)
+    assert (loader.epoch, other.epoch, loader.dataset.epoch) == (3, 0, 3)
     assert len(workers_of(batches)) == 2
 
     loader.sampler.set_epoch(1)
@@ -426,6 +426,28 @@ def test_a_forked_child_cannot_take_its_parents_batches(data):
     process.join()
     assert process.exitcode == 0
     assert real_keys([first, *batches]) == [f"s{number}" for number in range(50)]
+
+
+def test_a_forked_child_keeps_its_batch_and_frees_it_by_ending(large, monkeypatch):
+    monkeypatch.setattr("shardpipe.stream.pool._TASK_STEPS", 1)
+    context = multiprocessing.get_context("fork")
+    go, addresses = context.Event(), []
+
+    def child(ids):
+        go.wait(60)
+        assert ids.unique().tolist() == [0]
+
+    with sp.Loader(sp.Stream(large, batch_size=1), num_workers=1) as loader:
+        for step, batch in enumerate(loader):
+            addresses.append(batch["input_ids"].data_ptr())
+            if step == 0:
+                (process := context.Process(target=child, args=[batch["input_ids"]])).start()
+            if step == 50:
+                go.set()
+                process.join()
+
+    assert process.exitcode == 0
+    assert addresses[0] not in addresses[1:51] and addresses[0] in addresses[51:]
 
 
 def test_closing_from_another_thread_ends_a_wait(data):

@@ -35,7 +35,9 @@ def test_batch_stages_are_seeded_apart_and_alike_under_every_executor(data):
 
     assert len(set(draws)) == 5 * 12 and after == random.Random(1).random()
     for executor in (sp.Loader(stream, num_workers=2), DataLoader(stream, None, num_workers=2)):
+        stream.set_epoch(0)
         assert plain(list(executor)) == plain(batches)
+    stream.set_epoch(0)
     moved = sp.Loader(stream, num_workers=1, device="meta", device_transform=drawing)
     assert [batch["draws"][:12] for batch in moved] == [batch["draws"] for batch in batches]
     assert not set(draws) & {each for batch in moved for each in batch["draws"]}

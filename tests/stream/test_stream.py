@@ -6,12 +6,12 @@ import multiprocessing
 import os
 import sys
 import tracemalloc
-import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import torch
@@ -144,12 +144,12 @@ def test_a_state_stays_under_a_kilobyte_through_many_resizes(data):
 def test_a_checkpoint_on_the_last_batch_resumes_at_the_next_epoch(data):
     stream = sp.Stream(data, batch_size=32, shuffle=True)
     loader, resumed = sp.Loader(stream, num_workers=1), sp.Loader(stream, num_workers=0)
-    take(loader, len(loader))
-    first = plain(take(sp.Loader(stream, num_workers=0), 1))
+    first = plain(take(loader, len(loader))[:1])
     resumed.load_state_dict(loader.state_dict())
     expected = plain(list(loader))
     assert resumed.epoch == 1 and plain(list(resumed)) == expected and expected[:1] != first
 
+    stream = sp.Stream(data, batch_size=32, shuffle=True)
     take(stream, len(stream))
     resumed.load_state_dict(stream.state_dict())
     assert plain(list(resumed)) == expected
@@ -162,43 +162,6 @@ def test_resuming_reads_nothing_that_came_before(tmp_path):
     loader.set_epoch(0, step=2)
 
     assert real_keys(loader) == ["s4", "s5"]
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 2}, {"num_workers": 3, "persistent_workers": True}]
-)
-def test_under_dataloader_a_restored_step_holds_once_and_a_repeated_epoch_warns(data, options):
-    source, stream = (sp.Stream(data, batch_size=10, shuffle=True) for _ in range(2))
-    source.set_epoch(4)
-    whole = real_keys(take(source, 3))
-    stream.load_state_dict(source.state_dict())
-    stream.set_epoch(4)
-    loader = DataLoader(stream, batch_size=None, **options)
-    whole += real_keys(loader)
-
-    assert len(whole) == len(set(whole)) == 100 and len(loader) == 10
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert real_keys(loader) == whole
-    if options:
-        with pytest.raises(sp.ShardpipeError, match="cannot know how many batches"):
-            stream.state_dict()
-    else:
-        assert "Epoch 4 of a shuffled Stream starts again" in str(caught[0].message)
-
-
-def test_a_worker_warns_of_a_repeated_epoch(data):
-    loader = DataLoader(
-        sp.Stream(data, batch_size=50, shuffle=True),
-        None,
-        num_workers=2,
-        multiprocessing_context="fork",
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Epoch")  # workers inherit this, and raise it here
-        assert len(list(loader)) == 2
-        with pytest.raises(UserWarning, match="set_epoch"), ending_workers():
-            list(loader)
 
 
 @settings(max_examples=30)
@@ -376,6 +339,21 @@ def test_a_state_from_other_data_or_no_state_at_all_is_refused(data):
         with pytest.raises(sp.ShardpipeError, match="malformed"):
             sp.Stream(data).load_state_dict(wrong)
     sp.Stream(data.select_fields(["number"]).take(range(100))).load_state_dict(state)
+
+
+def test_a_state_is_refused_if_the_joined_lengths_have_changed(data):
+    def stream(costs):
+        joined = data.join(pa.table({"key": keys(range(100)), "cost": costs}))
+        return sp.Stream(joined, max_batch_length=100, length="cost", shuffle=True)
+
+    costs = 1 + np.arange(100) % 40
+    first, same, other = stream(costs), stream(costs.astype(np.float32)), stream(costs[::-1])
+    seen = real_keys(take(first, 5))
+    same.load_state_dict(first.state_dict())
+    with pytest.raises(sp.ShardpipeError, match="other values in the column"):
+        other.load_state_dict(first.state_dict())
+
+    assert sorted(seen + real_keys(same)) == sorted(keys(range(100)))
 
 
 def one_rank(stream, rank, workers, results):

@@ -107,6 +107,7 @@ def test_workers_indices_and_a_stop_within_a_step(data):
         loader.load_state_dict(state := loader.state_dict())
         assert plain(found + list(loader)) == plain(expected)
 
+    stream.set_epoch(0)
     assert [stream.indices(n)[0].tolist() for n in range(len(stream))] == [
         b["__index__"].tolist() for b in expected
     ]

@@ -259,15 +259,12 @@ def test_streams_that_would_give_wrong_results_are_refused(data, tmp_path, optio
         trainer_of(small_model(), tmp_path).evaluate(sp.Stream(data, **options))
 
 
-def test_predicting_a_shuffled_view_warns_of_its_order(data, tmp_path):
-    stream = sp.Stream(
-        data.take([2, 1]), batch_size=2, shuffle=True, collate_fn=sp.text.ModelInputs()
-    )
-    with pytest.warns(UserWarning, match="in which the samples are stored"):
-        assert trainer_of(small_model(), tmp_path).predict(stream).label_ids[:, 0].tolist() == [
-            1,
-            2,
-        ]
+def test_predictions_of_a_shuffled_view_come_in_its_order_every_time(data, tmp_path):
+    view, trainer = data.take([2, 5, 1, 4]), trainer_of(small_model(), tmp_path)
+    stream = sp.Stream(view, batch_size=2, shuffle=True, collate_fn=sp.text.ModelInputs())
+    for _ in range(2):
+        assert trainer.predict(stream).label_ids[:, 0].tolist() == [2, 5, 1, 4]
+    assert stream.state_dict()["epoch"] == 0
 
 
 def test_the_mixin_is_refused_where_it_would_have_no_effect():

@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from tests.helpers import numbered
@@ -85,6 +86,70 @@ def test_a_run_stopped_within_an_epoch_goes_on_there(tmp_path, data, limit, pack
     batches = run(tmp_path, data, [2, 1, 4], LIMITS[limit], SAVES["epoch end"], **options)
 
     assert batches == unbroken(data)
+
+
+def fit(folder, loader, seen, *, fail_at=None, resume=False, **options):
+    """Train, with a checkpoint on an exception or at the end. Keep only what the optimizer took."""
+    L, pending = importlib.import_module(PACKAGES[0]), []
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+
+        def training_step(self, batch):
+            if len(seen) + len(pending) == fail_at:
+                raise Interrupted
+            pending.append(batch["number"].tolist())
+            return self.weight.sum()
+
+        def on_before_optimizer_step(self, _):
+            seen.extend(pending)
+            pending.clear()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    saver = L.callbacks.OnExceptionCheckpoint(folder, "run")
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(
+        accelerator="cpu", callbacks=[saver], default_root_dir=folder, **quiet, **options
+    )
+    with contextlib.suppress(Interrupted):
+        trainer.fit(Module(), loader, ckpt_path=folder / "run.ckpt" if resume else None)
+        trainer.save_checkpoint(folder / "run.ckpt")
+
+
+def shuffled(data, batch_size):
+    return sp.Loader(sp.Stream(data, batch_size=batch_size, shuffle=True), num_workers=0)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_batches_that_failed_or_were_only_accumulated_are_trained_on(tmp_path, data, accumulate):
+    seen, options = [], {"max_epochs": EPOCHS, "accumulate_grad_batches": accumulate}
+    for start, step in enumerate([0, 1, 2, 3, 5, 5, 10, None]):
+        fit(tmp_path, shuffled(data, 4), seen, fail_at=step, resume=start > 0, **options)
+
+    assert seen == [numbers for _, numbers in unbroken(data)]
+
+
+@pytest.mark.parametrize(("before", "after", "steps"), [(1, 4, 5), (4, 1, 1), (2, 12, 5)])
+def test_an_epoch_is_finished_at_another_batch_size(tmp_path, data, before, after, steps):
+    seen = []
+    fit(tmp_path, shuffled(data, before), seen, max_steps=steps)
+    fit(tmp_path, shuffled(data, after), seen, resume=True, max_epochs=2)
+    numbers = [number for batch in seen for number in batch]
+
+    assert sorted(numbers[:12]) == sorted(numbers[12:]) == list(range(12))
+
+
+def test_a_stock_dataloader_that_would_repeat_samples_is_refused(tmp_path, data):
+    def stock():
+        return DataLoader(sp.Stream(data, batch_size=4, shuffle=True), None)
+
+    fit(tmp_path, stock(), [], max_steps=4)
+    with pytest.raises(sp.ShardpipeError, match=r"Train on shardpipe.Loader"):
+        fit(tmp_path, stock(), [], resume=True, max_steps=9)
 
 
 @pytest.mark.parametrize("package", PACKAGES)

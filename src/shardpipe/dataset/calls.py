@@ -5,11 +5,9 @@ torch is seeded where it has been imported, which a conversion may never need to
 
 import contextlib
 import os
-import pickle
 import random
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextvars import Token
 from typing import Any
@@ -28,6 +26,19 @@ def _renew_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Home:
+    """The thread that made a stream or loader. Like the main thread, it counts as the trainer's."""
+
+    def __init__(self) -> None:
+        self._process, self._thread = os.getpid(), threading.get_ident()
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this thread may seed the global generators, which all threads share."""
+        homes = self._thread, threading.main_thread().ident
+        return threading.get_ident() in homes or self._process != os.getpid()
 
 
 def is_users(function: object) -> bool:
@@ -91,14 +102,6 @@ def _enter(context: Context, seed: bool) -> Token[Context | None]:
 @contextlib.contextmanager
 def generators_kept() -> Iterator[None]:
     """Lock this process's global random generators, and restore their states afterwards."""
-    if threading.current_thread() is not threading.main_thread():
-        warnings.warn(
-            "shardpipe runs your functions outside the main thread, and seeds the global generators "
-            "of random, NumPy and torch for them. If another thread draws from those meanwhile, "
-            "neither one's numbers can be reproduced. Iterate in the training thread, or use a "
-            "Loader with num_workers=1 or more.",
-            stacklevel=1,
-        )
     with _lock:
         saved = _generator_states()
         try:
@@ -109,20 +112,6 @@ def generators_kept() -> Iterator[None]:
             if saved[2] is not None:
                 torch = sys.modules["torch"]
                 torch.default_generator.set_state(torch.from_numpy(saved[2]))
-
-
-@contextlib.contextmanager
-def generators_watched() -> Iterator[None]:
-    """Warn if the global generators are used while a function runs that was not seeded."""
-    before = pickle.dumps(_generator_states())
-    yield
-    if before != pickle.dumps(_generator_states()):
-        warnings.warn(
-            "This Loader is iterated in a background thread, so it leaves the global generators to "
-            "the trainer and does not seed them for device_transform. If that draws from them, its "
-            "results cannot be reproduced. Draw from shardpipe.context().rng instead.",
-            stacklevel=1,
-        )
 
 
 def _generator_states() -> tuple[Any, Any, Any]:

@@ -56,8 +56,8 @@ def mix(
     knows continues where it was, even after epochs without it, and a new one starts at its
     beginning. A source is identified by its samples, so another version or filter of it is a new
     source. Under `max_batch_length`, a source's order depends on that limit and on the lengths of
-    all sources. If either changes, or `group_by` does, a few samples of each source's current pass
-    come twice and as many are left out, and loading the state warns of that.
+    all sources. If either changes, or `group_by` does, so that a source's current pass would be
+    reordered, the state is refused.
 
     Args:
         sources: Pairs of a dataset and its weight. Their lengths may be in different units, unless

@@ -39,6 +39,7 @@ _SLOW_TO_PLAN = 100_000  # samples
 _ORDER, _MIX = 0, 1
 _NEAR_STEPS = 64  # this near to a step, samples are already cached or being fetched
 _MOST_FAR_TRIES = 10_000
+_MOST_GROUPS_TRIED = 64
 
 
 class Step(NamedTuple):
@@ -88,13 +89,30 @@ class Epoch:
         span = self.batches.span(rank, start - self.first, stop - self.first)
         return self._positions(span.samples)
 
-    def stand_ins(self, rank: int, step: int, size: int, key: int) -> Iterator[tuple[int, int]]:
-        """Yield candidates for a batch's fillers: positions, each with its `Batches.capacity`.
+    def stand_ins(
+        self, rank: int, step: int, size: int, key: int
+    ) -> Iterator[Iterator[tuple[int, int]]]:
+        """Yield the candidates for a batch's fillers from its own group, then from some others."""
+        member = self.step(rank, step).slots[0]
+        yield self._stand_ins(member, rank, step, size, key)
+        if self.batches.sizing.group:
+            others = permute(derive(key, 2), self._size, np.arange(min(self._size, 1 << 16)))
+            for _ in range(_MOST_GROUPS_TRIED):
+                others = others[~np.isin(others, self.batches.alike(member, others))]
+                if not len(others):
+                    return
+                member = others[0]
+                yield self._stand_ins(member, rank, step, size, key)
+
+    def _stand_ins(
+        self, member: int, rank: int, step: int, size: int, key: int
+    ) -> Iterator[tuple[int, int]]:
+        """Yield positions in a member's group, each with its `Batches.capacity`.
 
         The first are from the rank's nearby steps in the same window, and fit a batch of `size`;
-        the longest come first. The rest are from the whole epoch. All are in the batch's group.
+        the longest come first. The rest are from the whole epoch.
         """
-        batches, member = self.batches, self.step(rank, step).slots[0]
+        batches = self.batches
         step -= self.first
         cuts = batches.window_steps(rank)
         start = max(cuts[cuts <= step].max(initial=0), step - _NEAR_STEPS)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from shardpipe.errors import StateError
 from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.mixing import Blend
 from shardpipe.plan.state import Source, Sources
@@ -34,24 +35,33 @@ class Progress:
         pairs = zip(sources or self._unchanged, counts, strict=False)
         return tuple(replace(each, drawn=each.drawn + drawn) for each, drawn in pairs)
 
-    def restored(self, saved: Sources, epoch: int) -> tuple[Sources, bool]:
+    def restored(self, saved: Sources, epoch: int, begun: bool) -> Sources:
         """Return sources for a `Position`, such that each saved source continues where it was.
 
-        The second result tells whether buckets now reorder some source's passes differently.
+        An epoch that has `begun` keeps its order, so new buckets apply from the next one on.
         """
-        if not saved:
-            return (), False
+        if not saved or not self._blend:
+            return saved
         known = defaultdict(list)  # a dataset may be in a mixture twice
         for each in reversed(saved):
             known[each.id].append(each)
         unused = itertools.count(max(each.number for each in saved) + 1)
-        sources, reordered = [], False
-        for own, drawn in zip(self._unchanged, self._drawn_before(epoch), strict=True):
+        sources, changes = [], self._drawn_before(epoch + begun)
+        sizes = [stop - start for start, stop in itertools.pairwise(self._blend.edges)]
+        for n, (own, drawn) in enumerate(
+            zip(self._unchanged, self._drawn_before(epoch), strict=True)
+        ):
             each = known[own.id].pop() if known[own.id] else replace(own, number=next(unused))
             sources.append(replace(own, number=each.number, drawn=each.drawn - drawn))
-            reordered |= each.drawn > 0 and each.pattern != own.pattern
+            if each.pattern != own.pattern and (sources[n].drawn + changes[n]) % sizes[n]:
+                raise StateError(
+                    f"The state is in the middle of a pass over source {n}, whose order depends on "
+                    "the mixture's length buckets and groups. Those have changed with the sources, "
+                    "the batch limits or group_by, so samples would be lost and repeated. Keep them "
+                    "as they were, or start the sources afresh with set_epoch() and no state."
+                )
         sources += (each for left in known.values() for each in reversed(left))
-        return () if tuple(sources) == self._unchanged else tuple(sources), reordered
+        return () if tuple(sources) == self._unchanged else tuple(sources)
 
     def _drawn_before(self, epoch: int) -> list[int]:
         return self._blend.drawn_before(epoch) if self._blend else []

@@ -70,6 +70,8 @@ def dump_state(identity: Identity, position: Position) -> dict[str, Any]:
         del parts[1]["sources"]
     sizings = [each for each in (parts[1]["layout"], *(s for s, _ in parts[1]["history"])) if each]
     for sizing in sizings:
+        if sizing[2] and sizing[2] % 1 == 0:  # a whole budget is shorter without its point
+            sizing[2] = int(sizing[2])
         if sizing[-2:] == [1, None]:  # no lanes and no group
             del sizing[-2:]
     is_new = (

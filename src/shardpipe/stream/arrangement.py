@@ -71,6 +71,7 @@ class Arrangement(NamedTuple):
     grouping: Grouping
     blend: Blend | None
     ids: list[str]  # the fingerprint of each source
+    given: list[View]  # each source in its own order, which shuffling does not start from
 
 
 def arrange(
@@ -83,7 +84,7 @@ def arrange(
     """Choose how each source is shuffled, and how much of its index is held."""
     sources = data.sources if isinstance(data, Mixture) else ((data, 1.0),)
     weights = weights_of(data) if isinstance(data, Mixture) else None
-    views = [view_of(each) for each, _ in sources]
+    views = given = [view_of(each) for each, _ in sources]
     if not views[0].size:
         raise UsageError("The dataset has no samples: its view is empty. Loosen the filter.")
     window = None
@@ -130,4 +131,4 @@ def arrange(
     grouping = Grouping(view)
     planner = Planner(view.size, seed, shuffles if shuffle else None, view.numbers, draws, grouping)
     blend = draws if isinstance(draws, Blend) else None
-    return Arrangement(view, planner, identity, grouping, blend, ids)
+    return Arrangement(view, planner, identity, grouping, blend, ids, given)

@@ -36,6 +36,8 @@ def parse_device(device: str | int | torch.device) -> torch.device:
 class Mover:
     """Copies batches to a device, except for the keys in `kept`."""
 
+    pins = False
+
     def __init__(self, device: torch.device, kept: frozenset[str]) -> None:
         self._device = device
         self._kept = kept
@@ -89,6 +91,8 @@ def with_copies(
 class CudaMover(Mover):
     """Copies on a side stream, so that the copy overlaps the trainer's step."""
 
+    pins = True
+
     def __init__(self, device: torch.device, kept: frozenset[str]) -> None:
         index = _default_gpu() if device.index is None else device.index
         super().__init__(torch.device("cuda", index), kept)
@@ -126,7 +130,8 @@ class CudaMover(Mover):
             return tensor.to(self._device, non_blocking=True)
 
         try:
-            with torch.cuda.stream(self._stream):
+            # Leaving a stream sets the device from before, which would open a context on GPU 0.
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 moved = self._map(batch, copy_over)
         finally:
             done = self._stream.record_event()

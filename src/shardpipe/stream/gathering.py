@@ -5,8 +5,6 @@ that the backend requires.
 """
 
 import contextlib
-import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from shardpipe.errors import UsageError
-from shardpipe.stream.ranks import has_process_group
+from shardpipe.stream import filler_marks
+from shardpipe.stream.ranks import check_can_gather, has_process_group
 from shardpipe.stream.tensors import map_tensors
 
 
@@ -31,15 +30,16 @@ def gather(batch: Mapping[str, Any], values: Any, *, group: Any = None) -> Any:
     one. It has been run on gloo, and not yet on NCCL.
 
     Args:
-        batch: This rank's batch. It must have `__filler__`, so keep that key in your own transform
-            and `collate_fn`, or use `ModelInputs(keep="__filler__")`.
+        batch: This rank's batch. A `collate_fn` of your own must keep `__filler__`, as
+            `ModelInputs(keep="__filler__")` does.
         values: A tensor, array or list with one entry for each sample, or a dict of these. Tensors
             must agree in all dimensions but the first, so pass padded sequences as `list(tensor)`.
         group: The data-parallel process group, under tensor or pipeline parallelism.
 
     Raises:
-        ShardpipeError: If `__filler__` is missing, a value has another number of entries, or the
-            ranks' tensors differ in more than their first dimension.
+        ShardpipeError: If `__filler__` is missing, a value has another number of entries, the
+            ranks' tensors differ in more than their first dimension, or there are several ranks
+            and no process group.
 
     Example:
         >>> stream = sp.Stream(data, batch_size=32)
@@ -47,19 +47,16 @@ def gather(batch: Mapping[str, Any], values: Any, *, group: Any = None) -> Any:
         >>> len(correct)
         100
     """
-    if not isinstance(batch, Mapping) or "__filler__" not in batch:
+    check_can_gather()
+    if isinstance(batch, Mapping) and "__filler__" in batch:
+        fillers = batch["__filler__"]
+    elif (fillers := filler_marks.kept_by(batch)) is None:
         raise UsageError(
             "gather needs the batch's '__filler__' to leave out repeated samples, and this batch "
-            "has none. Keep that key in your transform and collate_fn, as with "
+            "has none. Pass the batch as it came, and keep that key in your collate_fn, as with "
             "ModelInputs(keep='__filler__')."
         )
-    real = ~torch.as_tensor(batch["__filler__"], dtype=torch.bool).cpu().reshape(-1)
-    if os.environ.get("WORLD_SIZE", "1") != "1" and not has_process_group():
-        warnings.warn(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group, so gather "
-            "returns only this rank's samples. Call torch.distributed.init_process_group() first.",
-            stacklevel=2,
-        )
+    real = ~torch.as_tensor(fillers, dtype=torch.bool).cpu().reshape(-1)
     return _join(exchange(_select(values, real, "values"), group, near=batch), "values")
 
 

@@ -12,6 +12,7 @@ import math
 import mmap
 import pickle
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ _ALIGNMENT = 64
 # NumPy lacks the other floats, such as bfloat16, but can carry their bits.
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _BITS = {1: torch.uint8, 2: torch.int16}
+_PLAIN_PACKAGES = ("builtins", "numpy", "shardpipe", "torch")
 
 
 class Slots:
@@ -156,17 +158,28 @@ class SlotReader:
     def __init__(self, slots: Slots, number: int) -> None:
         self.number = number
         self.memory: mmap.mmap | None = None
+        #: The array that all views of the slot refer to, as long as there are any.
+        self.lease: Callable[[], object] = lambda: None
         self._slots = slots
 
-    def load(self, receipt: Receipt, release: Callable[[], object], *, copy: bool) -> Any:
-        """Unpickle what a worker dumped. `release` is called when nothing uses the slot any more."""
+    def load(
+        self, receipt: Receipt, release: Callable[[], object], *, copy: bool, pinned: bool
+    ) -> Any:
+        """Unpickle what a worker dumped. `release` is called when nothing uses the slot any more.
+
+        A GPU reads `pinned` memory after the call that copies it has returned. So the slot is then
+        lent only to tensors in plain containers, whose copies the Loader itself waits for.
+        """
         used, data = receipt
         if used > len(self.memory or b""):
             self.memory = self._slots.map(self.number, used + used // 4)
         memory = self.memory or b""
         lease = np.frombuffer(memory, np.uint8)
         weakref.finalize(lease, release).atexit = False
-        return _Unpickler(memory[data] if isinstance(data, slice) else data, lease, copy).load()
+        self.lease, data = weakref.ref(lease), memory[data] if isinstance(data, slice) else data
+        with contextlib.suppress(_MayHideTensors):
+            return _Unpickler(data, lease, copy, only_plain=pinned and not copy).load()
+        return _Unpickler(data, lease, copy=True, only_plain=False).load()
 
     def discard(self) -> None:
         """Free the slot's memory now, because batches kept from other slots keep the file open."""
@@ -184,9 +197,14 @@ class _Snapshot(NamedTuple):
         return _Snapshot, (self.data,)
 
 
+class _MayHideTensors(Exception):
+    """A batch has an object that `map_tensors` does not search."""
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, lease: NDArray[np.uint8], copy: bool) -> None:
+    def __init__(self, data: bytes, lease: NDArray[np.uint8], copy: bool, only_plain: bool) -> None:
         super().__init__(io.BytesIO(data))
+        self._only_plain = only_plain
 
         def array(where: int | bytearray, shape: Any, strides: Any, dtype: Any) -> NDArray[Any]:
             if not isinstance(where, int):
@@ -198,13 +216,17 @@ class _Unpickler(pickle.Unpickler):
             return torch.from_numpy(array(*place))
 
         self._own: dict[str, Any] = {
-            _shared_array.__name__: array,
+            _shared_array.__name__: (lambda *at: array(*at).copy("K")) if only_plain else array,
             _shared_tensor.__name__: tensor,
-            _Snapshot.__name__: lambda inner: _Unpickler(inner, lease, copy).load(),
+            _Snapshot.__name__: lambda inner: _Unpickler(inner, lease, copy, only_plain).load(),
         }
 
     def find_class(self, module: str, name: str) -> Any:
-        return (module == __name__ and self._own.get(name)) or super().find_class(module, name)
+        found = (module == __name__ and self._own.get(name)) or super().find_class(module, name)
+        is_plain = found is OrderedDict or module.partition(".")[0] in _PLAIN_PACKAGES
+        if self._only_plain and not (is_plain or hasattr(found, "_fields")):
+            raise _MayHideTensors
+        return found
 
 
 def _viewed(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

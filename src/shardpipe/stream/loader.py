@@ -1,12 +1,10 @@
 """`Loader`: run a stream ahead of the trainer in worker processes, and keep its position."""
 
 import contextlib
+import itertools
 import os
-import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from time import perf_counter
 from typing import Any, Self
 
 import torch
@@ -16,10 +14,10 @@ from shardpipe.dataset import calls
 from shardpipe.errors import UsageError
 from shardpipe.options import Function, whole_number
 from shardpipe.stream import ranks
-from shardpipe.stream.cursor import Cursor
+from shardpipe.stream.cursor import Cursor, Pass
 from shardpipe.stream.device import parse_device, with_copies
 from shardpipe.stream.meter import STAGES, Meter, watched
-from shardpipe.stream.pipeline import BatchResult, ErrorBudget
+from shardpipe.stream.pipeline import BatchResult
 from shardpipe.stream.pool import Pool, PoolOptions, check_timeout
 from shardpipe.stream.running import Running
 from shardpipe.stream.schedule import Lane
@@ -31,14 +29,18 @@ class Loader:
     """Iterate a `Stream` in workers, with a resumable position.
 
     It yields the same batches as `DataLoader(stream, batch_size=None)`, but faster, and moves to
-    the next epoch as it delivers the last batch. A new loop after a `break` starts the same epoch
-    again. A batch that you keep is never overwritten, except in a forked child.
+    the next epoch as it delivers the last batch. A batch that you keep is never overwritten.
+
+    After a `break`, a shuffled Loader goes on where it was, and an unshuffled one starts its epoch
+    again. A look at one batch, as with `next(iter(loader))`, does not use it up: the next loop gets
+    that batch too. Repeated looks at a shuffled Loader give batches 0, 0, 1, 2 and so on.
 
     Workers stay alive across epochs. They end with `close()` or a `with` block, when the Loader is
     deleted, or when an epoch is left early.
 
     Args:
-        stream: What to iterate. The Loader starts at the stream's position, then keeps its own.
+        stream: What to iterate. Its first Loader starts at `stream.epoch`, or at a position that was
+            set, and the two then share one position. A later Loader goes on from there.
         num_workers: The number of worker processes; 0 makes batches in this process. The default
             is this rank's share of the cores, less one if that is over 4, and at most 16. It is
             worked out again when the workers start.
@@ -109,14 +111,13 @@ class Loader:
         self._kept = _names("keep_on_cpu", keep_on_cpu)
         own = options.functions("device_transform", device_transform)
         self._device_stages = batch_stages("device_transform", own, 1)
-        self._pipeline, self._agreement, self._cursor = attach(stream)
+        self._pipeline, self._cursor = attach(stream, self)
         if self._device is not None and self._device.type != "cpu":
             self._device_stages[:0] = self._pipeline.stages.on_device
             self._pipeline = self._pipeline.up_to_device()
-        self._home_thread = threading.get_ident()
+        self._home = calls.Home()
         self._running = Running()
         self._totals: defaultdict[str, float] = defaultdict(int)  # counts, and seconds too
-        self._agreement.check()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_running": Running()}
@@ -134,21 +135,22 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._cursor.position.epoch
+        return self._cursor.next_batch.epoch
 
     @property
     def sampler(self) -> "_Sampler":
         """Provides `set_epoch` to trainers that look for it here."""
-        return _Sampler(self, self._cursor)
+        return _Sampler(self._cursor)
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
         """Choose where the next iteration starts.
 
-        Setting the current epoch without a step changes nothing, so a restored position is kept.
+        Setting an unfinished epoch without a step starts it again, or from its restored position
+        if it has one.
 
         Args:
             epoch: The epoch, counted from 0.
-            step: The step to start at. Pass 0 to repeat an unfinished epoch without a warning.
+            step: The step to start at.
 
         Example:
             >>> loader = sp.Loader(sp.Stream(data, batch_size=25), num_workers=0)
@@ -156,8 +158,7 @@ class Loader:
             >>> sum(1 for _ in loader), loader.epoch
             (3, 4)
         """
-        if position := self._cursor.schedule.seek(self._cursor.position, epoch, step):
-            self._cursor.move(position)
+        self._cursor.seek(epoch, step)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered.
@@ -171,7 +172,7 @@ class Loader:
             >>> loader.state_dict()["step"]
             1
         """
-        return self._cursor.state()
+        return self._cursor.state(roll_over=True)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Resume, at any world size and batch size.
@@ -197,48 +198,18 @@ class Loader:
             >>> [len(batch["label"]) for batch in resumed]
             [20, 20]
         """
-        self._cursor.move(
-            self._cursor.schedule.rolled_over(self._cursor.parse(state, strict=strict))
-        )
-        self._cursor.restored = True
+        self._cursor.restore(state, strict=strict, roll_over=True)
 
     def __iter__(self) -> Iterator[Any]:
         # A generator reads the position at the first batch. Some trainers set it after iter().
-        cursor, totals, process = self._cursor, self._totals, os.getpid()
-        first, lane = self._begin()
-        if first == lane.stop:
-            return cursor.next_epoch()
-        turn, errors, finished = cursor.turn, ErrorBudget(self._pipeline.max_errors), False
+        current = self._cursor.begin()
         try:
-            asked = perf_counter()
-            results = self._results(lane, first)
-            for step in range(first, lane.stop):
-                self._check_current(turn, process)
-                try:
-                    result = next(results)
-                finally:  # another thread may have closed or moved the Loader
-                    self._check_current(turn, process)
-                errors.spend(result.damage)
-                # A local variable would keep the batch's memory in use for one more step.
-                box = [self._to_device(result.batch, lane, step)]
-                totals["batches"] += 1
-                totals["samples"] += result.samples
-                totals["skipped"] += len(result.lost) - len(result.damage)
-                totals["damaged"] += len(result.damage)
-                del result
-                if finished := step + 1 == lane.stop:
-                    self._agreement.check()
-                    cursor.next_epoch()
-                else:
-                    cursor.reach_step(step + 1)
-                handed = perf_counter()
-                totals["waited"] += handed - asked
-                yield box.pop()
-                asked = perf_counter()
-                totals["trainer"] += asked - handed
+            results = self._results(current) if current.steps else iter(())
+            yield from current.deliver(results, self._pipeline.max_errors, self._totals)
         finally:
-            if not finished and turn == cursor.turn:
+            if current.is_open and current.step < current.lane.stop:
                 self._running.stop()
+            current.close()
 
     def forever(self) -> Iterator[Any]:
         """Yield batches without end, epoch after epoch.
@@ -293,36 +264,13 @@ class Loader:
             >>> loader = sp.Loader(sp.Stream(data, batch_size=25))
             >>> loader.close()
         """
-        self._cursor.turn += 1
+        if self._cursor.latest:
+            self._cursor.latest.close()
         self._running.stop()
 
-    def _begin(self) -> tuple[int, Lane]:
-        self._agreement.check()
-        self._cursor.schedule.place.warn_if_unsplit()
-        position, lane, earlier = self._cursor.begin()
-        if earlier and (earlier.step or self._cursor.schedule.identity.shuffle):
-            warnings.warn(
-                f"This Loader left epoch {lane.epoch} unfinished and now starts it again from step "
-                "0, so the same samples come again. To go on instead, keep one iterator, such as "
-                "loader.forever(). To start another epoch, call loader.set_epoch(epoch); to start "
-                f"this one again without a warning, loader.set_epoch({lane.epoch}, step=0).",
-                stacklevel=3,
-            )
-        return position.step, lane
-
-    def _check_current(self, turn: int, process: int) -> None:
-        if process != os.getpid():  # a forked child would take batches meant for its parent
-            raise UsageError(
-                "This iterator was started before the process forked. Start a new iteration here."
-            )
-        if turn != self._cursor.turn:
-            raise UsageError(
-                "This iterator's Loader was since closed, set to another position or iterated anew. "
-                "Start a new iteration. To run two iterations at once, use two Loaders."
-            ) from None
-
-    def _results(self, lane: Lane, first: int) -> Iterator[BatchResult]:
-        """Start the workers and the mover if needed, and return the batches from step `first` on."""
+    def _results(self, current: Pass) -> Iterator[BatchResult]:
+        """Start the workers and the mover if needed, and return a pass's batches on the device."""
+        lane = current.lane
         if self._running.owner != os.getpid():
             self._running = Running()
         running, pipeline = self._running, self._pipeline
@@ -336,26 +284,27 @@ class Loader:
             running.start_mover(self._device, self._kept)
         pool, mover = running.pool, running.mover
         if pool is not None:
-            results = pool.results(lane, first, mover.pin if mover else None)
+            results = pool.results(lane, current.steps.start, mover)
         else:
             meter = Meter(self._totals)
-            results = pipeline.run_here(lane, range(first, lane.stop), meter)
+            results = pipeline.run_here(lane, current.steps, meter, self._home)
             results = watched(results, pipeline.schedule.view, meter)
-        if mover is None:
+        if mover is not None:
+            results = with_copies(results, mover, lambda: pool is not None and pool.has_next(lane))
+        if mover is None and not self._device_stages:
             return results
-        return with_copies(results, mover, lambda: pool is not None and pool.has_next(lane))
+        return map(self._on_device, results, itertools.repeat(lane), current.steps)
 
-    def _to_device(self, batch: Any, lane: Lane, step: int) -> Any:
-        if self._device is not None:
-            batch = batch()  # `with_copies` gave a function that finishes the copy
+    def _on_device(self, result: BatchResult, lane: Lane, step: int) -> BatchResult:
+        # `with_copies` gave a function that finishes the copy.
+        batch = result.batch if self._device is None else result.batch()
         for stage in self._device_stages:
-            guard: Any = calls.generators_kept if stage.is_users else contextlib.nullcontext
-            trainers = self._home_thread, threading.main_thread().ident
-            if stage.is_users and threading.get_ident() not in trainers:
-                stage, guard = stage._replace(is_users=False), calls.generators_watched
-            with guard():
-                batch = self._pipeline.apply(stage, batch, lane, step, {})
-        return batch
+            seed = stage.is_users and self._home.is_here
+            with calls.generators_kept() if seed else contextlib.nullcontext():
+                batch = self._pipeline.apply(
+                    stage, batch, lane, step, {}, result.fillers, seed=seed
+                )
+        return result._replace(batch=batch)
 
 
 def _names(option: str, given: Any) -> frozenset[str]:
@@ -368,11 +317,11 @@ def _names(option: str, given: Any) -> frozenset[str]:
 class _Sampler:
     """Sets a Loader's epoch for a trainer, but never rewinds a resumed run."""
 
-    def __init__(self, loader: Loader, cursor: Cursor) -> None:
-        self._loader = loader
+    def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
+        self.steps_left = cursor.steps_left
 
     def set_epoch(self, epoch: int) -> None:
         # After two resumes from an epoch's last batch, Lightning's epoch is one too low.
-        if not self._cursor.restored or epoch > self._loader.epoch:
-            self._loader.set_epoch(epoch)
+        if not self._cursor.restored or epoch >= self._cursor.next_batch.epoch:
+            self._cursor.seek(epoch, None)

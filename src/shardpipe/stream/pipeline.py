@@ -15,10 +15,10 @@ from shardpipe.dataset import calls
 from shardpipe.dataset.fetching import Fetched
 from shardpipe.dataset.sample import Allocate, Batching, Context
 from shardpipe.dataset.view import View
-from shardpipe.errors import DamagedSampleError, TransformError
+from shardpipe.errors import DamagedSampleError, TransformError, UsageError
 from shardpipe.plan.draws import Ints, derive
 from shardpipe.plan.planner import Step
-from shardpipe.stream import rates
+from shardpipe.stream import filler_marks, rates
 from shardpipe.stream.collate import Unjoined
 from shardpipe.stream.excerpts import Excerpts
 from shardpipe.stream.handover import in_transit
@@ -40,6 +40,7 @@ class BatchResult(NamedTuple):
     samples: int
     lost: Sequence[int]  # where in the planned batch the skipped and damaged samples were
     damage: Sequence[str]
+    fillers: Sequence[bool]  # for each sample
 
 
 class Pipeline:
@@ -102,12 +103,14 @@ class Pipeline:
             if self._lookahead and look_ahead:
                 self._lookahead.after(lane, epoch, some[-1], announced)
 
-    def run_here(self, lane: Lane, steps: range, meter: Meter) -> Iterator[BatchResult]:
+    def run_here(
+        self, lane: Lane, steps: range, meter: Meter, home: calls.Home
+    ) -> Iterator[BatchResult]:
         """Make batches in the trainer's own process, just as a worker would."""
         results = self.run(lane, steps, meter)
         if not self.stages.computes:
             return results
-        return (self._next_isolated(results) for _ in steps)
+        return (self._next_isolated(results, home) for _ in steps)
 
     def apply(
         self,
@@ -116,31 +119,45 @@ class Pipeline:
         lane: Lane,
         step: int,
         batching: dict[str, Batching],
+        fillers: Sequence[bool],
         allocate: Allocate = np.empty,
         keys: Sequence[str] = (),
+        *,
+        seed: bool = True,
     ) -> Any:
-        """Run one stage on the batch of a step."""
+        """Run one stage on the batch of a step. Without `seed`, leave the global generators alone."""
 
         def describe() -> str:
             shown = [*map(repr, keys[:4]), *(["..."] if len(keys) > 4 else [])]
             where = f"on the batch of {', '.join(shown)}" if keys else f"at step {step}"
             return f"{'Collating' if stage is self.stages.collate else stage.option} failed {where}"
 
-        seed = 0  # the built-in collate uses no random numbers
+        key = 0  # the built-in collate uses no random numbers
         if stage.is_users or stage is not self.stages.collate:
             key = self.schedule.identity.seed
-            seed = derive(key, BATCH_KEY, lane.epoch, *lane.virtual(step), stage.number)
-        context = Context(seed, lane.epoch, lane.progress(step), batching, allocate)
+            key = derive(key, BATCH_KEY, lane.epoch, *lane.virtual(step), stage.number)
+        context = Context(key, lane.epoch, lane.progress(step), batching, allocate)
         context.first_rate = self.stages.first_rates
-        batch = calls.call(stage.function, batch, context, seed=stage.is_users, describe=describe)
-        if batch is None and stage.option == "batch_transform":
+        was_marked = filler_marks.is_marked(batch)
+        result = calls.call(
+            stage.function, batch, context, seed=seed and stage.is_users, describe=describe
+        )
+        if result is None and stage.option == "batch_transform":
             raise TransformError(f"{describe()}: it returned None. Return the batch.")
-        return batch
+        if was_marked and result is not batch:
+            return filler_marks.restored(result, fillers)
+        return result
 
     def _announce(self, positions: Ints) -> None:
         View.prefetch(*self._excerpts.find(positions))
 
-    def _next_isolated(self, results: Iterator[BatchResult]) -> BatchResult:
+    def _next_isolated(self, results: Iterator[BatchResult], home: calls.Home) -> BatchResult:
+        if self.stages.runs_users_code and not home.is_here:
+            raise UsageError(
+                "This Stream is iterated in a background thread, without workers. Seeding the global "
+                "random generators for your functions would disturb the trainer's own draws. Use a "
+                "Loader with num_workers=1 or more, or iterate in the thread that made it."
+            )
         kept = calls.generators_kept if self.stages.runs_users_code else contextlib.nullcontext
         with kept(), calls.one_thread():
             return next(results)
@@ -161,11 +178,16 @@ class Pipeline:
         lost: list[int] = []
         damage: list[str] = []
         count, keys, intact = len(planned.positions), fetched.keys[run], True
+        fillers = [False] * planned.real + [True] * (count - planned.real)
         if stages.by_sample or fetched.damage:
             maker = SampleMaker(self.schedule, stages, lane, step, batching, meter)
-            samples, keys, lost, damage, intact = maker.make(planned, fetched, run, self.max_errors)
+            made = maker.make(planned, fetched, run, self.max_errors)
+            samples, keys, fillers, lost, damage, intact = made
             count = len(samples)
             meter.work_on(-1)
+        marks_lost = bool(stages.transforms) and not all(map(filler_marks.is_marked, samples))
+        if marks_lost and any(fillers):
+            samples = filler_marks.on_samples(samples, fillers)
         columns = {}
         if stages.keeps_columns and intact:
             columns = fetched.columns(run, stages.arrays)
@@ -174,18 +196,20 @@ class Pipeline:
                 columns["__filler__"][planned.real :] = True
         meter.lap("decode")
         if stages.collate is None:
-            return BatchResult(samples[0], 1, lost, damage)
+            return BatchResult(samples[0], 1, lost, damage, fillers)
         batch: Any = samples
         if stages.takes_columns:
             leaves = allocate is not np.empty and stages.ends_with_collate
             batch = Unjoined(columns, samples, batching, in_transit if leaves else torch.from_numpy)
-        batch = self.apply(stages.collate, batch, lane, step, batching, allocate, keys)
+        batch = self.apply(stages.collate, batch, lane, step, batching, fillers, allocate, keys)
         rates.check_batch(batch)
+        if marks_lost and stages.keeps_marks:
+            batch = filler_marks.restored(batch, fillers, had_none=True)
         meter.lap("collate")
         for stage in self._after_collate:
-            batch = self.apply(stage, batch, lane, step, batching, allocate, keys)
+            batch = self.apply(stage, batch, lane, step, batching, fillers, allocate, keys)
             meter.lap("transform")
-        return BatchResult(batch, count, lost, damage)
+        return BatchResult(batch, count, lost, damage, fillers)
 
 
 class ErrorBudget:

@@ -3,19 +3,21 @@
 import contextlib
 import functools
 import math
-import multiprocessing
+import multiprocessing.connection
 import numbers
 import os
 import pickle
 import select
 import signal
+import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardpipe import system
 from shardpipe.errors import UsageError, WorkerError
+from shardpipe.stream.device import Mover
 from shardpipe.stream.handover import SlotReader, Slots
 from shardpipe.stream.meter import TICK_SECONDS, Wait
 from shardpipe.stream.pipeline import BatchResult, Pipeline
@@ -32,6 +34,33 @@ _TASK_STEPS = 256
 _held: set[SlotReader] = set()
 _MOST_HELD = 32
 _MOST_IDLE = 8
+#: A forked child sees the batches that its parent held, so their slots stay in use while it lives.
+#: Each child inherits the writing end of a pipe, and its leases are kept under the reading end.
+_inherited: dict[int, list[object]] = {}
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _release_inherited()
+    if leases := [lease for slot in list(_held) if (lease := slot.lease()) is not None]:
+        reader, _forking.writer = os.pipe()
+        _inherited[reader] = leases
+
+
+def _after_fork() -> None:
+    if (writer := vars(_forking).pop("writer", None)) is not None:
+        os.close(writer)
+
+
+def _release_inherited() -> None:
+    for reader in multiprocessing.connection.wait(list(_inherited), 0) if _inherited else ():
+        if isinstance(reader, int) and _inherited.pop(reader, []):
+            os.close(reader)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=lambda: vars(_forking).clear()
+)
 
 
 class PoolOptions(NamedTuple):
@@ -140,12 +169,10 @@ class Pool:
                 remedy = system.main_guard_advice(context)
             raise WorkerError(f"Cannot start a worker: {error}. {remedy}") from None
 
-    def results(
-        self, lane: Lane, first: int, on_slot: Callable[[SlotReader], object] | None
-    ) -> Iterator[BatchResult]:
+    def results(self, lane: Lane, first: int, mover: Mover | None) -> Iterator[BatchResult]:
         """Yield a lane's batches from step `first` on, or raise what a worker raised.
 
-        Pending work for other steps is discarded. `on_slot` is called with each slot once it is read.
+        Pending work for other steps is discarded. The `mover` pins each slot once it is read.
         """
         # With remote shards, do not prefetch past the first epoch, which may be the only one.
         into_next_epoch = self._unasked is not None or not self._schedule.view.prefetch_bytes
@@ -155,7 +182,7 @@ class Pool:
             self._stale, self._unasked = len(self._pending), (lane, first)
         self._dispatch(lane, last_epoch)
         while True:
-            ready = deque(self._collect(on_slot))
+            ready = deque(self._collect(mover))
             self._dispatch(lane, last_epoch)
             while ready:
                 if isinstance(ready[0], Failure):
@@ -189,7 +216,7 @@ class Pool:
             except OSError:
                 raise _died(worker) from None
 
-    def _collect(self, on_slot: Callable[[SlotReader], object] | None) -> list[Any]:
+    def _collect(self, mover: Mover | None) -> list[Any]:
         """Return the results of the oldest task; none if it is stale."""
         task, worker, slot = self._pending[0]
         try:
@@ -208,11 +235,13 @@ class Pool:
         busy = max(sum(seconds.values()) - seconds["idle"], 1e-6)
         fitting = (task.stop - task.start) * min(_TASK_SECONDS / busy, _TASK_BYTES / receipt.size)
         self._span = max(1, min(int(fitting), 2 * self._span, _TASK_STEPS))
+        _release_inherited()
         _held.add(slot)
         release = functools.partial(worker.release, slot)
-        results: list[Any] = slot.load(receipt, release, copy=len(_held) > _MOST_HELD)
-        if on_slot:
-            on_slot(slot)
+        copy, pinned = len(_held) > _MOST_HELD, bool(mover and mover.pins)
+        results: list[Any] = slot.load(receipt, release, copy=copy, pinned=pinned)
+        if mover:
+            mover.pin(slot)
         return results
 
     def _wait_for(self, worker: _Worker) -> None:
@@ -263,4 +292,5 @@ def _stop_workers(
             slot.discard()
         worker.free.clear()
     workers.clear()
+    _release_inherited()
     pending.clear()

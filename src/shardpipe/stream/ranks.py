@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +17,9 @@ _MOST_WORKERS = 16
 
 class Place:
     """A stream's rank and world size: those that were given, or else the job's."""
+
+    #: Whether this process, as one of srun's or mpirun's tasks, has read only its share of a stream.
+    has_split_tasks = False
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank = None if rank is None else whole_number("rank", rank, 0)
@@ -50,24 +52,34 @@ class Place:
         _check(rank, world)
         return rank, world
 
-    def warn_if_unsplit(self) -> None:
-        """Warn if each task of srun or mpirun will read every sample, unless that was asked for."""
-        tasks, worker = system.launched_tasks(), get_worker_info()
-        if not tasks or tasks.total == 1 or (worker and worker.id):
+    def check_split(self) -> None:
+        """Raise if each task of srun or mpirun would read every sample, unless that was asked for."""
+        tasks = system.launched_tasks()
+        if not tasks or tasks.total == 1:
             return
         if self._rank is None and self._world is None and not self._of_job():
-            warnings.warn(
+            raise UsageError(
                 f"This process is one of {tasks.total} that srun or mpirun started, but there is no "
-                "process group and WORLD_SIZE is not set, so each of them reads every sample. To "
+                "process group and WORLD_SIZE is not set, so each of them would read every sample. To "
                 "split the data, call torch.distributed.init_process_group() before iterating, or "
                 f"give the Stream rank=int(os.environ[{tasks.rank_variable!r}]) and "
                 f"world_size=int(os.environ[{tasks.size_variable!r}]). If they are separate runs, as "
-                "in a sweep, pass world_size=1.",
-                stacklevel=4,
+                "in a sweep, pass world_size=1."
             )
+        Place.has_split_tasks |= self.find()[1] > 1
 
     def _of_job(self) -> tuple[int, int] | None:
-        return self._spawned_from.get(trainer_id()) or _detect()
+        return self._spawned_from.get(_trainer_id()) or _detect()
+
+
+def check_can_gather() -> None:
+    """Raise if this process is one of several ranks, and has no group to reach the others."""
+    is_split = Place.has_split_tasks and system.launched_tasks()
+    if not has_process_group() and (is_split or os.environ.get("WORLD_SIZE", "1") != "1"):
+        raise UsageError(
+            "This process is one of several ranks, but there is no process group, so gather would "
+            "return only this rank's samples. Call torch.distributed.init_process_group() first."
+        )
 
 
 def has_process_group() -> bool:
@@ -90,7 +102,7 @@ def _detect() -> tuple[int, int] | None:
     return _variable("RANK") if "RANK" in os.environ else 0, world_size
 
 
-def trainer_id() -> int:
+def _trainer_id() -> int:
     """Return the id of the rank's own process: this one or, in a DataLoader worker, its parent."""
     parent = multiprocessing.parent_process() if get_worker_info() else None
     return (parent and parent.pid) or os.getpid()

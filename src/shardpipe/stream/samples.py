@@ -3,6 +3,7 @@
 Fillers come from the rank's nearby steps, so they are usually cached. They fit `max_batch_length`,
 and are the same on every run. After 64 unusable candidates in a row, a batch repeats its own
 samples. If it has none, and 10,000 candidates from the whole epoch are unusable, that is an error.
+Under `group_by`, a batch whose group has no usable sample is filled from one other group.
 """
 
 import itertools
@@ -29,6 +30,7 @@ class Samples(NamedTuple):
 
     samples: list[Any]
     keys: list[str]
+    fillers: list[bool]
     lost: list[int]  # where in the planned batch the skipped and damaged real samples were
     damage: list[str]
     intact: bool  # nothing was lost, so the samples are exactly the planned ones
@@ -41,6 +43,7 @@ class _Occurrence(NamedTuple):
     key: str
     position: int
     seed: int
+    is_filler: bool = True
 
 
 class SampleMaker:
@@ -77,21 +80,22 @@ class SampleMaker:
                 damage.append(fetched.damage[place])
                 if len(damage) > max_errors:
                     raise too_damaged(damage[0], max_errors)
+        marks = [number >= planned.real for number in range(len(samples))]
         if all(sample is not None for sample in samples):
-            return Samples(samples, fetched.keys[run], [], [], intact=True)
+            return Samples(samples, fetched.keys[run], marks, [], [], intact=True)
 
         members = [
             None
             if sample is None
-            else _Occurrence(sample, fetched.keys[run.start + n], positions[n], seeds[n])
+            else _Occurrence(sample, fetched.keys[run.start + n], positions[n], seeds[n], marks[n])
             for n, sample in enumerate(samples)
         ]
         fillers = iter(self._fillers([each for each in members if each], len(members), damage))
         batch = [each for member in members if (each := member or next(fillers, None))]
         for each in batch if self._stages.keeps_columns else ():
             _decode_arrays(each.sample)
-        keys = [each.key for each in batch]
-        return Samples([each.sample for each in batch], keys, lost, [*map(str, damage)], False)
+        samples, keys, _, _, marks = map(list, zip(*batch, strict=True))
+        return Samples(samples, keys, marks, lost, [*map(str, damage)], intact=False)
 
     def _seeds(self, planned: Step) -> list[int]:
         if not self._stages.sample_context:
@@ -160,7 +164,10 @@ class SampleMaker:
         if len(batch) >= wanted:
             return []
         plan, taken, misses = self._schedule.plan(lane), {each.position for each in batch}, 0
-        candidates = plan.stand_ins(*lane.virtual(self._step), size, self._key(STAND_IN_KEY))
+        groups = plan.stand_ins(*lane.virtual(self._step), size, self._key(STAND_IN_KEY))
+        candidates = itertools.chain.from_iterable(itertools.takewhile(lambda _: not batch, groups))
+        if batch:
+            candidates = itertools.chain(next(groups))
         for number, (position, capacity) in enumerate(candidates):
             misses += 1
             # An empty batch that finds no short enough samples takes fewer, longer ones.

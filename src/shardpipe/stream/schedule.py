@@ -1,12 +1,15 @@
 """`Schedule`: map a position in a stream to its samples. It keeps no position, and never changes."""
 
+import inspect
 import math
 import numbers
-import warnings
-from collections.abc import Mapping
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from msgspec.structs import replace
 
 from shardpipe.dataset.dataset import Dataset
@@ -28,6 +31,12 @@ from shardpipe.plan.state import (
 )
 from shardpipe.stream.arrangement import arrange
 from shardpipe.stream.ranks import Place
+
+#: In a state from within an epoch, a hash of the lengths that its batches were cut by.
+_LENGTHS = "lengths"
+_CHUNK = 1 << 18
+
+_made = Counter[str]()
 
 
 class Lane(NamedTuple):
@@ -67,7 +76,7 @@ class Schedule:
         group_by: str | None,
     ) -> None:
         arranged = arrange(data, shuffle, shuffle_window, seed, virtual_ranks)
-        self.view, self.planner, self.identity, self._grouping, blend, ids = arranged
+        self.view, self.planner, self.identity, self._grouping, blend, ids, self.given = arranged
         if sizing.budget is not None:
             length = _budget_column(self.view, sizing.budget, sizing.length)
             sizing = replace(sizing, budget=float(sizing.budget), length=length)
@@ -86,6 +95,9 @@ class Schedule:
         self._progress = Progress(blend, ids, buckets)
         self.place = place
         self._sizing = sizing
+        self._digests: dict[str, str] = {}
+        #: Names the chain of calls that made the stream, and how often it had been followed before.
+        self.origin = _origin()
 
     @property
     def sizing(self) -> Sizing:
@@ -162,26 +174,41 @@ class Schedule:
         """Return a position as a saved state."""
         epoch = self.rolled_over(position).epoch
         saved = replace(position, sources=self._progress.saved(position.sources, epoch))
-        return dump_state(self.identity, saved) | ({ENDED: True} if epoch > position.epoch else {})
+        state = dump_state(self.identity, saved) | ({ENDED: True} if epoch > position.epoch else {})
+        digest = (
+            self.lengths_digest(_sizings(position)) if position.step or position.history else ""
+        )
+        return state | ({_LENGTHS: digest} if digest else {})
+
+    def lengths_digest(self, sizings: Iterable[Sizing]) -> str:
+        """Hash the columns that budgets count, because the fingerprint does not cover joined ones."""
+        columns = sorted({each.length for each in sizings if each.length})
+        for name in set(columns) - self._digests.keys():
+            lengths, digest = self.view.numbers(name), xxhash.xxh3_64()
+            for start in range(0, len(lengths), _CHUNK):
+                digest.update(lengths[start : start + _CHUNK].astype("<f8").data)
+            self._digests[name] = digest.hexdigest()[:8]
+        return "".join(self._digests[name] for name in columns)
 
     def parse(self, state: Mapping[str, Any], *, strict: bool = True) -> Position:
         """Return the position in a saved state, which must fit this schedule."""
         position = parse_state(state, self.identity, strict=strict)
         epoch = state["epoch"] + bool(state.get(ENDED))
-        sources, reordered = self._progress.restored(position.sources, epoch)
-        position = replace(position, sources=sources)
-        if reordered:
-            warnings.warn(
-                "This mixture has other length buckets or groups than the saved one, because its "
-                "sources, max_batch_length or group_by have changed. That reorders the current pass "
-                "over each source, so that pass will repeat a few samples and miss as many.",
-                stacklevel=4,
-            )
-        for sizing in filter(None, (position.sizing, *(sizing for sizing, _ in position.history))):
+        begun = bool(position.step or position.history) and not state.get(ENDED)
+        position = replace(
+            position, sources=self._progress.restored(position.sources, epoch, begun)
+        )
+        for sizing in _sizings(position):
             if sizing.budget is not None:
                 _budget_column(self.view, sizing.budget, sizing.length)
             if sizing.group not in (None, self._sizing.group):
                 self._check_groups(*sizing.group or ())
+        digest = self.lengths_digest(_sizings(position)) if _LENGTHS in state else ""
+        if digest and digest != state[_LENGTHS]:
+            raise StateError(
+                "The state was saved with other values in the column that max_batch_length counts. "
+                "Join the same table as when it was saved, or start afresh with set_epoch()."
+            )
         if position.sizing is not None:
             first, stop = self.planner.bounds(position)
             if not first <= position.step <= stop:
@@ -196,6 +223,18 @@ class Schedule:
                 f"The state was saved with other values in {column!r}, by which its batches were "
                 "grouped. Join the same table as when it was saved, or start afresh with set_epoch()."
             )
+
+
+def _sizings(position: Position) -> list[Sizing]:
+    return [each for each in (position.sizing, *(s for s, _ in position.history)) if each]
+
+
+def _origin() -> str:
+    frame, calls = inspect.currentframe(), xxhash.xxh3_64()
+    while frame := frame and frame.f_back:  # without folders, which may differ between nodes
+        calls.update(ascii((os.path.basename(frame.f_code.co_filename), frame.f_lineno)).encode())
+    _made[name := calls.hexdigest()] += 1
+    return f"{name}/{_made[name]}"
 
 
 def _budget_column(view: View, budget: Any, length: str | None) -> str:

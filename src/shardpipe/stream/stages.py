@@ -65,6 +65,10 @@ class Stages:
         #: Whether a user's function sees the batch, and so might keep it.
         self.shows_batches = any(stage and stage.is_users for stage in (self.collate, *later))
         self.ends_with_collate = type(collate) is Collate and not later
+        #: Whether the batch has `__filler__` whenever its samples do.
+        self.keeps_marks = type(collate) is Collate and bool(
+            unshared_fields(collate, ["__filler__"], [])
+        )
         self.runs_users_code = self.seed_samples or self.shows_batches
         #: Whether making a batch involves more than decoding and copying.
         self.computes = self.runs_users_code or bool(transforms or later)

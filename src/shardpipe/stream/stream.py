@@ -1,8 +1,7 @@
 """`Stream`: one rank's batches of a dataset, as a PyTorch `IterableDataset`."""
 
 import contextlib
-import warnings
-import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe import options, system
+from shardpipe.dataset import calls
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.dataset.mixture import Mixture
 from shardpipe.errors import UsageError
@@ -18,18 +18,16 @@ from shardpipe.options import Function, whole_number
 from shardpipe.plan.batches import Sizing, Split
 from shardpipe.plan.state import Position
 from shardpipe.stream import dataloader, rates
-from shardpipe.stream.agreement import Agreement
 from shardpipe.stream.collate import Collate
-from shardpipe.stream.cursor import Cursor
+from shardpipe.stream.cursor import Cursor, Cursors, Pass
 from shardpipe.stream.meter import Meter
-from shardpipe.stream.pipeline import ErrorBudget, Pipeline
+from shardpipe.stream.pipeline import Pipeline
 from shardpipe.stream.ranks import Place
-from shardpipe.stream.schedule import Lane, Schedule
+from shardpipe.stream.relay import Link
+from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.stages import Stages, check_same_fields
 
 MAX_VIRTUAL_RANKS = 1 << 16
-
-_MOST_PREFETCH = 16  # the batches that a DataLoader's worker may still make after a `break`
 
 
 class Stream(IterableDataset[Any]):
@@ -40,10 +38,14 @@ class Stream(IterableDataset[Any]):
     batches, though a `DataLoader`'s workers put a batch's tensors under 16 KiB in one storage per
     type. With neither `batch_size` nor `max_batch_length`, the stream yields single samples.
 
+    Each loop takes the next epoch; `Loader` describes what follows a `break`. A stream and its
+    Loader have one position. If it has several Loaders, each has its own, and the stream's
+    `set_epoch`, `state_dict`, `load_state_dict` and `indices` raise.
+
     With the default collate, a batch is a dict of the samples' fields. It also has `__key__`,
     `__index__` (each sample's position in the opened dataset) and `__filler__`, which is true for
-    a sample that is repeated only to keep ranks in step or to replace a lost one. A transform that
-    builds a new dict must copy these keys if you need them.
+    a sample that is repeated only to keep ranks in step or to replace a lost one. If a transform
+    builds a new dict without these keys, a batch that has a filler gets `__filler__` back.
 
     Args:
         data: A `Dataset` or a `Mixture`.
@@ -94,7 +96,7 @@ class Stream(IterableDataset[Any]):
         ShardpipeError: If the data is empty, an argument does not fit it, or a sample is longer
             than `max_batch_length`. While iterating, if more than `max_errors` samples are damaged
             or a transform raises. That error names the sample, and the transform's own exception
-            is its `__cause__`.
+            is its `__cause__`. Also if the ranks of a process group run differing streams together.
 
     Example:
         >>> stream = sp.Stream(data, batch_size=32, shuffle=True)
@@ -176,10 +178,9 @@ class Stream(IterableDataset[Any]):
             _ = schedule.sizing  # raises early if the world size does not divide virtual_ranks
         self._schedule = schedule
         self._pipeline = Pipeline(schedule, stages, whole_number("max_errors", max_errors, 0))
-        self._cursor = dataloader.SharedCursor(schedule)
-        self._loader_cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
-        self._agreement = Agreement(schedule)
-        self._agreement.check()
+        self._cursors = Cursors(Cursor(schedule, Position()))
+        self._link = Link(self._cursors)
+        self._home = calls.Home()
 
     def __getstate__(self) -> dict[str, Any]:
         if system.is_spawning():  # a spawned worker cannot see this stack, so check it here
@@ -187,10 +188,7 @@ class Stream(IterableDataset[Any]):
             with contextlib.suppress(UsageError):  # raised again where the answer is needed
                 world_size = self._schedule.sizing.real_ranks
             dataloader.check_callers(batched=False, world_size=world_size)
-        return {**self.__dict__, "_loader_cursors": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _loader_cursors=weakref.WeakSet())
+        return self.__dict__
 
     def __len__(self) -> int:
         """Return the steps in a whole epoch, which are the same on every rank and in every epoch."""
@@ -198,18 +196,20 @@ class Stream(IterableDataset[Any]):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next iteration.
+        """The epoch of the latest iteration, or the one that was set since.
 
-        Unlike a `Loader`'s epoch, it does not advance by itself.
+        It changes only when the next iteration begins. With a `Loader`, it is `Loader.epoch`.
         """
-        return self._cursor.upcoming.epoch
+        cursor = self._cursors.own
+        if self._cursors.has_loader:
+            return cursor.next_batch.epoch
+        return (cursor.latest.start if cursor.latest else cursor.upcoming).epoch
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
         """Choose where the next iteration starts.
 
-        This also reaches a `DataLoader`'s persistent workers. Setting the current epoch without a
-        step changes nothing, so a restored position is kept. A `Loader` has its own position: call
-        `Loader.set_epoch` to move that.
+        Call it before `iter()`. It also reaches a `DataLoader`'s persistent workers. Setting an
+        unfinished epoch without a step starts it again, or from its restored position if it has one.
 
         Args:
             epoch: The epoch, counted from 0.
@@ -224,15 +224,12 @@ class Stream(IterableDataset[Any]):
             >>> stream.epoch, sum(1 for _ in stream)
             (3, 3)
         """
-        self._agreement.check()
-        if position := self._schedule.seek(self._cursor.upcoming, epoch, step):
-            self._cursor.move(position)
-        self._warn_of_loaders("set_epoch", epoch, step)
+        self._cursors.only("set_epoch").seek(epoch, step)
 
     def indices(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Return a batch's `__index__` and `__filler__` without reading it.
 
-        The two arrays come from the plan of the stream's own epoch, not a `Loader`'s. They do not
+        The two arrays come from the plan of the running iteration, or else of `epoch`. They do not
         account for samples that turn out to be skipped or damaged.
 
         Args:
@@ -247,9 +244,12 @@ class Stream(IterableDataset[Any]):
             >>> indices.tolist()
             [1, 3, 5, 7]
         """
-        with self._cursor.start() as start:
-            position = start.position
-        lane = self._schedule.start(position)[1]
+        cursor = self._cursors.only("indices")
+        latest = cursor.latest
+        if latest and (latest.is_open or not self._cursors.has_loader):
+            lane = self._schedule.start(latest.start)[1]
+        else:
+            lane = self._schedule.start(cursor.upcoming)[1]
         if not lane.first <= step < lane.stop:
             raise IndexError(
                 f"Epoch {lane.epoch} has steps {lane.first} to {lane.stop - 1}, not {step}."
@@ -261,12 +261,11 @@ class Stream(IterableDataset[Any]):
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch yielded.
 
-        It is a small dict that JSON can store. A `Loader` has its own position: call
-        `Loader.state_dict` to save that.
+        It is a small dict that JSON can store.
 
         Raises:
-            ShardpipeError: If the stream runs in a plain `DataLoader`'s workers, where it cannot
-                know which batches were delivered. Use `Loader` or `StatefulDataLoader`.
+            ShardpipeError: If a `DataLoader`'s workers reorder or regroup the stream's batches, or
+                read it through another dataset, so that it cannot know which were delivered.
 
         Example:
             >>> stream = sp.Stream(data, batch_size=25)
@@ -274,9 +273,7 @@ class Stream(IterableDataset[Any]):
             >>> stream.state_dict()["step"]
             1
         """
-        state = self._cursor.state()
-        self._warn_of_loaders("state_dict", state["epoch"], state["step"])
-        return state
+        return self._cursors.only("state_dict").state(roll_over=self._cursors.has_loader)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Resume, at any world size and batch size.
@@ -297,78 +294,31 @@ class Stream(IterableDataset[Any]):
             >>> [len(batch["label"]) for batch in resumed]
             [20, 20]
         """
-        self._cursor.restore(state, strict=strict)
-        self._warn_of_loaders("load_state_dict", state["epoch"], state["step"])
+        cursor = self._cursors.only("load_state_dict")
+        cursor.restore(state, strict=strict, roll_over=self._cursors.has_loader)
 
     def __iter__(self) -> Iterator[Any]:
-        dataloader.check_callers(batched=self._batched, world_size=self._schedule.sizing.real_ranks)
-        self._agreement.check()
-        worker = get_worker_info()
-        if worker is None:
-            self._cursor.reach(None)
-            return self._iterate_here()
+        ranks = self._schedule.sizing.real_ranks
+        fetcher, is_counted = dataloader.check_callers(batched=self._batched, world_size=ranks)
+        if get_worker_info() is None:
+            return self._iterate(None)
         # Begin now and not at the first batch, because a worker may never be asked for one.
-        return self._iterate(*self._begin(), worker.id, worker.num_workers)
+        batches = self._iterate(self._link.begin_in_worker(fetcher, is_counted=is_counted))
+        return (
+            map(dataloader.pool_small, batches) if self._pipeline.stages.takes_columns else batches
+        )
 
-    def _iterate_here(self) -> Iterator[Any]:
+    def _iterate(self, begun: Pass | None) -> Iterator[Any]:
         # Read the position at the first batch, because some trainers set it after iter().
-        first, lane = self._begin()
-        turn = self._cursor.turn
-        yield from self._iterate(first, lane, 0, 1)
-        if turn == self._cursor.turn:
-            self._cursor.reach(Position(lane.epoch + 1, sources=lane.sources))
-
-    def _begin(self) -> tuple[int, Lane]:
-        self._schedule.place.warn_if_unsplit()
-        position, lane, earlier = self._cursor.begin()
-        if earlier and self._schedule.identity.shuffle:
-            warnings.warn(
-                f"Epoch {lane.epoch} of a shuffled Stream starts again, in the same order. Call "
-                "stream.set_epoch(epoch) before each epoch, or use shardpipe.Loader.",
-                stacklevel=3,
-            )
-        return position.step, lane
-
-    def _iterate(self, first: int, lane: Lane, worker: int, workers: int) -> Iterator[Any]:
-        """Yield every `workers`-th batch, because a DataLoader asks its workers in turn."""
-        pipeline, turn, in_worker = self._pipeline, self._cursor.turn, bool(get_worker_info())
-        errors = ErrorBudget(pipeline.max_errors)
-        steps = range(first + worker, lane.stop, workers)
-        results = (pipeline.run if in_worker else pipeline.run_here)(lane, steps, Meter())
-        pooled = in_worker and pipeline.stages.takes_columns
-        # A position set by halfway, in an epoch that still runs to its end, was not set after a `break`.
-        halfway = steps[len(steps) // 2] if in_worker and len(steps) > 2 * _MOST_PREFETCH else None
-        too_late = False
-        for step, result in zip(steps, results, strict=True):
-            errors.spend(result.damage)
-            too_late |= step == halfway and self._cursor.was_moved()
-            if turn == self._cursor.turn:
-                self._cursor.reach_step(min(step - worker + workers, lane.stop))
-            yield dataloader.pool_small(result.batch) if pooled else result.batch
-        if too_late:
-            warnings.warn(
-                f"The Stream's position was set after DataLoader's workers had begun epoch "
-                f"{lane.epoch}, so ranks may have read different epochs. Call set_epoch and "
-                "load_state_dict before iter(), or use shardpipe.Loader.",
-                stacklevel=1,
-            )
-
-    def _warn_of_loaders(self, method: str, epoch: int, step: int | None) -> None:
-        """Warn if the call was probably meant for a Loader, whose own position differs."""
-        for cursor in [] if get_worker_info() else list(self._loader_cursors):
-            theirs = cursor.position
-            if theirs.epoch != epoch or step not in (None, theirs.step):
-                warnings.warn(
-                    f"stream.{method}() applies only to the Stream's own position. A Loader of this "
-                    f"Stream keeps its own, and is at epoch {theirs.epoch}, step {theirs.step}. "
-                    f"Call loader.{method}() instead.",
-                    stacklevel=3,
-                )
-                return
+        current, pipeline = begun or self._cursors.to_iterate().begin(), self._pipeline
+        with contextlib.closing(current):
+            if begun:
+                results = pipeline.run(current.lane, current.steps, Meter())
+            else:
+                results = pipeline.run_here(current.lane, current.steps, Meter(), self._home)
+            yield from current.deliver(results, pipeline.max_errors, defaultdict(int))
 
 
-def attach(stream: Stream) -> tuple[Pipeline, Agreement, Cursor]:
-    """Return what a new `Loader` needs, with a cursor of its own at the stream's position."""
-    cursor = Cursor(stream._schedule, stream._cursor.upcoming)  # noqa: SLF001
-    stream._loader_cursors.add(cursor)  # noqa: SLF001
-    return stream._pipeline, stream._agreement, cursor  # noqa: SLF001
+def attach(stream: Stream, loader: object) -> tuple[Pipeline, Cursor]:
+    """Return what a new `Loader` needs."""
+    return stream._pipeline, stream._cursors.attach(loader)  # noqa: SLF001

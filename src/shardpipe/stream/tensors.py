@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -21,12 +22,12 @@ def map_tensors(
 ) -> Any:
     """Apply a function to every tensor within mappings, lists and tuples.
 
-    With `plain`, only exact dicts, lists and tuples are searched, and not their subclasses or other
-    mappings. If `value` is a mapping, its keys in `skip` are left unchanged.
+    With `plain`, only exact dicts, OrderedDicts, lists and tuples are searched, and not subclasses
+    or other mappings. If `value` is a mapping, its keys in `skip` are left unchanged.
     """
     if isinstance(value, torch.Tensor):
         return function(value)
-    if plain and type(value) not in (dict, list, tuple):
+    if plain and type(value) not in (dict, OrderedDict, list, tuple):
         return value
     if isinstance(value, PackedSequence):  # its `batch_sizes` must stay on the CPU
         data, _, *orders = value

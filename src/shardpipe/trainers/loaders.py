@@ -8,10 +8,13 @@ import numpy as np
 
 from shardpipe.dataset.fetching import Fetched
 from shardpipe.errors import UsageError
+from shardpipe.plan.draws import Ints
 from shardpipe.plan.planner import Step
+from shardpipe.stream import filler_marks
+from shardpipe.stream.cursor import Cursor, Cursors
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.pipeline import BatchResult, Pipeline
-from shardpipe.stream.schedule import Lane
+from shardpipe.stream.schedule import Lane, Schedule
 from shardpipe.stream.stream import Stream
 
 
@@ -21,6 +24,7 @@ class ModelLoader(Loader):
     def __init__(self, stream: Stream, keys: Collection[str] | None, **options: Any) -> None:
         super().__init__(stream, **options)
         self.schedule = self._cursor.schedule
+        self.steps_left = self._cursor.steps_left
         self._keys = keys
         if self._pipeline.stages.collate is None:
             raise UsageError(
@@ -32,18 +36,16 @@ class ModelLoader(Loader):
         for batch in super().__iter__():
             yield self._inputs(batch)
 
-    def steps_left(self) -> int:
-        """Return how many batches remain of the epoch."""
-        position, lane = self.schedule.start(self._cursor.position)
-        return lane.stop - position.step
-
     def _inputs(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise UsageError(
                 f"The trainer's Stream yields a {type(batch).__name__}, but a trainer calls "
                 "model(**batch). Return a dict from the Stream's collate_fn."
             )
-        return {key: batch[key] for key in batch if self._keys is None or key in self._keys}
+        names = batch.keys() if self._keys is None else batch.keys() & self._keys
+        if filler_marks.kept_by(batch) is not None:  # the user's transform had left it out
+            names -= {filler_marks.KEY}
+        return {key: batch[key] for key in batch if key in names}
 
 
 class EvaluationLoader(ModelLoader):
@@ -53,12 +55,15 @@ class EvaluationLoader(ModelLoader):
     """
 
     def __init__(self, stream: Stream, keys: Collection[str] | None, **options: Any) -> None:
-        stream = copy.copy(stream)
+        # Every evaluation takes the same whole epoch, and leaves the user's stream where it is.
+        stream, cursor = copy.copy(stream), stream._cursors.own  # noqa: SLF001
+        stream._cursors = Cursors(Cursor(cursor.schedule, cursor.position.at(stream.epoch)))  # noqa: SLF001
         plain = stream._pipeline  # noqa: SLF001
         stream._pipeline = _Positioned(plain.schedule, plain.stages, plain.max_errors)  # noqa: SLF001
         super().__init__(stream, keys, **options)
         #: Where the latest batch's samples are in the stream's data. Empty for a filler.
         self.positions: list[int] = []
+        self._given_order = _given_order(self.schedule)
         if self.schedule.sizing.drop_last:
             raise UsageError(
                 "The Stream to evaluate has drop_last=True, so its last samples would be missing "
@@ -66,8 +71,21 @@ class EvaluationLoader(ModelLoader):
             )
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
-        batch, self.positions = batch
+        batch, positions = batch
+        order = self._given_order
+        self.positions = positions if order is None else order[positions].tolist()
         return super()._inputs(batch)
+
+
+def _given_order(schedule: Schedule) -> Ints | None:
+    """Return each position's place in the user's view, since shuffling starts from stored order."""
+    if not schedule.identity.shuffle or all(view.positions is None for view in schedule.given):
+        return None
+    orders, first = [], 0
+    for view in schedule.given:
+        orders.append(first + np.argsort(view.resolve(np.arange(view.size)), kind="stable"))
+        first += view.size
+    return np.concatenate(orders)
 
 
 class _Positioned(Pipeline):

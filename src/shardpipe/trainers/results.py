@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -34,13 +33,6 @@ class Results:
         self._positions: list[int] = []
         self._losses: list[tuple[float, int]] = []
         self._latest: dict[str, Any] = {}
-        schedule = loader.schedule
-        if predicting and schedule.identity.shuffle and schedule.view.positions is not None:
-            warnings.warn(
-                "The Stream to predict shuffles a view, so predictions come in the order in which "
-                "the samples are stored, and not in that of sort_by() or take(). Use shuffle=False.",
-                stacklevel=4,
-            )
 
     def step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> tuple[None, ...]:
         """Replace `prediction_step`: gather the results here, and return none to the trainer."""
