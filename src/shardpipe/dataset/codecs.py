@@ -106,14 +106,14 @@ def decode_fields(
             sample[name] = value
     if (photo := fields.get("image")) is None or "image" not in sample:
         return
-    data, pixels = payload_of(photo.member), sample["image"]
     if photo.adjusted and decoders.get("image") in (None, "pil"):
-        _align_masks(sample, data, [name for name in fields if decoders.get(name) in (None, "pil")])
-    # In the first release's detection sets, a TIFF's boxes and size are those of it upright.
-    is_old_set = not photo.upright and "boxes" in sample and type(pixels) is torch.Tensor
-    is_tiff = is_old_set and data[:2] in (b"II", b"MM")
-    if is_tiff and pixels.shape[1] == sample.get("width") != pixels.shape[2]:
-        sample["image"] = torch.from_numpy(image.decode_turned(data)).permute(2, 0, 1)
+        names = [name for name in fields if decoders.get(name) in (None, "pil")]
+        _align_masks(sample, payload_of(photo.member), names)
+    if not photo.upright and "boxes" in sample and type(pixels := sample["image"]) is torch.Tensor:
+        data = payload_of(photo.member)
+        # In the first release's detection sets, a TIFF's boxes and size are those of it upright.
+        if data[:2] in (b"II", b"MM") and pixels.shape[1] == sample.get("width") != pixels.shape[2]:
+            sample["image"] = torch.from_numpy(image.decode_turned(data)).permute(2, 0, 1)
 
 
 def as_tensor(array: NDArray[Any], field: Field) -> torch.Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from shardpipe.format import columns, pictures
+from shardpipe.format import columns
 from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record
@@ -27,9 +27,7 @@ def settle(records: Iterable[Record]) -> dict[str, Field]:
 
 
 def conform(
-    record: Record,
-    known: Mapping[str, Field],
-    across_rules: Callable[[Record, str], Record] = pictures.remeasured,
+    record: Record, known: Mapping[str, Field], across_rules: Callable[[Record, str], Record]
 ) -> Record:
     """Return a record with the members of the known fields, as far as it has such fields.
 

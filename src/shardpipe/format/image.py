@@ -30,7 +30,7 @@ _PNG_CHANNELS = {0: [0], 2: [2, 1, 0], 4: [0, 3], 6: [2, 1, 0, 3]}
 _MAYBE_DEEP = (b"II", b"MM", b"P2", b"P3", b"P5", b"P6")  # TIFF, PGM and PPM
 ORIENTATION = 274  # the EXIF tag
 #: What makes each orientation upright, in this order: transposing, mirroring x, mirroring y.
-_TURNS = {
+TURNS = {
     1: (False, False, False),
     2: (False, True, False),
     3: (False, True, True),
@@ -82,7 +82,7 @@ def read_orientation(data: bytes) -> int:
         return 1
     with contextlib.suppress(ValueError, struct.error), _opened(data, turned=True) as image:
         found = image.getexif().get(ORIENTATION, 1)
-        return int(found) if found in _TURNS else 1
+        return int(found) if found in TURNS else 1
     return 1
 
 
@@ -124,14 +124,14 @@ def without_exif(jpeg: bytes) -> bytearray:
 
 def turned(picture: Any, orientation: int) -> Any:
     """Return a tensor `[..., H, W]` or a Pillow image upright."""
-    transposed, across, down = _TURNS[orientation]
+    transposed, across, down = TURNS[orientation]
     if hasattr(picture, "shape"):
         picture = picture.transpose(-1, -2) if transposed else picture
         return picture.flip([-1] * across + [-2] * down) if across or down else picture
     from PIL.Image import Transpose
 
     steps = Transpose.TRANSPOSE, Transpose.FLIP_LEFT_RIGHT, Transpose.FLIP_TOP_BOTTOM
-    for step in itertools.compress(steps, _TURNS[orientation]):
+    for step in itertools.compress(steps, TURNS[orientation]):
         picture = picture.transpose(step)
         picture.info = {
             n: v for n, v in picture.info.items() if n in ("transparency", "icc_profile")
@@ -157,7 +157,7 @@ def possible_reduction(data: bytes | memoryview, wanted: int, look: Look = AS_ST
     if frame is None or data[frame + 1] not in _DCT_FRAMES:
         return 1
     # Mirroring would move a last, partial pixel to the front, and so shift all the others.
-    transposed, *mirrored = _TURNS[look.orientation]
+    transposed, *mirrored = TURNS[look.orientation]
     sides = read_size(data)[:: -1 if transposed else 1] if any(mirrored) else ()
     return math.gcd(wanted, *itertools.compress(sides, mirrored))
 
@@ -261,7 +261,7 @@ def _rgb() -> int:
 def _decode_upright(
     data: bytes, look: Look, reduction: int, area: kernels.Area | None
 ) -> NDArray[np.uint8]:
-    transposed, across, down = _TURNS[look.orientation]
+    transposed, across, down = TURNS[look.orientation]
     if area:
         width, height = read_size(data)[:: -1 if transposed else 1]
         left, top, right, bottom = area
@@ -317,7 +317,7 @@ def _orientation_tag(tiff: bytes | memoryview) -> tuple[int, int]:
             (count,) = struct.unpack_from(f"{order}H", tiff, first)
             for at in range(first + 2, first + 2 + 12 * count, 12):
                 tag, kind, _, value = struct.unpack_from(f"{order}HHIH", tiff, at)
-                if (tag, kind) == (ORIENTATION, 3) and value in _TURNS:
+                if (tag, kind) == (ORIENTATION, 3) and value in TURNS:
                     return at + 8, value
     return 0, 1
 

@@ -6,24 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.format.image import TURNS
 from shardpipe.format.manifest import Pairs
 from shardpipe.format.segmentation import rasterize
 
-Point = Callable[[float, float], tuple[float, float]]
-
 _SIDES = ("left", "right"), ("^l", "r"), ("l$", "r")
-
-#: By EXIF orientation, where a point of the stored photo is in the upright one. Sides have length 1.
-UPRIGHT: dict[int, Point] = {
-    1: lambda x, y: (x, y),
-    2: lambda x, y: (1 - x, y),
-    3: lambda x, y: (1 - x, 1 - y),
-    4: lambda x, y: (x, 1 - y),
-    5: lambda x, y: (y, x),
-    6: lambda x, y: (1 - y, x),
-    7: lambda x, y: (1 - y, 1 - x),
-    8: lambda x, y: (y, 1 - x),
-}
 
 
 def named_pairs(names: Any) -> Pairs | None:
@@ -47,9 +34,11 @@ def moved(
 
     Sizes are width and height. Other values pass through unchanged.
     """
+    transposed, across, down = TURNS[orientation]
 
     def point(x: float, y: float) -> tuple[float, float]:
-        x, y = UPRIGHT[orientation](x / old[0], y / old[1])
+        x, y = (y / old[1], x / old[0]) if transposed else (x / old[0], y / old[1])
+        x, y = 1 - x if across else x, 1 - y if down else y
         return round(x * new[0], 6), round(y * new[1], 6)
 
     def box(corners: list[float]) -> list[float]:
@@ -94,8 +83,8 @@ def _moved_runs(
     from pycocotools import mask as coco
 
     mask = rasterize(runs, old[1], old[0])
-    across, down = (-1 if mirrored else 1 for mirrored in UPRIGHT[orientation](0, 0))
-    mask = (mask.T if orientation > 4 else mask)[::down, ::across]
+    transposed, across, down = TURNS[orientation]
+    mask = (mask.T if transposed else mask)[:: -1 if down else 1, :: -1 if across else 1]
     rows, columns = (
         (2 * np.arange(n) + 1) * o // (2 * n) for o, n in zip(mask.shape, new[::-1], strict=True)
     )

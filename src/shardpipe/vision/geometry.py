@@ -18,9 +18,9 @@ from shardpipe.vision.overlays import (
     Swap,
     after_move,
     checked_swap,
-    mirrored_order,
     movable,
     overlays_of,
+    swapped,
     with_visibility,
 )
 from shardpipe.vision.pixels import fitted, image_of, interleaved, source_of
@@ -101,14 +101,14 @@ class RandomFlip:
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         image = image_of(sample, self)
         # Before the draw, so that unknown pairs are an error at the first sample.
-        swapped = {
-            name: each.like(each.value.numpy()[..., mirrored_order(name, each, self.swap), :])
+        fields: dict[str, Any] = {
+            name: swapped(name, each, each.value.numpy(), self.swap)
             for name, each in overlays_of(sample, image.shape[1:]).items()
-            if each.kind == "points" and each.value.ndim > 1 and self.p
+            if each.kind == "points" and self.p
         }
         if context().rng.random() >= self.p:
             return moved(sample, {}, None)
-        fields = {"image": image.flip(2), **swapped}
+        fields["image"] = image.flip(2)
         if "boxes" in sample:
             fields |= box_fields(sample, draws.mirrored(boxes_of(sample), image.shape[2]))
         return moved(

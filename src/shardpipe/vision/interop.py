@@ -18,8 +18,8 @@ from shardpipe.vision.overlays import (
     after_move,
     checked_swap,
     inside,
-    mirrored_order,
     movable,
+    swapped,
     with_visibility,
 )
 from shardpipe.vision.pil import as_tensor, call_with_either
@@ -122,11 +122,9 @@ class Torchvision:
         for name, each in overlays.items():
             fields[name] = _received(name, each, target[name], kept, new_size, seen.get(name, True))
         if points and self.swap != () and _is_mirrored(target.get(_CORNERS)):
-            for name in (name for name in points if fields[name].ndim > 1):
-                order = mirrored_order(name, overlays[name], self.swap)
-                fields[name] = overlays[name].like(
-                    np.asarray(fields[name])[..., order, :], new_size
-                )
+            for name in points:
+                array = swapped(name, overlays[name], np.asarray(fields[name]), self.swap)
+                fields[name] = overlays[name].like(array, new_size)
         return after_move(sample, fields, overlays, STACK if self.same_size else LIST)
 
 

@@ -140,12 +140,12 @@ def checked_swap(swap: Any) -> Pairs | None:
     raise UsageError(f"swap is {swap!r}. Give 'coco', or separate pairs such as [(1, 2), (3, 4)].")
 
 
-def mirrored_order(name: str, overlay: Overlay, swap: Swap) -> list[int] | slice:
-    """Return the order of an object's keypoints in a mirror image, where left is right."""
+def swapped(name: str, overlay: Overlay, points: NDArray[Any], swap: Swap) -> NDArray[Any]:
+    """Return an overlay's `points` in the order of a mirror image, where left is right."""
     count = overlay.value.shape[-2] if overlay.value.ndim > 1 + overlay.per_box else 1
     pairs = checked_swap(getattr(overlay.value, "swap", None) if swap is None else swap)
     if count <= 1 or pairs == ():
-        return slice(None)
+        return points
     if pairs is None or max(map(max, pairs)) >= count:
         raise UsageError(
             f"A flip must swap the left and right ones among the {count} points of {name!r}, but "
@@ -154,7 +154,7 @@ def mirrored_order(name: str, overlay: Overlay, swap: Swap) -> list[int] | slice
             "swap=() if the points have no sides."
         )
     twins = dict(pairs) | {right: left for left, right in pairs}
-    return [twins.get(place, place) for place in range(count)]
+    return points[..., [twins.get(place, place) for place in range(count)], :]
 
 
 def inside(points: NDArray[Any], size: Sequence[int]) -> NDArray[np.bool_]:
