@@ -293,6 +293,7 @@ def test_batches_list_instances_stack_semantic_masks_and_cross_workers(tmp_path,
 
     assert batch["mask"].shape == batch["segmentation"].shape == (4, 80, 90)
     for loader in (sp.Loader(stream, num_workers=1), DataLoader(stream, None, num_workers=1)):
+        stream.set_epoch(0)
         (other,) = loader
         for name in ("masks", "keypoints", "parts", "joints"):
             assert type(other[name]) is list
