@@ -35,8 +35,7 @@ _SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "codegen": {"n_head": 4},
-    "deepseek_v2": {"num_experts_per_tok": 2},
-    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
     "mamba2": {"num_heads": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"mamba_n_heads": 4, "mamba_d_head": 16, "attn_layer_indices": [1]},
@@ -56,6 +55,8 @@ def _options(config):
             options[name] = {"model_type": value.model_type, **_options(value)}
         elif name in _SMALL and type(value) is int:
             options[name] = min(value, _SMALL[name]) if value > 0 else value
+        elif name in ("head_dim", "num_key_value_heads", "num_experts_per_tok") and value is None:
+            options[name] = _SMALL[name]
         elif name in _SMALL and type(value) is list and len(value) == layers:
             options[name] = [_SMALL[name]] * 4
         elif type(value) is list and len(value) == layers and layers > 4:

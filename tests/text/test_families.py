@@ -26,6 +26,7 @@ ATTENTIONS = ["eager", "sdpa", FLASH]
 #: These must not be refused, under any attention.
 APART = ["llama", "gpt2", "gemma3_text", "qwen3_moe", "deepseek_v3", "gpt_neox", "phi3"]
 OTHERS = ["bloom", "mpt", "mamba", "lfm2", "qwen3_next", "falcon", "opt", "gpt_oss", "roberta"]
+OTHERS += ["stablelm"]
 SWEPT = FAMILIES if os.environ.get("SHARDPIPE_TEST_FAMILIES") == "all" else APART + OTHERS
 
 
@@ -102,7 +103,7 @@ def test_sweep(data, family, attention):
             assert family not in APART
             continue
         if isinstance(batch := attempt(data, collate), str):
-            assert family not in APART and "changed to FlashAttention" in batch
+            assert family not in APART and "has changed since" in batch
         else:
             assert_equal_losses(model, batch, expected)
     print(f"\n{family} {attention}: equal")

@@ -15,32 +15,32 @@ import torch
 
 from shardpipe.dataset import calls
 from shardpipe.errors import UsageError
-from shardpipe.text.layouts import HINTS, Layout
+from shardpipe.text.layouts import EDGES, HINTS, Layout
 from shardpipe.text.replica import Replica
 
 _USUAL = frozenset({"token_type_ids", "position_ids", "pixel_values"})
 _WRAPPERS = ("torch.", "peft.", "deepspeed.")
 _INNER = ("module", "_orig_mod", "base_model", "model")  # where wrappers keep their model
-_LENGTH = 7  # of a trial's documents; a prime, so that they do not line up with a layer's blocks
+_DOCUMENTS, _LENGTH = 4, 7  # a prime, so that documents do not line up with a layer's blocks
 _OWN = "ModelInputs(model=None) if your own code keeps documents apart by position_ids"
 
 
 class Watch:
-    """Notices a change to FlashAttention, which in older families drops the documents' edges."""
+    """Notices a change to or from FlashAttention, in a model for which that needs another check."""
 
     def __init__(self, config: Any = None) -> None:
-        is_watched = config is not None and "flash" not in _attention(config)
-        self._config = weakref.ref(config) if is_watched else None
+        self._config = None if config is None else weakref.ref(config)
+        self._was_flash = config is not None and _is_flash(config)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, ()
 
     def check(self) -> None:
         """Raise if the model has changed in this process."""
-        if self._config and (config := self._config()) and "flash" in _attention(config):
+        if self._config and (config := self._config()) and _is_flash(config) != self._was_flash:
             raise UsageError(
-                "The model has changed to FlashAttention since ModelInputs checked it, and may now "
-                "mix the documents of a row. Make ModelInputs(model) after the change."
+                "The model's attention implementation has changed since ModelInputs checked it, so "
+                "it may now mix the documents of a row. Make ModelInputs(model) after the change."
             )
 
 
@@ -79,14 +79,14 @@ def needs_of(model: Any, flatten: bool) -> Needs:
         layout = "PEFT puts its learned prompt before a row's first document only"
     else:
         with torch.random.fork_rng([]), calls.one_thread(), torch.no_grad(), torch.device("cpu"):
-            layout = _safe_layout(model, HINTS if is_open else HINTS & fields, flatten)
+            layout, suits_both = _safe_layout(model, HINTS if is_open else HINTS & fields, flatten)
     if isinstance(layout, str):
         layout = (
             f"{type(model).__name__} cannot be given rows with several documents: {layout}. Batch "
             f"the documents by max_batch_length, without pack() or flatten=True. Or write {_OWN}."
         )
-    elif not getattr(model, "_supports_attention_backend", False):
-        return Needs(fields, layout, Watch(model.config))
+    elif not suits_both:
+        return Needs(fields, layout, Watch(model.config.get_text_config()))
     return Needs(fields, layout)
 
 
@@ -120,23 +120,27 @@ def _arguments(model: Any) -> tuple[frozenset[str], bool]:
     return frozenset(names), bool(specs[0].varkw)
 
 
-def _safe_layout(model: Any, hints: frozenset[str], flatten: bool) -> Layout | str:
-    """Try a replica. If that cannot run, as with layers that need a GPU, try the model itself."""
+def _safe_layout(model: Any, hints: frozenset[str], flatten: bool) -> tuple[Layout | str, bool]:
+    """Return a layout or why there is none, and whether it suits the other kind of attention too.
+
+    If no replica can run, as with layers that need a GPU, the model itself is tried.
+    """
+    config, suits_both = model.config.get_text_config(), False
     try:
-        config = model.config.get_text_config()
         try:
-            layout = _trial(Replica(model), config, hints, flatten)
+            trial = _Trial(replica := Replica(model), config.vocab_size, hints)
+            if layout := trial.best(flatten):
+                replica.set_attention("eager" if _is_flash(config) else "flash")
+                with contextlib.suppress(Exception):
+                    suits_both = trial.matches(trial.packed(layout), trial.plain(_DOCUMENTS))
         except Exception as error:
             if not _is_whole(model):
                 raise UsageError(f"it is sharded or has no weights, and {error}") from error
             with _evaluating(model):
-                layout = _trial(model, config, hints, flatten)
+                layout = _Trial(model, config.vocab_size, hints).best(flatten)
     except Exception as error:
-        return f"a trial failed: {str(error).rstrip('.')}"
-    return (
-        layout
-        or f"under {_attention(config)} attention, their outputs differ from those they have alone"
-    )
+        return f"a trial failed: {str(error).rstrip('.')}", False
+    return layout or "in a trial, their outputs differ from those they have alone", suits_both
 
 
 def _is_whole(model: Any) -> bool:
@@ -157,33 +161,46 @@ def _evaluating(model: Any) -> Iterator[None]:
             module.training = mode
 
 
-def _trial(model: Any, config: Any, hints: frozenset[str], flatten: bool) -> Layout | None:
-    """Return a layout that changes the outputs far less than joining the documents does."""
-    size, positions = config.vocab_size, torch.arange(_LENGTH).repeat(2, 2)
-    ids = (size // 4 + torch.arange(4 * _LENGTH) % (size // 2)).view(2, -1)  # no special tokens
+class _Trial:
+    """Two rows of two documents. Packing must change their outputs far less than joining does."""
 
-    def run(**batch: Any) -> Any:
-        batch = {n: v.to(model.device) if torch.is_tensor(v) else v for n, v in batch.items()}
-        return model(**batch)[0].float().flatten()
+    def __init__(self, model: Any, vocabulary: int, hints: frozenset[str]) -> None:
+        self._model, self._hints, self._limit = model, hints, 0.0
+        # Special tokens are at the ends of a vocabulary.
+        self._ids = vocabulary // 4 + torch.arange(_DOCUMENTS * _LENGTH) % (vocabulary // 2)
 
-    def run_packed(layout: Layout) -> Any:
+    def best(self, flatten: bool) -> Layout | None:
+        flat = Layout(True, self._hints)
+        packed = self.packed(flat)  # first, since it fails at once where a kernel is missing
+        alone = self.plain(_DOCUMENTS)
+        if packed.shape != alone.shape:  # one output for each row
+            return None
+        tolerance = max(1e-3, 16 * torch.finfo(self._model.dtype).eps)
+        self._limit = tolerance * (self.plain(2) - alone).abs().max()
+        if not self.matches(packed, alone):
+            return None
+        for hints in () if flatten else (self._hints, self._hints - EDGES):
+            with contextlib.suppress(Exception):  # some layers take edges only with a single row
+                if self.matches(self.packed(rows := Layout(False, hints)), alone):
+                    return rows
+        return flat
+
+    def matches(self, packed: Any, alone: Any) -> bool:
+        return bool((packed - alone).abs().max() < self._limit)
+
+    def packed(self, layout: Layout) -> Any:
+        ids, positions = self._ids.view(2, -1), torch.arange(_LENGTH).repeat(2, 2)
         inputs = {"input_ids": ids, "position_ids": positions}
-        return run(**layout.arrange(inputs, np.ones(ids.shape, bool), positions.numpy() == 0))
+        return self._run(layout.arrange(inputs, np.ones(ids.shape, bool), positions.numpy() == 0))
 
-    flat, rows = Layout(True, hints), Layout(False, hints)
-    packed = run_packed(flat)  # first, since it fails at once where a kernel is missing
-    plain = {"use_cache": False} if "use_cache" in hints else {}
-    alone, joined = run(input_ids=ids.view(4, -1), **plain), run(input_ids=ids, **plain)
-    if packed.shape != alone.shape:  # one output for each row
-        return None
-    limit = max(1e-3, 16 * torch.finfo(model.dtype).eps) * (joined - alone).abs().max()
-    if not (packed - alone).abs().max() < limit:
-        return None
-    with contextlib.suppress(Exception):  # some layers take edges only with a single row
-        if not flatten and (run_packed(rows) - alone).abs().max() < limit:
-            return rows
-    return flat
+    def plain(self, rows: int) -> Any:
+        options = {"use_cache": False} if "use_cache" in self._hints else {}
+        return self._run({"input_ids": self._ids.view(rows, -1), **options})
+
+    def _run(self, batch: dict[str, Any]) -> Any:
+        batch = {n: v.to(self._model.device) if torch.is_tensor(v) else v for n, v in batch.items()}
+        return self._model(**batch)[0].float().flatten()
 
 
-def _attention(config: Any) -> str:
-    return str(config._attn_implementation)  # noqa: SLF001
+def _is_flash(config: Any) -> bool:
+    return "flash" in str(config._attn_implementation)  # noqa: SLF001

@@ -34,11 +34,7 @@ class Replica(TorchDispatchMode):
         config._experts_implementation = "eager"
         with torch.device("meta"):
             self._model = type(model)(config).eval()
-        if "flash" in attention:
-            importlib.import_module("transformers").AttentionInterface.register(_FLASH, _flash)
-            config._attn_implementation = _FLASH
-        elif attention != "flex_attention":  # which would compile, and has eager attention's masks
-            config._attn_implementation = attention
+        self.set_attention(attention)
         for kind in set(map(type, model.modules())) - set(map(type, self._model.modules())):
             if not kind.__module__.startswith(_NEUTRAL):
                 raise TypeError(f"its config does not describe its {kind.__name__}")
@@ -48,6 +44,14 @@ class Replica(TorchDispatchMode):
     def __call__(self, **batch: Any) -> Any:
         with self:
             return self._model(**batch)
+
+    def set_attention(self, name: str) -> None:
+        """Use an attention implementation, or its equivalent on a CPU."""
+        if "flash" in name:
+            importlib.import_module("transformers").AttentionInterface.register(_FLASH, _flash)
+            name = _FLASH
+        # Flex attention would compile, and has the masks of eager attention.
+        self._model.config._attn_implementation = "eager" if name == "flex_attention" else name
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Multiply by a matrix of low rank in place of each weight, which takes almost no time."""
@@ -62,8 +66,8 @@ class Replica(TorchDispatchMode):
         for module in self._model.modules():
             for name, empty in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, torch.zeros_like(empty, device="cpu"))
-            if list(module.buffers(recurse=False)):
-                self._model._init_weights(module)
+        if any(each.is_meta for each in buffers.values()):
+            self._model.initialize_weights()  # sets only the buffers, since the rest is still meta
         for name, own in self._model.named_buffers():
             if name in buffers and not buffers[name].is_meta and buffers[name].shape == own.shape:
                 own.copy_(buffers[name])
@@ -85,11 +89,14 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def _flash(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
-    """Attend as FlashAttention does: within each row, unless it is given the documents' edges."""
+    """Attend as FlashAttention does: within each row, unless it can tell the documents' edges."""
     rows, _, length, _ = query.shape
     allowed = torch.ones(rows, 1, length, length, dtype=torch.bool)
     if mask is None and (edges := options.get("cu_seq_lens_q")) is not None:
         documents = torch.repeat_interleave(edges.diff()).view(rows, 1, length, 1)
+        allowed = documents == documents.mT
+    elif mask is None and rows == 1 and (positions := options.get("position_ids")) is not None:
+        documents = (positions == 0).cumsum(-1).view(1, 1, length, 1)
         allowed = documents == documents.mT
     if getattr(module, "is_causal", True):
         allowed = allowed.tril()
