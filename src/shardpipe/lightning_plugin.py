@@ -115,7 +115,8 @@ def _check_stock_loader(trainer: Any) -> None:
     """Raise if a DataLoader of a stream has not come back to where the checkpoint was taken."""
     loader, *others = _loaders(trainer)
     stream = getattr(loader, "dataset", loader)
-    if others or _is_loader(loader) or not _is_ours(stream) or getattr(loader, "batch_size", None):
+    is_stream = _is_ours(stream) and hasattr(stream, "state_dict")
+    if others or _is_loader(loader) or not is_stream or getattr(loader, "batch_size", None):
         return
     state, done = stream.state_dict(), trainer.fit_loop.epoch_loop.batch_idx + 1
     if state["step"] != done or (state["shuffle"] and state["epoch"] < trainer.current_epoch):

@@ -11,16 +11,19 @@ import multiprocessing
 import multiprocessing.context
 import multiprocessing.reduction
 import os
+import pickle
 import re
 import resource
 import signal
 import sys
 import tempfile
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from types import FrameType
+from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -164,6 +167,12 @@ def is_spawning() -> bool:
     return multiprocessing.context.get_spawning_popen() is not None
 
 
+def callers() -> Iterator[tuple[str, FrameType]]:
+    """Yield each module's name and frame, from the caller of the calling function outwards."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1).f_back):  # noqa: SLF001
+        yield frame.f_globals.get("__name__", ""), frame
+
+
 def become_worker() -> None:
     """Set up a worker: ignore Ctrl-C, exit when the parent does, and reuse freed memory."""
     gc.freeze()  # collections would also write to, and so copy, every inherited page
@@ -225,6 +234,22 @@ class SharedFile:
                 yield
             finally:
                 fcntl.lockf(self.fd, fcntl.LOCK_UN)
+
+
+class SharedValue(Generic[T]):
+    """A small list, dict or the like that child processes share."""
+
+    def __init__(self, value: T) -> None:
+        self._file = SharedFile()
+        os.pwrite(self._file.fd, pickle.dumps(value), 0)
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator[T]:
+        """Lock the value, and store what the block has changed in it."""
+        with self._file.locked():
+            stored = os.pread(self._file.fd, os.fstat(self._file.fd).st_size, 0)
+            yield (value := pickle.loads(stored))
+            os.pwrite(self._file.fd, pickle.dumps(value), 0)
 
 
 def _unnamed_file(name: str) -> int:

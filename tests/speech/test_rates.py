@@ -98,6 +98,15 @@ def test_a_second_rate_is_refused_also_if_each_worker_meets_only_one(data, run):
         list(run(stream))
 
 
+def test_equal_transforms_may_each_have_a_rate_of_their_own(data):
+    wide, narrow, halve = speech.LogMel(), speech.LogMel(), speech.Resample(8000)
+
+    def both(sample):
+        return [len(each["features"]) for each in (wide(sample), narrow(halve(sample)))]
+
+    assert len(list(sp.Stream(at(data, 16000), transform=both))) == 2
+
+
 def test_what_only_the_batches_show_is_refused(data):
     with pytest.raises(sp.ShardpipeError, match=f"One batch would hold audio {BOTH}"):
         list(sp.Stream(data, batch_size=2, transform=unchanged))

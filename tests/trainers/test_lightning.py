@@ -151,6 +151,10 @@ def test_a_stock_dataloader_that_would_repeat_samples_is_refused(tmp_path, data)
     with pytest.raises(sp.ShardpipeError, match=r"Train on shardpipe.Loader"):
         fit(tmp_path, stock(), [], resume=True, max_steps=9)
 
+    seen, numbers = [], data.select_fields(["number"])
+    fit(tmp_path, DataLoader(numbers, batch_sampler=[[0], [1]]), seen, resume=True, max_steps=5)
+    assert seen == [[0]]
+
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_the_callback_survives_spawning_and_leaves_other_checkpoints_alone(package):

@@ -59,6 +59,11 @@ class Context:
         self.allocate = allocate
 
     @system.cached_property
+    def met(self) -> dict[int, int]:
+        """Numbers the feature transforms that have run, by their `id`."""
+        return {}
+
+    @system.cached_property
     def rng(self) -> np.random.Generator:
         """Random numbers that depend on the seed, the epoch and this occurrence alone."""
         return np.random.Generator(np.random.PCG64(self.seed))

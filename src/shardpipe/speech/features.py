@@ -38,7 +38,9 @@ class _OfAudio(_Sized):
         if current := CURRENT.get():
             current.hop_ms = 1000 * self.hop_length / rate
         if current and current.first_rate:
-            first = current.first_rate(repr(self), rate)
+            # Equal transforms are told apart by their order, which is the same in every worker.
+            turn = current.met.setdefault(id(self), len(current.met))
+            first = current.first_rate(f"{turn} {self!r}", rate)
         else:
             first = vars(self).setdefault("_first_rate", rate)
         rates.check_one({first, rate}, self)

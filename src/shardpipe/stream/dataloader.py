@@ -1,11 +1,11 @@
 """What a `Stream` checks and does for a stock `DataLoader`, whose workers each iterate a copy of it."""
 
-import inspect
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
 
+from shardpipe import system
 from shardpipe.errors import UsageError
 from shardpipe.stream.tensors import SMALL_BYTES, map_tensors
 
@@ -24,10 +24,8 @@ def check_callers(*, batched: bool, world_size: int) -> Caller:
 
     A dataset is not told who iterates it, so this inspects the stack, which forked workers inherit.
     """
-    frame, depth, found = inspect.currentframe(), 0, None
-    while frame := frame and frame.f_back:
-        depth += 1
-        module = frame.f_globals.get("__name__", "")
+    found = None
+    for depth, (module, frame) in enumerate(system.callers(), 1):
         if module == "accelerate.data_loader" and world_size > 1:
             raise UsageError(
                 "Accelerate would split this rank's batches among all ranks again, and most samples "

@@ -3,8 +3,6 @@
 A built-in transform declares `sets_rate` if it resamples, and `needs_one_rate` if it makes features.
 """
 
-import json
-import os
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +44,7 @@ class FirstRates:
     """The rate that each of a stream's feature transforms met first, in any of its workers."""
 
     def __init__(self) -> None:
-        self._file = system.SharedFile()
+        self._shared = system.SharedValue[dict[str, int]]({})
         self._known: dict[str, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,10 +53,8 @@ class FirstRates:
     def __call__(self, transform: str, rate: int) -> int:
         """Return a transform's first rate, which is this one if it has none yet."""
         if transform not in self._known:
-            with self._file.locked():
-                shared = os.pread(self._file.fd, os.fstat(self._file.fd).st_size, 0)
-                self._known = {transform: rate} | json.loads(shared or "{}")
-                os.pwrite(self._file.fd, json.dumps(self._known).encode(), 0)
+            with self._shared.edit() as shared:
+                self._known[transform] = shared.setdefault(transform, rate)
         return self._known[transform]
 
 

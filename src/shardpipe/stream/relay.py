@@ -6,13 +6,9 @@ when a worker starts. A `Relay` attaches to it there, tells the workers where to
 the cursors at each batch that the trainer takes.
 """
 
-import contextlib
 import functools
-import inspect
 import os
-import pickle
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -37,28 +33,16 @@ class _Report(NamedTuple):
     is_counted: bool
 
 
-class _Board:
-    """The start of each stream's next pass, and the workers' reports, in shared memory."""
-
-    def __init__(self) -> None:
-        self._file = system.SharedFile()
-
-    def post(self, starts: dict[int, Position]) -> None:
-        with self._file.locked():
-            os.pwrite(self._file.fd, pickle.dumps((starts, {})), 0)
-
-    @contextlib.contextmanager
-    def edit(self) -> Iterator[tuple[dict[int, Position], dict[int, _Report]]]:
-        with self._file.locked():
-            content = pickle.loads(os.pread(self._file.fd, os.fstat(self._file.fd).st_size, 0))
-            yield content
-            os.pwrite(self._file.fd, pickle.dumps(content), 0)
+#: The start of each stream's next pass, and the workers' reports.
+_Board = system.SharedValue[tuple[dict[int, Position], dict[int, _Report]]]
 
 
 class Link:
     """A stream's connection with its copies in workers."""
 
-    def __init__(self, cursors: Cursors, name: int | None = None, board: _Board | None = None):
+    def __init__(
+        self, cursors: Cursors, name: int | None = None, board: "_Board | None" = None
+    ) -> None:
         global _board
         self._cursors, self._name = cursors, name or id(cursors)
         self._fetcher: object = None
@@ -96,7 +80,7 @@ class _Relay:
     """The trainer's side. It wraps two methods of one `DataLoader` iterator."""
 
     def __init__(self, iterator: Any) -> None:
-        self.board = _Board()
+        self.board = _Board(({}, {}))
         self._iterator = weakref.ref(iterator)  # its workers end when it is deleted
         self._in_order = iterator._in_order  # noqa: SLF001
         self._passes: dict[int, Pass] = {}
@@ -110,7 +94,9 @@ class _Relay:
     def _post(self) -> None:
         self._close()
         self._starts = {name: each.own.upcoming for name, each in list(_streams.items())}
-        self.board.post(self._starts)
+        with self.board.edit() as (starts, reports):
+            starts.update(self._starts)
+            reports.clear()
 
     def _close(self) -> None:
         while self._passes:
@@ -167,11 +153,10 @@ def _place(position: Position) -> Position:
     return position if position.step or position.history else position.at(position.epoch)
 
 
-def _attach() -> _Board | None:
+def _attach() -> "_Board | None":
     """Return the board of the `DataLoader` iterator that is now starting a worker, if one is."""
-    frame = inspect.currentframe() if _streams else None
-    while frame := frame and frame.f_back:
-        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+    for module, frame in system.callers() if _streams else ():
+        name = frame.f_code.co_name
         if name == "_bootstrap":  # the frames beyond are inherited from another process
             break
         if name == "__init__" and module.startswith(TORCH_LOADERS):

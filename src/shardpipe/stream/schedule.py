@@ -1,6 +1,5 @@
 """`Schedule`: map a position in a stream to its samples. It keeps no position, and never changes."""
 
-import inspect
 import math
 import numbers
 import os
@@ -12,6 +11,7 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace
 
+from shardpipe import system
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.dataset.mixture import Mixture
 from shardpipe.dataset.view import View
@@ -230,8 +230,8 @@ def _sizings(position: Position) -> list[Sizing]:
 
 
 def _origin() -> str:
-    frame, calls = inspect.currentframe(), xxhash.xxh3_64()
-    while frame := frame and frame.f_back:  # without folders, which may differ between nodes
+    calls = xxhash.xxh3_64()
+    for _, frame in system.callers():  # without folders, which may differ between nodes
         calls.update(ascii((os.path.basename(frame.f_code.co_filename), frame.f_lineno)).encode())
     _made[name := calls.hexdigest()] += 1
     return f"{name}/{_made[name]}"

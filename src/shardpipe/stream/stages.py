@@ -66,9 +66,7 @@ class Stages:
         self.shows_batches = any(stage and stage.is_users for stage in (self.collate, *later))
         self.ends_with_collate = type(collate) is Collate and not later
         #: Whether the batch has `__filler__` whenever its samples do.
-        self.keeps_marks = type(collate) is Collate and bool(
-            unshared_fields(collate, ["__filler__"], [])
-        )
+        self.keeps_marks = type(collate) is Collate and collate._wants("__filler__")  # noqa: SLF001
         self.runs_users_code = self.seed_samples or self.shows_batches
         #: Whether making a batch involves more than decoding and copying.
         self.computes = self.runs_users_code or bool(transforms or later)
