@@ -2,7 +2,8 @@
 
 From a checkpoint at an epoch's boundary, Lightning 2.6 can end the next epoch after one batch, or
 miscount so that later resumes skip the Loader's state. It also counts batches that were taken but
-not trained on, and keeps its old count when the batch size or world size has changed.
+not trained on, and keeps its old count when the batch size or world size has changed. And it sets
+the epoch of a Loader, but not that of a stream by itself or under a `DataLoader`.
 
 Every program that uses `lightning` or `pytorch_lightning` loads this module through an entry point.
 It therefore imports nothing heavy, and changes only runs that train on a shardpipe stream.
@@ -31,6 +32,7 @@ def _callback(package: str) -> Any:
     callback.on_load_checkpoint, run = _correct_counters, _Run()
     for hook in ("train_start", "train_epoch_start", "train_batch_end", "save_checkpoint"):
         setattr(callback, f"on_{hook}", getattr(run, hook))
+    callback.on_validation_end = _rewind_validation
     return callback
 
 
@@ -45,9 +47,11 @@ class _Run:
         self._stepped, self._is_unchecked = None, trainer.ckpt_path is not None
         if trainer.fit_loop.restarting:
             _recount(trainer)
+            _set_epochs(trainer, None)
             self._note(trainer)
 
     def train_epoch_start(self, trainer: Any, _module: Any) -> None:
+        _set_epochs(trainer, 0 if trainer.ckpt_path else None)
         self._note(trainer, done=0)
 
     def train_batch_end(self, trainer: Any, *_: Any) -> None:
@@ -71,7 +75,7 @@ class _Run:
             batches["is_last_batch"] = False
 
     def _note(self, trainer: Any, done: int | None = None) -> None:
-        if any(map(_is_loader, _loaders(trainer))):
+        if any(_stream_of(each) is not None for each in _loaders(trainer)):
             progress = trainer.fit_loop.epoch_loop.batch_progress
             current = progress.current.ready if done is None else done
             counts = {"total": progress.total.ready, "current": current}
@@ -86,12 +90,37 @@ def _states(trainer: Any) -> list[Any]:
     return [each.state_dict() for each in _loaders(trainer) if hasattr(each, "load_state_dict")]
 
 
+def _stream_of(loader: Any) -> Any:
+    """Return the stream that a loader runs or is, or None."""
+    stream = getattr(loader, "dataset", loader)
+    is_stream = any(kind.__module__ == "shardpipe.stream.stream" for kind in type(stream).__mro__)
+    return stream if is_stream else None
+
+
 def _is_loader(value: Any) -> bool:
-    return _is_ours(getattr(value, "sampler", None))
+    return type(getattr(value, "sampler", None)).__module__.startswith("shardpipe.")
 
 
-def _is_ours(value: Any) -> bool:
-    return any(kind.__module__.startswith("shardpipe.") for kind in type(value).__mro__)
+def _set_epochs(trainer: Any, step: int | None) -> None:
+    """Move streams to Lightning's epoch, except one that the user has restored."""
+    epoch = trainer.fit_loop.epoch_progress.current.processed
+    for loader in _loaders(trainer):
+        if _is_loader(loader):
+            if (
+                step is not None
+            ):  # its sampler never rewinds a restored Loader, as a cycled one needs
+                loader.set_epoch(epoch, step)
+        elif (stream := _stream_of(loader)) is not None and (
+            trainer.ckpt_path or not stream._cursors.own.restored  # noqa: SLF001
+        ):
+            stream.set_epoch(epoch, step)
+
+
+def _rewind_validation(trainer: Any, _module: Any) -> None:
+    """Have the next validation start afresh, although this one stopped early, as a sanity check does."""
+    for loader in trainer._active_loop._combined_loader.flattened:  # noqa: SLF001
+        if not _is_loader(loader) and (stream := _stream_of(loader)) is not None:
+            stream.set_epoch(stream.epoch)
 
 
 def _recount(trainer: Any) -> None:
@@ -114,24 +143,32 @@ def _recount(trainer: Any) -> None:
 def _check_stock_loader(trainer: Any) -> None:
     """Raise if a DataLoader of a stream has not come back to where the checkpoint was taken."""
     loader, *others = _loaders(trainer)
-    stream = getattr(loader, "dataset", loader)
-    is_stream = _is_ours(stream) and hasattr(stream, "state_dict")
-    if others or _is_loader(loader) or not is_stream or getattr(loader, "batch_size", None):
+    stream = _stream_of(loader)
+    if others or stream is None or _is_loader(loader) or getattr(loader, "batch_size", None):
         return
     state, done = stream.state_dict(), trainer.fit_loop.epoch_loop.batch_idx + 1
-    if state["step"] != done or (state["shuffle"] and state["epoch"] < trainer.current_epoch):
+    if state["step"] != done:
         raise UsageError(
-            f"Lightning has resumed at step {done - 1} of epoch {trainer.current_epoch}, but the "
-            f"Stream at step {state['step'] - 1} of epoch {state['epoch']}, so samples would be "
-            "repeated. Train on shardpipe.Loader(stream), whose position Lightning saves."
+            f"Lightning has resumed at step {done - 1} of its epoch, but the Stream at step "
+            f"{state['step'] - 1}, so samples would be lost or repeated. "
+            "Train on shardpipe.Loader(stream), whose position Lightning saves."
         )
+
+
+def _steps_in(state: Any) -> list[int]:
+    """Find the steps of shardpipe's states, also within those of a `StatefulDataLoader`."""
+    if not isinstance(state, dict):
+        return []
+    if "plan_version" in state:
+        return [state["step"]]
+    return [step for each in state.values() for step in _steps_in(each)]
 
 
 def _correct_counters(_trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
     """Rewrite the loaded counters to values from which Lightning resumes correctly."""
     loop = (checkpoint.get("loops") or {}).get("fit_loop") or {}
     states = loop.get("state_dict", {}).get("combined_loader") or []
-    steps = [each["step"] for each in states if isinstance(each, dict) and "plan_version" in each]
+    steps = [step for each in states for step in _steps_in(each)]
     if not steps:
         return
     epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]

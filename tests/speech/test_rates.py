@@ -43,6 +43,7 @@ def resampled(sample):
     [
         {"batch_size": 2},
         {"max_batch_length": 1, "transform": [speech.RandomCrop(99, "audio"), speech.Int16()]},
+        {"batch_size": 2, "collate_fn": sp.Collate(drop="sample_rate")},
         {"transform": MEL},
         {"transform": [speech.SpeedPerturb(), speech.MFCC(), resampled]},
         {"batch_size": 1, "transform": speech.TensorFlowMFCC()},

@@ -111,6 +111,35 @@ def test_a_streams_epoch_changes_when_the_next_loop_begins(data, executor):
     assert found == list(range(4 * STEPS)) and stream.epoch == 3
 
 
+def test_a_look_through_a_dataloader_that_batches_is_replayed(data):
+    samples = DataLoader(sp.Stream(data, shuffle=True), batch_size=2, collate_fn=list)
+    first = next(iter(samples))
+
+    assert [len(batch) for batch in samples] == [2, 2] and len(first) == 2
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_accelerate_runs_whole_epochs_and_refuses_to_undo_a_position(data, workers):
+    from accelerate.data_loader import DataLoaderShard
+
+    batches = DataLoaderShard(stream := placed(data), batch_size=None, num_workers=workers)
+    assert taken(batches, 1) + taken(batches) + taken(batches, 2) == [0, 0, 1, 2, 3, 4, 5]
+    with pytest.raises(sp.ShardpipeError, match="read ahead"):
+        stream.state_dict()
+    for _ in range(2):
+        with pytest.raises(sp.ShardpipeError, match="start of epoch 1"):
+            taken(batches)
+        stream.set_epoch(5)
+
+
+def test_a_new_loader_for_each_epoch_goes_on_beside_a_preview(data):
+    stream = placed(data)
+    taken(preview := sp.Loader(stream, num_workers=0), 1)
+    found = [number for _ in range(3) for number in taken(sp.Loader(stream, num_workers=0))]
+
+    assert found == list(range(3 * STEPS)) and preview.epoch == 0
+
+
 def test_a_new_loader_for_each_epoch_goes_on(data):
     stream, found = placed(data), []
     taken(stream, 2)

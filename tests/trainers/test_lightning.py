@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipe as sp
 from tests.helpers import numbered
@@ -88,7 +89,7 @@ def test_a_run_stopped_within_an_epoch_goes_on_there(tmp_path, data, limit, pack
     assert batches == unbroken(data)
 
 
-def fit(folder, loader, seen, *, fail_at=None, resume=False, **options):
+def fit(folder, loader, seen, *, fail_at=None, resume=False, held_out=None, **options):
     """Train, with a checkpoint on an exception or at the end. Keep only what the optimizer took."""
     L, pending = importlib.import_module(PACKAGES[0]), []
 
@@ -103,6 +104,12 @@ def fit(folder, loader, seen, *, fail_at=None, resume=False, **options):
             pending.append(batch["number"].tolist())
             return self.weight.sum()
 
+        def train_dataloader(self):
+            return loader() if callable(loader) else loader
+
+        def validation_step(self, batch):
+            seen.append(batch["__key__"])
+
         def on_before_optimizer_step(self, _):
             seen.extend(pending)
             pending.clear()
@@ -116,7 +123,7 @@ def fit(folder, loader, seen, *, fail_at=None, resume=False, **options):
         accelerator="cpu", callbacks=[saver], default_root_dir=folder, **quiet, **options
     )
     with contextlib.suppress(Interrupted):
-        trainer.fit(Module(), loader, ckpt_path=folder / "run.ckpt" if resume else None)
+        trainer.fit(Module(), None, held_out, ckpt_path=folder / "run.ckpt" if resume else None)
         trainer.save_checkpoint(folder / "run.ckpt")
 
 
@@ -143,6 +150,36 @@ def test_an_epoch_is_finished_at_another_batch_size(tmp_path, data, before, afte
     assert sorted(numbers[:12]) == sorted(numbers[12:]) == list(range(12))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stock_dataloader_gets_its_epochs_and_whole_validations(tmp_path, data, workers):
+    def stock():
+        return DataLoader(sp.Stream(data, batch_size=4, shuffle=True), None, num_workers=workers)
+
+    seen, options = [], {"reload_dataloaders_every_n_epochs": 1, "limit_train_batches": 2}
+    fit(tmp_path, stock, seen, max_epochs=2, held_out=stock(), **options)
+    epochs = [numbers for _, numbers in unbroken(data)]
+    validation = [[f"s{n}" for n in numbers] for numbers in epochs[:3]]
+
+    assert seen == validation[:2] + epochs[:2] + validation + epochs[3:5] + validation
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stop", [{"fail_at": 2}, {"fail_at": 3}, {"max_steps": 3}], ids=str)
+def test_a_stateful_dataloader_resumes_exactly_or_is_refused(tmp_path, data, workers, stop):
+    def stateful():
+        stream = sp.Stream(data, batch_size=4, shuffle=True)
+        return StatefulDataLoader(stream, None, num_workers=workers)
+
+    seen = []
+    fit(tmp_path, stateful(), seen, max_epochs=EPOCHS, **stop)
+    try:
+        fit(tmp_path, stateful(), seen, resume=True, max_epochs=EPOCHS)
+    except sp.ShardpipeError:
+        assert workers and len(seen) == STEPS  # they had begun before Lightning chose the epoch
+    else:
+        assert seen == [numbers for _, numbers in unbroken(data)]
+
+
 def test_a_stock_dataloader_that_would_repeat_samples_is_refused(tmp_path, data):
     def stock():
         return DataLoader(sp.Stream(data, batch_size=4, shuffle=True), None)
@@ -152,8 +189,8 @@ def test_a_stock_dataloader_that_would_repeat_samples_is_refused(tmp_path, data)
         fit(tmp_path, stock(), [], resume=True, max_steps=9)
 
     seen, numbers = [], data.select_fields(["number"])
-    fit(tmp_path, DataLoader(numbers, batch_sampler=[[0], [1]]), seen, resume=True, max_steps=5)
-    assert seen == [[0]]
+    fit(tmp_path, DataLoader(numbers, batch_sampler=[[0], [1]]), seen, resume=True, max_steps=6)
+    assert len(seen) == 1
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -301,7 +301,7 @@ def _per_token(parts: list[Part], lengths: Ints) -> list[str]:
         if odd := sorted(set(names(first)).symmetric_difference(names(other))):
             raise UsageError(
                 f"{first.store.folder} and {other.store.folder} differ in the fields {odd}, so they "
-                "cannot share a row. Leave those out with select_fields() before pack()."
+                "cannot share a row. Pack each by itself, and mix() the rows."
             )
     return names(first)
 

@@ -6,10 +6,11 @@ the next pass starts follows from those two, in `Cursor.upcoming`.
 
 import copy
 import gc
+import itertools
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from time import perf_counter
 from typing import Any, Self
 
@@ -24,6 +25,8 @@ from shardpipe.stream.schedule import Schedule
 
 #: Marks the state of a single worker of a `StatefulDataLoader`.
 _ONE_WORKER = "one_worker"
+
+_uses = itertools.count()
 
 
 class Pass:
@@ -47,17 +50,19 @@ class Pass:
         #: Whether `set_epoch` has chosen this pass's epoch again since its latest batch.
         self.is_rewound = False
         self.follows_look = follows_look
-        self._asked = 0
+        #: Counts the trainer's batches, if a `DataLoader` makes them out of this pass's items.
+        self.outer_count: Callable[[], int] | None = None
+        self.asked = 0
         self._process = os.getpid()
         self._agreement = Agreement.of(schedule, self.start)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "is_open": False, "_agreement": None}
+        return {**self.__dict__, "is_open": False, "_agreement": None, "outer_count": None}
 
     @property
     def is_look(self) -> bool:
         """Whether only one batch was asked for, as by `next(iter(loader))`."""
-        return self._asked <= 1 and not self.has_ended and self.start.step < self.lane.stop
+        return self.asked <= 1 and not self.has_ended and self.start.step < self.lane.stop
 
     @property
     def position(self) -> Position:
@@ -94,8 +99,9 @@ class Pass:
     def ask(self) -> None:
         """Note that the trainer wants another batch, and raise if this pass must not give one."""
         self._check_open()
-        self._asked += 1
-        if self._agreement and self._asked > 1:
+        before = self.asked
+        self.asked = self.outer_count() + 1 if self.outer_count else before + 1
+        if self._agreement and self.asked > max(before, 1):
             self._agreement.check()
 
     def count(self) -> None:
@@ -138,6 +144,7 @@ class Cursor:
         self.restored = False
         #: The process that has set the position since the latest pass began, if one has.
         self.set_by: int | None = None
+        self.last_use = next(_uses)
         self._set = position  # where `set_epoch` of the current epoch leads
 
     @property
@@ -177,7 +184,7 @@ class Cursor:
             before.close()
         follows_look = bool(before and before.is_look and not before.is_rewound)
         self.latest = Pass(self.schedule, position, follows_look=follows_look)
-        self.set_by = None
+        self.set_by, self.last_use = None, next(_uses)
         if not position.step and not position.history:
             self._set = position
         return self.latest
@@ -187,6 +194,7 @@ class Cursor:
         if self.latest:
             self.latest.close()
         self._set, self.latest, self.set_by = position, None, os.getpid()
+        self.last_use = next(_uses)
 
     def seek(self, epoch: int, step: int | None) -> None:
         """Carry out `set_epoch`."""
@@ -204,7 +212,7 @@ class Cursor:
         """Return the saved state. With `roll_over`, an epoch's end is the next one's start."""
         if self.latest and not (self.latest.is_counted or self.latest.has_ended):
             raise UsageError(
-                "This Stream's batches are reordered, regrouped or wrapped in a DataLoader's workers, "
+                "This Stream's batches are read ahead, reordered or regrouped on their way, "
                 "so it cannot know how many have reached you. Use shardpipe.Loader or "
                 "StatefulDataLoader, and save its state."
             )
@@ -237,7 +245,7 @@ class Cursors:
     """A stream's cursor. A Loader uses that very cursor, and only a second Loader gets another."""
 
     def __init__(self, cursor: Cursor) -> None:
-        self._cursor, self._had_loader = cursor, False
+        self._cursor, self._newest, self._had_loader = cursor, cursor, False
         self._loaders: weakref.WeakKeyDictionary[object, Cursor] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -260,8 +268,10 @@ class Cursors:
         if not self._had_loader and (latest := self._cursor.latest):
             self._cursor.seek(latest.start.epoch, None)
         self._had_loader = True
-        self._cursor = self.own.branch() if self._loaders else self._cursor
-        self._loaders[loader] = self._cursor
+        if self._loaders:  # go on from the latest, even if its Loader is gone
+            known = self._cursor, self._newest, *self._loaders.values()
+            self._cursor = max(known, key=lambda each: each.last_use).branch()
+        self._loaders[loader] = self._newest = self._cursor
         return self._cursor
 
     def to_iterate(self) -> Cursor:

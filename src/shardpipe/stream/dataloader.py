@@ -1,14 +1,18 @@
 """What a `Stream` checks and does for a stock `DataLoader`, whose workers each iterate a copy of it."""
 
+import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from shardpipe import system
 from shardpipe.errors import UsageError
+from shardpipe.stream.cursor import Cursor
 from shardpipe.stream.tensors import SMALL_BYTES, map_tensors
 
+_ACCELERATE = "accelerate.data_loader"
 TORCH_LOADERS = ("torch.utils.data", "torchdata.stateful_dataloader")
 
 
@@ -17,6 +21,7 @@ class Caller(NamedTuple):
 
     fetcher: object
     passes_batches_on: bool  # the trainer gets each item of the stream as it is
+    reads_ahead: bool = False
 
 
 def check_callers(*, batched: bool, world_size: int) -> Caller:
@@ -24,9 +29,10 @@ def check_callers(*, batched: bool, world_size: int) -> Caller:
 
     A dataset is not told who iterates it, so this inspects the stack, which forked workers inherit.
     """
-    found = None
+    found, reads_ahead = None, False
     for depth, (module, frame) in enumerate(system.callers(), 1):
-        if module == "accelerate.data_loader" and world_size > 1:
+        reads_ahead |= module == _ACCELERATE
+        if reads_ahead and world_size > 1:
             raise UsageError(
                 "Accelerate would split this rank's batches among all ranks again, and most samples "
                 "would be lost. Use shardpipe.Loader(stream), which prepare() leaves alone."
@@ -39,7 +45,35 @@ def check_callers(*, batched: bool, world_size: int) -> Caller:
                     "shardpipe.Loader(stream), or DataLoader(stream, batch_size=None)."
                 )
             found = Caller(frame.f_locals["self"], is_direct and not batches)
-    return found or Caller(None, passes_batches_on=False)
+    return (found or Caller(None, passes_batches_on=False))._replace(reads_ahead=reads_ahead)
+
+
+def check_set_epoch(cursor: Cursor, epoch: int) -> None:
+    """Raise if Accelerate, which sets its own epoch before each loop, would undo a position."""
+    if not any(
+        name == _ACCELERATE and f.f_code.co_name == "__iter__" for name, f in system.callers()
+    ):
+        return
+    if latest := cursor.latest:  # a look asks for two batches, since Accelerate reads ahead
+        repeats = latest.start.epoch == epoch and latest.asked > 2 and not latest.has_ended
+        is_undone = repeats and cursor.schedule.identity.shuffle
+    else:
+        is_undone = (cursor.position.epoch, cursor.position.step) != (epoch, 0)
+    if is_undone:
+        raise UsageError(
+            f"Accelerate would move this Stream to the start of epoch {epoch}, and not go on from its "
+            "position. Use shardpipe.Loader(stream), which prepare() leaves alone."
+        )
+
+
+def outer_count() -> Callable[[], int] | None:
+    """If a `DataLoader` in this process is asking, return a count of its batches since now."""
+    for module, frame in system.callers():
+        if module == "torch.utils.data.dataloader" and frame.f_code.co_name == "__next__":
+            outer = weakref.proxy(frame.f_locals["self"])
+            first = outer._num_yielded  # noqa: SLF001
+            return lambda: outer._num_yielded - first  # noqa: SLF001
+    return None
 
 
 def pool_small(batch: Any) -> Any:

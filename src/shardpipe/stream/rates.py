@@ -84,10 +84,10 @@ def check_index(data: Dataset | Mixture, view: View, stages: "Stages", *, mixes:
 
 
 def _joins_audio(collate: Any, view: View) -> bool:
-    """Tell whether a built-in collate would put recordings in one tensor, with their rates."""
+    """Tell whether a built-in collate would put recordings in one tensor."""
     sample = {"audio": np.zeros(1), "sample_rate": 1}
     batch = collate(Unjoined({}, [sample], view.batching)) if isinstance(collate, Collate) else {}
-    return "sample_rate" in batch and hasattr(batch.get("audio"), "shape")
+    return hasattr(batch.get("audio"), "shape")
 
 
 def _stored_rates(data: Dataset | Mixture) -> set[int]:

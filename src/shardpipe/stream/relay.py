@@ -113,6 +113,8 @@ class _Relay:
             batch = method(self._iterator())
         except StopIteration:
             for each in self._follow():
+                if not each.asked:  # an empty pass must not hide that the position was set too late
+                    each.ask()
                 each.end()
             raise
         except ShardpipeError:  # that worker has stopped, so going on would lose its batches

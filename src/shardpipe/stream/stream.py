@@ -224,7 +224,9 @@ class Stream(IterableDataset[Any]):
             >>> stream.epoch, sum(1 for _ in stream)
             (3, 3)
         """
-        self._cursors.only("set_epoch").seek(epoch, step)
+        cursor = self._cursors.only("set_epoch")
+        dataloader.check_set_epoch(cursor, epoch)
+        cursor.seek(epoch, step)
 
     def indices(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Return a batch's `__index__` and `__filler__` without reading it.
@@ -299,22 +301,24 @@ class Stream(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         ranks = self._schedule.sizing.real_ranks
-        fetcher, is_counted = dataloader.check_callers(batched=self._batched, world_size=ranks)
+        caller = dataloader.check_callers(batched=self._batched, world_size=ranks)
         if get_worker_info() is None:
-            return self._iterate(None)
+            return self._iterate(None, is_counted=not caller.reads_ahead)
         # Begin now and not at the first batch, because a worker may never be asked for one.
-        batches = self._iterate(self._link.begin_in_worker(fetcher, is_counted=is_counted))
+        is_counted = caller.passes_batches_on and not caller.reads_ahead
+        batches = self._iterate(self._link.begin_in_worker(caller.fetcher, is_counted=is_counted))
         return (
             map(dataloader.pool_small, batches) if self._pipeline.stages.takes_columns else batches
         )
 
-    def _iterate(self, begun: Pass | None) -> Iterator[Any]:
+    def _iterate(self, begun: Pass | None, *, is_counted: bool = True) -> Iterator[Any]:
         # Read the position at the first batch, because some trainers set it after iter().
         current, pipeline = begun or self._cursors.to_iterate().begin(), self._pipeline
         with contextlib.closing(current):
             if begun:
                 results = pipeline.run(current.lane, current.steps, Meter())
             else:
+                current.outer_count, current.is_counted = dataloader.outer_count(), is_counted
                 results = pipeline.run_here(current.lane, current.steps, Meter(), self._home)
             yield from current.deliver(results, pipeline.max_errors, defaultdict(int))
 

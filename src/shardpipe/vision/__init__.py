@@ -17,8 +17,9 @@ Besides `boxes`, these fields move with the image:
   for each.
 
 What would be left behind is an error: COCO's raw `segmentation` and `keypoints`, a mask that is
-still a file or a list, and any other array of the image's size. So is a mask or canvas of another
-size than the image. A field keeps its type and dtype, and its `canvas_size` follows the image.
+still a file or a list, coordinates named like `bbox` or `landmarks`, annotations within a dict, and
+any other array of the image's size. So is a mask or canvas of another size than the image.
+A field keeps its type and dtype, and its `canvas_size` follows the image.
 
 Masks of any integer dtype are resized by nearest neighbour, exactly as in torchvision v2. A
 keypoint with visibility 0 is unlabelled and stays at `(0, 0, 0)`, and one that is cropped away

@@ -21,6 +21,7 @@ Swap = Literal["coco"] | Sequence[Sequence[int]] | None
 _ARRAYS = torch.Tensor, np.ndarray, Image.Image
 _SINGLE = frozenset([str, int, bool, float])
 _RAW = {"segmentation": "Masks", "keypoints": "Keypoints"}
+_PLACES = frozenset(["bbox", "bboxes", "boxes", "gt_bboxes", "gt_boxes", "keypoints", "landmarks"])
 _BY_TYPE: dict[str, Kind] = {
     "Mask": "mask",
     "KeyPoints": "points",
@@ -95,6 +96,9 @@ def movable(sample: Mapping[str, Any], size: Sequence[int]) -> dict[str, Overlay
             cause, remedy = "holds raw values", f"Put vision.{_RAW[name]}() first"
         elif mask_name(name) == "always" and _is_packed(value, name.rpartition(".")[0] in found):
             cause, remedy = f"is a {type(value).__name__} object", "Make it one array first"
+        elif name in _PLACES or _nests_overlays(name, value, size):
+            cause = "holds boxes, masks or points under another name"
+            remedy = "Make them the sample's own `boxes`, `masks` or `keypoints` first"
         elif isinstance(value, _ARRAYS) and _fit(_shape(value), size):
             cause = "has the image's size, but an unknown meaning"
             remedy = (
@@ -212,6 +216,15 @@ def _is_packed(value: Any, is_decoded_too: bool) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and not isinstance(value[0], numbers.Number | str)
     return isinstance(value, dict) or (isinstance(value, bytes) and not is_decoded_too)
+
+
+def _nests_overlays(name: str, value: Any, size: Sequence[int]) -> bool:
+    """Tell whether a dict, such as torchvision's `target`, has something that lies on the image."""
+    return isinstance(value, dict) and any(
+        (key in _PLACES and name != "json")  # a shard's metadata, which few jobs train on
+        or (isinstance(each, _ARRAYS) and (_kind(str(key), each, size) or _fit(_shape(each), size)))
+        for key, each in value.items()
+    )
 
 
 def _holds_instances(name: str, value: torch.Tensor) -> bool:
