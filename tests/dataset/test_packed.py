@@ -197,6 +197,7 @@ def test_workers_and_transforms_give_the_same_batches(dense, context):
 
     with sp.Loader(stream, num_workers=2, multiprocessing_context=context) as loader:
         found = plain(list(loader))
+    stream.set_epoch(0)
     assert (
         found
         == plain(list(stream))

@@ -247,7 +247,8 @@ def test_several_recordings_in_a_sample_and_several_formats_in_a_field(tmp_path)
     samples = [{"wav": wav, "noisy.flac": short}, {"flac": flac, "noisy.flac": flac}]
     data = sp.write(samples, tmp_path / "out", shard_size=1)
 
-    batch = next(iter(sp.Stream(data, batch_size=2)))
+    collate = sp.Collate(lists=["audio", "noisy"])
+    batch = next(iter(sp.Stream(data, batch_size=2, collate_fn=collate)))
     assert np.array_equal(batch["audio"][1], decoded(flac)[:, 0]) and batch["noisy.flac"] == [
         short,
         flac,

@@ -171,6 +171,7 @@ def test_workers_give_the_same_batches_with_fresh_writable_scratch(run):
     stream = sp.recipes.bert_kpe(data, train=True, batch_size=2)
     loader = sp.Loader(stream, num_workers=1)
     for executor in (loader, DataLoader(stream, batch_size=None, num_workers=1)):
+        stream.set_epoch(0)
         with torch.inference_mode():
             for batch, wanted in zip(executor, expected, strict=True):
                 assert_same(tuple(batch), wanted)
@@ -230,6 +231,6 @@ def test_real_documents_equal_the_reference(run, shared, model, special, file, p
 @pytest.mark.parametrize("name", ["bert2span", "bert2joint"])
 def test_batches_that_are_finished_on_a_gpu_equal_the_others(run, name):
     stream = sp.recipes.bert_kpe(run(PAGES, name)[0], train=True, batch_size=2, hidden_size=3)
-    batches = list(sp.Loader(stream, num_workers=1, device="cuda"))
+    expected, batches = list(stream), list(sp.Loader(stream, num_workers=1, device="cuda"))
 
-    assert batches[0][4].is_cuda and plain(batches) == plain(list(stream))
+    assert batches[0][4].is_cuda and plain(batches) == plain(expected)

@@ -149,8 +149,8 @@ def test_a_mean_of_another_scale_or_shape_is_refused(painted, mean, std, message
 @pytest.mark.parametrize("workers", [0, 2])
 def test_ssd_batches_that_are_finished_on_a_gpu_equal_the_others(painted, workers):
     stream = sp.recipes.ssd(painted, train=True, batch_size=8, size=48)
-    loader = sp.Loader(stream, num_workers=workers, device="cuda")
-    for ours, theirs in zip(loader, stream, strict=True):
+    expected, loader = list(stream), sp.Loader(stream, num_workers=workers, device="cuda")
+    for ours, theirs in zip(loader, expected, strict=True):
         assert ours[0].is_cuda
         torch.testing.assert_close(ours, theirs, check_device=False)
 

@@ -46,7 +46,9 @@ def test_random_crops_take_every_start_and_repeat_with_the_seed(tmp_path, conver
     convert([np.arange(SIZE + 2, dtype=np.float64)[:, None]] * 40)
     data = sp.open(tmp_path / "out")
     stream = sp.recipes.voice_conversion(data, train=False, batch_size=40, segment_size=SIZE)
-    (first,), (again,) = stream, stream
+    (first,) = stream
+    stream.set_epoch(0)
+    (again,) = stream
     assert {tuple(crop[0].tolist()) for crop in first} == {
         tuple(range(start, start + SIZE)) for start in range(3)
     }

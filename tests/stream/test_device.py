@@ -289,6 +289,7 @@ def test_early_copies_are_right_on_a_gpu_that_every_step_waits_for(data, fast_wo
     with sp.Loader(stream, num_workers=2, device="cuda") as loader:
         sums = [batch["input_ids"].sum().item() for batch in loader]
 
+    stream.set_epoch(0)
     assert sums == [batch["input_ids"].sum().item() for batch in stream]
 
 

@@ -401,6 +401,7 @@ def test_batches_arrive_unchanged_on_a_busy_gpu(large, workers):
         work = work @ work / 2048
         batches.append(batch)
 
+    stream.set_epoch(0)
     assert batches[0]["input_ids"].is_cuda and plain(batches) == plain(list(stream))
 
 

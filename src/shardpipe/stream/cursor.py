@@ -261,6 +261,8 @@ class Cursors:
         """The stream's cursor, which is its Loader's if it has exactly one."""
         if len(theirs := list(self._loaders.values())) == 1:
             self._cursor = theirs[0]
+        elif not theirs and self._newest.last_use > self._cursor.last_use:
+            self._cursor = self._newest
         return self._cursor
 
     def attach(self, loader: object) -> Cursor:
@@ -268,17 +270,14 @@ class Cursors:
         if not self._had_loader and (latest := self._cursor.latest):
             self._cursor.seek(latest.start.epoch, None)
         self._had_loader = True
-        if self._loaders:  # go on from the latest, even if its Loader is gone
+        if not self._loaders:
+            self._newest = self.own
+        else:  # go on from the latest, even if its Loader is gone
             known = self._cursor, self._newest, *self._loaders.values()
-            self._cursor = max(known, key=lambda each: each.last_use).branch()
-        self._loaders[loader] = self._newest = self._cursor
-        return self._cursor
-
-    def to_iterate(self) -> Cursor:
-        """Return the cursor for a pass without a Loader, which must not move one of several."""
-        if len(self._loaders) > 1 and self._cursor in self._loaders.values():
-            self._cursor = self._cursor.branch()
-        return self.own
+            latest = max(known, key=lambda each: each.last_use)
+            self._cursor, self._newest = latest.branch(), latest.branch()
+        self._loaders[loader] = self._newest
+        return self._newest
 
     def only(self, method: str) -> Cursor:
         """Return the cursor that a method of the stream means, unless several Loaders have one."""

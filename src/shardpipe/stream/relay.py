@@ -56,7 +56,7 @@ class Link:
 
     def begin_in_worker(self, fetcher: object, *, is_counted: bool) -> Pass:
         """Begin a worker's pass. Each `iter(DataLoader)` gives the worker a new `fetcher`."""
-        cursor = self._cursors.to_iterate()
+        cursor = self._cursors.own
         is_first, self._fetcher = fetcher is not self._fetcher, fetcher
         if _board is None:
             return cursor.begin()
@@ -137,7 +137,7 @@ class _Relay:
             is_new = known is None or (start is not None and start.epoch > known.start.epoch)
             if cursors is None or not is_new or (only_restored and start is None):
                 continue
-            cursor = cursors.to_iterate()
+            cursor = cursors.own
             if start is not None:
                 cursor.move(start)
             elif _place(cursor.upcoming) != _place(posted := self._starts[name]):

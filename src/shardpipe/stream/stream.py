@@ -313,7 +313,7 @@ class Stream(IterableDataset[Any]):
 
     def _iterate(self, begun: Pass | None, *, is_counted: bool = True) -> Iterator[Any]:
         # Read the position at the first batch, because some trainers set it after iter().
-        current, pipeline = begun or self._cursors.to_iterate().begin(), self._pipeline
+        current, pipeline = begun or self._cursors.own.begin(), self._pipeline
         with contextlib.closing(current):
             if begun:
                 results = pipeline.run(current.lane, current.steps, Meter())

@@ -81,7 +81,8 @@ def test_recordings_in_class_folders(tmp_path, convert):
     convert("--media", "audio")
 
     assert list(stored(tmp_path / "out", "audio").values()) == [file.read_bytes() for file in files]
-    batch = next(iter(sp.Stream(sp.open(tmp_path / "out"), batch_size=2)))
+    collate = sp.Collate(lists=["audio"])
+    batch = next(iter(sp.Stream(sp.open(tmp_path / "out"), batch_size=2, collate_fn=collate)))
     assert (batch["label"].tolist(), batch["sample_rate"].tolist()) == ([0, 1], [16000, 8000])
 
 
