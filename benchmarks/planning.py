@@ -213,7 +213,7 @@ def _bytes(file: str, name: str) -> int:
 def _fresh(trial: Callable[..., Result], *arguments: Any) -> Result:
     """Run a trial in a process that has imported torch and shardpipe, and done nothing else."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["shardpipe.dataset.opening", "shardpipe.stream.loader"])
+    context.set_forkserver_preload(["shardpipe.reading.opening", "shardpipe.loader.loader"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(trial, *arguments).result()
 

@@ -65,9 +65,9 @@ def open_limit(folder: Path, workers: int) -> Epochs:
     """shardpipe's gather on bytes in memory, with no reads and no checksums."""
     import torch
 
-    from shardpipe.dataset.fetching import StoredArrays
     from shardpipe.format import npy
     from shardpipe.format.manifest import Field
+    from shardpipe.reading.fetching import StoredArrays
     from shardpipe.stream.joining import join
 
     stored = {"input_ids": "uint16", "labels": "uint8"}

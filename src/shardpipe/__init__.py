@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardpipe import recipes, speech, text, trainers, vision
-    from shardpipe.dataset.dataset import Dataset
-    from shardpipe.dataset.mixture import Mixture, mix, weighted
-    from shardpipe.dataset.opening import open
-    from shardpipe.dataset.sample import context
     from shardpipe.errors import ShardpipeError, Skip
-    from shardpipe.growth.update import update
-    from shardpipe.growth.write import write
+    from shardpipe.loader.loader import Loader
+    from shardpipe.reading.dataset import Dataset
+    from shardpipe.reading.mixture import Mixture, mix, weighted
+    from shardpipe.reading.opening import open
+    from shardpipe.reading.sample import context
     from shardpipe.stream.collate import Collate
     from shardpipe.stream.gathering import gather
-    from shardpipe.stream.loader import Loader
     from shardpipe.stream.stream import Stream
+    from shardpipe.writing.update import update
+    from shardpipe.writing.write import write
 
 __version__ = "0.3.0"
 __all__ = [
@@ -45,19 +45,19 @@ __all__ = [
 
 _HOMES = {
     "Collate": "stream.collate",
-    "Dataset": "dataset.dataset",
-    "Loader": "stream.loader",
-    "Mixture": "dataset.mixture",
+    "Dataset": "reading.dataset",
+    "Loader": "loader.loader",
+    "Mixture": "reading.mixture",
     "ShardpipeError": "errors",
     "Skip": "errors",
     "Stream": "stream.stream",
-    "context": "dataset.sample",
+    "context": "reading.sample",
     "gather": "stream.gathering",
-    "mix": "dataset.mixture",
-    "open": "dataset.opening",
-    "update": "growth.update",
-    "weighted": "dataset.mixture",
-    "write": "growth.write",
+    "mix": "reading.mixture",
+    "open": "reading.opening",
+    "update": "writing.update",
+    "weighted": "reading.mixture",
+    "write": "writing.write",
 }
 
 

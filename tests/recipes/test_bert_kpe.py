@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.convert.conversion import convert
-from shardpipe.convert.engines import LocalWorkers
-from shardpipe.convert.settings import Settings
 from shardpipe.sources.keyphrase import kp20k, openkp
 from shardpipe.sources.keyphrase.source import keyphrase_source
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import locate
 from shardpipe.stream import memory
+from shardpipe.writing.conversion import convert
+from shardpipe.writing.engines import LocalWorkers
+from shardpipe.writing.settings import Settings
 from tests.helpers import numbered, plain
 from tests.keyphrase_reference import cached_record, prepared, reference_batch
 from tests.text_corpora import CLASSES, PAGES, jsonl, keyphrase_converter, word_piece_tokenizer

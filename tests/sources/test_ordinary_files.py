@@ -19,7 +19,7 @@ from PIL import Image, ImageOps
 from pycocotools import mask as coco_mask
 
 import shardpipe as sp
-from shardpipe.convert import conversion
+from shardpipe.writing import conversion
 from tests.corpora import contents, librispeech_tree
 from tests.detection_corpora import coco_set, voc_set
 from tests.media_corpora import (

@@ -16,11 +16,11 @@ import webdataset as wds
 from msgspec.structs import replace
 
 import shardpipe as sp
-from shardpipe.convert.conversion import convert
-from shardpipe.convert.settings import Settings
 from shardpipe.format.encode import encode_sample
-from shardpipe.sources.source import ItemTable, Piece, Source
 from shardpipe.storage import locate
+from shardpipe.writing.conversion import convert
+from shardpipe.writing.settings import Settings
+from shardpipe.writing.source import ItemTable, Piece, Source
 from tests.helpers import numbered, plain
 from tests.tars import labelled, picture, sound, stock, tar_bytes, write_tar
 

@@ -10,8 +10,8 @@ import torch
 from scipy import ndimage, signal
 
 import shardpipe as sp
-from shardpipe.dataset.sample import CURRENT, Context
 from shardpipe.errors import UsageError
+from shardpipe.reading.sample import CURRENT, Context
 from shardpipe.speech import SpecAugment, SpeedPerturb, augment
 from shardpipe.speech.augment.sound import opus
 from tests.helpers import plain

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipe as sp
-from shardpipe.dataset import columns
 from shardpipe.format import pieces
 from shardpipe.format.parts import StoredTable
 from shardpipe.plan import spans
+from shardpipe.reading import columns
 from tests import commands
 from tests.helpers import loaders, numbered, plain, real_keys
 from tests.text_corpora import converted, counting

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe import system
-from shardpipe.convert.engines import LocalWorkers
+from shardpipe.writing.engines import LocalWorkers
 from tests.helpers import numbered
 
 # What each launcher gives the second process on a node, in a job of 8 a node unless it says otherwise.
@@ -205,7 +205,7 @@ if __name__ != "__main__":  # fail as the work below would, but without importin
     multiprocessing.get_context("spawn").Process().start()
 import shardpipe as sp
 from shardpipe import system
-from shardpipe.convert.engines import LocalWorkers
+from shardpipe.writing.engines import LocalWorkers
 
 def load(method, function):
     stream = sp.Stream(sp.open(sys.argv[1]), transform=function)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.dataset import codecs
+from shardpipe.reading import codecs
 from tests.helpers import numbered, plain
 
 

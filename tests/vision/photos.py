@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 
 import shardpipe as sp
-from shardpipe.dataset import calls
-from shardpipe.dataset.codecs import Encoded
-from shardpipe.dataset.sample import Context
 from shardpipe.format.manifest import Field
+from shardpipe.reading import calls
+from shardpipe.reading.codecs import Encoded
+from shardpipe.reading.sample import Context
 
 KINDS = {
     "420": {},

@@ -47,11 +47,12 @@ def index(
     Example:
       shardpipe index 's3://corpus/train-{000000..000146}.tar' --out train-index/
     """
-    from shardpipe.convert.engines import LocalWorkers
-    from shardpipe.dataset.opening import places
-    from shardpipe.dataset.shards import total_size
-    from shardpipe.growth.indexing import find_shards, write_index
+    from shardpipe.reading.opening import places
+    from shardpipe.reading.shards import total_size
+    from shardpipe.sources.splits import merged
     from shardpipe.storage import locate
+    from shardpipe.writing.engines import LocalWorkers
+    from shardpipe.writing.indexing import find_shards, write_index
 
     files = find_shards(places(shards))
     target = None if out is None else locate(out)
@@ -65,6 +66,7 @@ def index(
             columns=column_names(columns),
             max_errors=max_errors,
         )
+    notes += merged(shard.path for shard in manifest.shards)
     if not quiet:
         size = byte_amount(sum(shard.bytes for shard in manifest.shards))
         say(

@@ -71,8 +71,8 @@ def update(
     Example:
       shardpipe update corpus fixes.parquet
     """
-    from shardpipe.growth.update import Changer
     from shardpipe.storage import locate
+    from shardpipe.writing.update import Changer
 
     if sum(map(bool, (rows, transform, delete))) != 1:
         raise UsageError(
@@ -84,7 +84,7 @@ def update(
     with progress(folder.name, None, quiet=quiet) as advance:
         changer = Changer(folder, locate(index) if index else None, job.settings, advance)
         if transform:
-            from shardpipe.convert.transform import OfflineTransform  # imports torch
+            from shardpipe.writing.transform import OfflineTransform  # imports torch
 
             function = OfflineTransform(transform, trust_pickle=trust_pickle)
             summary = changer.compute(function, set(spaced_names(fields)))

@@ -4,12 +4,12 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.view import View
 from shardpipe.errors import ShardpipeError
 from shardpipe.inspection.preview import meanings_of, sample_card
 from shardpipe.inspection.preview_fields import Meanings
 from shardpipe.inspection.preview_html import document, markup, note, short, tag
+from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.reading.view import View
 
 _SAMPLES, _CLASSES = 3, 8
 #: Nobody waits for a display, so it reads no larger sample, and loads no larger index whole.

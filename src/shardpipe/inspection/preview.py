@@ -8,20 +8,20 @@ from xml.etree.ElementTree import Element
 
 from tokenizers import Tokenizer
 
-from shardpipe.convert.transform import load_transform
-from shardpipe.dataset import opening
-from shardpipe.dataset.combining import classes_of
-from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.sample import IGNORED_LABEL
-from shardpipe.dataset.view import View
 from shardpipe.errors import DamagedSampleError, DataError, ShardpipeError, Skip, UsageError
 from shardpipe.format.manifest import TOKENIZER_NAME, is_dense, read_attachment
 from shardpipe.inspection.preview_fields import Meanings, show_fields
 from shardpipe.inspection.preview_html import document, note, short, tag
 from shardpipe.inspection.preview_text import documents
 from shardpipe.options import Function, functions
+from shardpipe.reading import opening
+from shardpipe.reading.combining import classes_of
+from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.reading.sample import IGNORED_LABEL
+from shardpipe.reading.view import View
 from shardpipe.storage import Location, locate
 from shardpipe.stream.stream import Stream
+from shardpipe.writing.transform import load_transform
 
 _ROW_LENGTH, _ROWS = 512, 3  # of a dense dataset, unless rows are asked for
 _HINTS = {

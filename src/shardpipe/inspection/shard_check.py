@@ -51,7 +51,7 @@ def check_shard(task: ShardTask) -> DamagedFile | None:
     members = _Members(task)
     with contextlib.ExitStack() as stack:
         if task.decode:
-            from shardpipe.dataset.calls import one_thread
+            from shardpipe.reading.calls import one_thread
 
             stack.enter_context(one_thread())
         stream = stack.enter_context(file.open())
@@ -143,7 +143,7 @@ class _Members:
             elif found != xxh3:
                 self._faults.setdefault(row, f"the checksum of its {extension!r} is wrong")
             elif self._decode:
-                from shardpipe.dataset.codecs import decode_fields
+                from shardpipe.reading.codecs import decode_fields
 
                 try:
                     members = {extension: with_header(data, code)}

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardpipe.adoption.adopt import KIND
-from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.opening import expand
-from shardpipe.dataset.view import View
+from shardpipe.format.adopt import KIND
 from shardpipe.format.manifest import is_dense
+from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.reading.opening import expand
+from shardpipe.reading.view import View
 from shardpipe.storage import locate
 
 if TYPE_CHECKING:

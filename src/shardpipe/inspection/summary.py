@@ -8,13 +8,13 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from shardpipe.dataset import opening
-from shardpipe.dataset.dataset import view_of
-from shardpipe.dataset.store import Store
-from shardpipe.dataset.view import View
 from shardpipe.format.manifest import is_dense, read_manifest
 from shardpipe.inspection.starter import Starter, sample_rates
 from shardpipe.plan.packing import FittedRows
+from shardpipe.reading import opening
+from shardpipe.reading.dataset import view_of
+from shardpipe.reading.store import Store
+from shardpipe.reading.view import View
 
 _BINS = 10
 _ROW_LENGTHS = (512, 1024, 2048, 4096, 8192)

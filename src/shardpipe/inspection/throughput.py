@@ -9,11 +9,11 @@ import numpy as np
 from msgspec import Struct
 
 from shardpipe import kernels, system
-from shardpipe.convert.transform import load_transform
-from shardpipe.dataset import opening
 from shardpipe.inspection.starter import Starter
-from shardpipe.stream.loader import Loader
+from shardpipe.loader.loader import Loader
+from shardpipe.reading import opening
 from shardpipe.stream.stream import Stream
+from shardpipe.writing.transform import load_transform
 
 _MOST_WORKERS = 32
 _LEAST_EPOCH = 1 << 15  # samples; in a shorter epoch, workers would mostly wait for the next

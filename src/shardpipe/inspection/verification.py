@@ -12,10 +12,6 @@ import pyarrow as pa
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from shardpipe.convert.engines import LocalWorkers
-from shardpipe.dataset import opening, shards
-from shardpipe.dataset.dataset import view_of
-from shardpipe.dataset.store import Store, open_store
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.columns import stored_members
 from shardpipe.format.index import (
@@ -28,8 +24,12 @@ from shardpipe.format.manifest import Manifest, TableFile, read_attachment
 from shardpipe.format.parts import StoredTable
 from shardpipe.format.versions import read_version
 from shardpipe.inspection.shard_check import DamagedFile, ShardTask, check_shard
-from shardpipe.sources.source import Progress
+from shardpipe.reading import opening, shards
+from shardpipe.reading.dataset import view_of
+from shardpipe.reading.store import Store, open_store
 from shardpipe.storage import Location, locate
+from shardpipe.writing.engines import LocalWorkers
+from shardpipe.writing.source import Progress
 
 log = logging.getLogger("shardpipe")
 
@@ -69,7 +69,7 @@ def verify(
         for s in (*(s for s in store.manifest.shards if s.path in paths), *store.manifest.added)
     ]
     if decode:
-        import shardpipe.dataset.codecs  # noqa: F401  # once, for all forked workers
+        import shardpipe.reading.codecs  # noqa: F401  # once, for all forked workers
 
         for target in targets:
             opening.check_codecs(target.store)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
+from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.stream import memory
 from shardpipe.stream.stream import Stream

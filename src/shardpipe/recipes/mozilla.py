@@ -7,9 +7,9 @@ from typing import Any, Literal, Unpack
 
 import torch
 
-from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.errors import DataError, UsageError
 from shardpipe.options import Function, whole_number
+from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.recipes.speech_data import SAMPLE_RATE, check_rate, check_speech, stored_stage
 from shardpipe.speech import augment as augmentations

@@ -6,8 +6,8 @@ from typing import Any, Literal, Unpack
 
 import torch
 
-from shardpipe.dataset.dataset import Dataset
 from shardpipe.options import Function, functions
+from shardpipe.reading.dataset import Dataset
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.recipes.speech_data import check_rate, check_speech, stored_stage
 from shardpipe.speech.features import MFCC, LogSpectrogram, Normalize, StackContext

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format import npy
+from shardpipe.reading.dataset import Dataset, view_of
 
 SAMPLE_RATE = 16000
 

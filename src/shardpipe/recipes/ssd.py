@@ -7,12 +7,12 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.mixture import Mixture
-from shardpipe.dataset.sample import STACK, context, updated
 from shardpipe.errors import UsageError
 from shardpipe.format.image import opencv
 from shardpipe.options import whole_number
+from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.reading.mixture import Mixture
+from shardpipe.reading.sample import STACK, context, updated
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.stream import memory
 from shardpipe.stream.collate import Collate

@@ -6,11 +6,11 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.mixture import Mixture
 from shardpipe.errors import UsageError
 from shardpipe.format import npy
 from shardpipe.options import whole_number
+from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.reading.mixture import Mixture
 from shardpipe.recipes.options import StreamOptions
 from shardpipe.speech.crop import RandomCrop
 from shardpipe.stream.stream import Stream

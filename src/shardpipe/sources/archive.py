@@ -12,9 +12,9 @@ import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format.walk import Walk
-from shardpipe.inputs.compressed import plain
-from shardpipe.sources.scratch import append, scratch_file
 from shardpipe.storage import Location
+from shardpipe.tables.compressed import plain
+from shardpipe.writing.scratch import append, scratch_file
 
 
 class Member(NamedTuple):

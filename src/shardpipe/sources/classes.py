@@ -5,8 +5,8 @@ import re
 from collections import Counter
 
 from shardpipe.errors import UsageError
-from shardpipe.inputs.files import read_list
 from shardpipe.storage import locate
+from shardpipe.tables.files import read_list
 
 _FILE_NAME = re.compile(r"[^,]*(\.(txt|names|csv|labels)|://.*)", re.IGNORECASE)
 

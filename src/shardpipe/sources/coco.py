@@ -23,12 +23,12 @@ from msgspec import Raw, Struct
 
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import Field, is_inside
-from shardpipe.inputs.compressed import unpacked
-from shardpipe.sources.annotations import named_pairs
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import OPTIONAL, Box, Frame, Labelled, check_box, detection_source
-from shardpipe.sources.source import Source
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.compressed import unpacked
+from shardpipe.writing.annotations import named_pairs
+from shardpipe.writing.source import Source
 
 MAX_JSON_BYTES = 16 << 30  # train2017 has 450 MB
 

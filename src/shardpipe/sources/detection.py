@@ -19,11 +19,11 @@ from shardpipe.format import image, media
 from shardpipe.format.manifest import Field, Pairs
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
-from shardpipe.inputs.files import read_file
-from shardpipe.sources.annotations import moved
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.source import Note, Piece, Source
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.files import read_file
+from shardpipe.writing.annotations import moved
+from shardpipe.writing.source import Note, Piece, Source
 
 #: Maps a file's extension to a member's. All of a dataset's images get the first one that occurs.
 IMAGE_EXTENSIONS = {

@@ -20,11 +20,11 @@ from shardpipe.format import audio
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
-from shardpipe.inputs.files import broken_links, decode_text, is_litter, read_file, real_name
 from shardpipe.sources.archive import Member, read_member, spool
 from shardpipe.sources.openslr import MD5
-from shardpipe.sources.source import Piece, Progress, Source
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file, real_name
+from shardpipe.writing.source import Piece, Progress, Source
 
 MAX_TRANSCRIPT_BYTES = 64 << 20  # real ones have some kilobytes
 

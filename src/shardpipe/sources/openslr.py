@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardpipe.errors import DataError, StorageError, UsageError
-from shardpipe.sources.source import Progress
 from shardpipe.storage import Location
 from shardpipe.storage.address import Address
 from shardpipe.storage.location import os_failure
+from shardpipe.writing.source import Progress
 
 DEFAULT_MIRROR = "https://www.openslr.org/resources/12"
 MD5 = {

@@ -18,8 +18,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError
-from shardpipe.inputs.compressed import unpacked
 from shardpipe.storage import Location
+from shardpipe.tables.compressed import unpacked
 
 #: In place of a row: the name's sample is bad, or several samples have the name.
 SKIPPED, AMBIGUOUS = -2, -3

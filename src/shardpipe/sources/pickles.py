@@ -26,12 +26,12 @@ from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import SEQUENCES, merge_fields
 from shardpipe.format.tar import MAX_MEMBER_BYTES
-from shardpipe.inputs import compressed
-from shardpipe.inputs.files import broken_links, changed_meanwhile, is_litter, watch
 from shardpipe.sources import splits, unpickle
 from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
-from shardpipe.sources.source import ItemTable, Piece, Source, encoded_piece
 from shardpipe.storage import Location
+from shardpipe.tables import compressed
+from shardpipe.tables.files import broken_links, changed_meanwhile, is_litter, watch
+from shardpipe.writing.source import ItemTable, Piece, Source, encoded_piece
 
 FEATURES = "features"
 _SUFFIXES = (".pkl", ".pickle", ".pk", ".p", ".pt", ".pth")

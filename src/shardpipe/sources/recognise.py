@@ -6,8 +6,8 @@ import re
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.format import media
-from shardpipe.inputs.table import SUFFIXES
 from shardpipe.storage import Location
+from shardpipe.tables.table import SUFFIXES
 
 #: Commands, what they take, and the paths that show it. The first that fits decides.
 _SIGNS = [

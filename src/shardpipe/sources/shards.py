@@ -12,21 +12,21 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from shardpipe.adoption.adopt import adopt
-from shardpipe.adoption.scan import Scan, scan_file
-from shardpipe.dataset import opening, shards
-from shardpipe.dataset.store import Store
-from shardpipe.dataset.view import View
 from shardpipe.errors import DataError, UsageError
+from shardpipe.format.adopt import adopt
 from shardpipe.format.manifest import Field
+from shardpipe.format.scan import Scan, scan_file
 from shardpipe.format.tar import BLOCK, MAX_EXTENSION
 from shardpipe.format.walk import compression
-from shardpipe.sources.scratch import scratch_file
-from shardpipe.sources.source import Progress, Source, Workers
+from shardpipe.reading import opening, shards
+from shardpipe.reading.store import Store
+from shardpipe.reading.view import View
 from shardpipe.sources.splits import merged
-from shardpipe.sources.stored import File, RecordTransform, shard_files, stored_source
 from shardpipe.sources.unpacking import unpack, unpack_output
 from shardpipe.storage import Location, locate
+from shardpipe.writing.scratch import scratch_file
+from shardpipe.writing.source import Progress, Source, Workers
+from shardpipe.writing.stored import File, RecordTransform, shard_files, stored_source
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import MANIFEST_NAME, is_inside
-from shardpipe.inputs import arrow
-from shardpipe.inputs.files import exists, is_litter
-from shardpipe.inputs.table import SUFFIXES
 from shardpipe.storage import Location
+from shardpipe.tables import arrow
+from shardpipe.tables.files import exists, is_litter
+from shardpipe.tables.table import SUFFIXES
 
 T = TypeVar("T")
 

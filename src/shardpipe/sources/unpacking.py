@@ -5,10 +5,10 @@ import signal
 import subprocess
 from typing import IO
 
-from shardpipe.adoption.scan import Scan, scan
 from shardpipe.errors import DataError
-from shardpipe.inputs.compressed import plain
-from shardpipe.sources.scratch import append
+from shardpipe.format.scan import Scan, scan
+from shardpipe.tables.compressed import plain
+from shardpipe.writing.scratch import append
 
 _BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 

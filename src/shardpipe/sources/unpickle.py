@@ -22,9 +22,9 @@ from numpy.typing import NDArray
 
 from shardpipe.errors import DataError, ShardpipeError
 from shardpipe.format.walk import compression
-from shardpipe.inputs.compressed import unpacked
-from shardpipe.sources.scratch import append, scratch_file
 from shardpipe.storage import Location
+from shardpipe.tables.compressed import unpacked
+from shardpipe.writing.scratch import append, scratch_file
 
 _ZIP = b"PK\x03\x04"
 _ZLIB = (b"x\x01", b"x^", b"x\x9c", b"x\xda")

@@ -21,7 +21,6 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException, ElementTree
 
 from shardpipe.errors import DataError
-from shardpipe.inputs.files import broken_links, is_litter, read_file, read_list, real_name
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import (
     IMAGE_EXTENSIONS,
@@ -31,9 +30,10 @@ from shardpipe.sources.detection import (
     check_box,
     detection_source,
 )
-from shardpipe.sources.source import Source, Workers
 from shardpipe.sources.splits import is_split_name, merged
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.files import broken_links, is_litter, read_file, read_list, real_name
+from shardpipe.writing.source import Source, Workers
 
 MAX_XML_BYTES = 16 << 20  # real ones have some kilobytes
 

@@ -14,12 +14,12 @@ import yaml
 
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import Pairs
-from shardpipe.inputs.files import decode_text, exists, is_litter, read_file, read_list
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import IMAGE_EXTENSIONS, OPTIONAL, Box, Labelled, detection_source
-from shardpipe.sources.source import Source, Workers
 from shardpipe.sources.splits import chosen
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.files import decode_text, exists, is_litter, read_file, read_list
+from shardpipe.writing.source import Source, Workers
 
 MAX_YAML_BYTES = 4 << 20
 MAX_LABEL_BYTES = 64 << 20

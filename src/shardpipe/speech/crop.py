@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardpipe.dataset.codecs import Encoded
-from shardpipe.dataset.sample import STACK, context, updated
 from shardpipe.errors import UsageError
 from shardpipe.format.media import rate_key
 from shardpipe.options import whole_number
+from shardpipe.reading.codecs import Encoded
+from shardpipe.reading.sample import STACK, context, updated
 from shardpipe.speech.waveform import check_single, has_channels
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.dataset.sample import CURRENT, PAD, updated
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
+from shardpipe.reading.sample import CURRENT, PAD, updated
 from shardpipe.speech import cepstra, spectra
 from shardpipe.speech.waveform import FULL_SCALE, as_float, audio_of, is_batch
 from shardpipe.stream import rates

@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from shardpipe.dataset.sample import PAD, updated
 from shardpipe.errors import DataError, UsageError
+from shardpipe.reading.sample import PAD, updated
 from shardpipe.storage import locate
 
 MAX_ALPHABET_BYTES = 16 << 20

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpipe.dataset.sample import context, updated
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
+from shardpipe.reading.sample import context, updated
 from shardpipe.speech.augment.ranges import plain_number
 
 _MOST_MASKS = 1000

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpipe.dataset.sample import LIST, PAD, updated
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
+from shardpipe.reading.sample import LIST, PAD, updated
 
 FULL_SCALE = 32768
 # The filter has a phase for each output sample in a period, so odd ratios are rounded to this.

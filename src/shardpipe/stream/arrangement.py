@@ -6,9 +6,6 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.mixture import Joined, Mixture, weights_of
-from shardpipe.dataset.view import View
 from shardpipe.errors import UsageError
 from shardpipe.format import index
 from shardpipe.plan.draws import Ints
@@ -18,6 +15,9 @@ from shardpipe.plan.planner import Planner
 from shardpipe.plan.spans import Spans
 from shardpipe.plan.state import Identity
 from shardpipe.plan.weighting import Weighting
+from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.reading.mixture import Joined, Mixture, weights_of
+from shardpipe.reading.view import View
 from shardpipe.storage.sizes import parse_size
 
 MAX_GROUPS = 1 << 16

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.codecs import Encoded
-from shardpipe.dataset.fetching import StoredArrays
-from shardpipe.dataset.sample import LIST, STACK, Batching, batching_of
 from shardpipe.errors import UsageError
+from shardpipe.reading.codecs import Encoded
+from shardpipe.reading.fetching import StoredArrays
+from shardpipe.reading.sample import LIST, STACK, Batching, batching_of
 from shardpipe.stream.joining import join
 
 

@@ -274,8 +274,8 @@ class Cursors:
             self._newest = self.own
         else:  # go on from the latest, even if its Loader is gone
             known = self._cursor, self._newest, *self._loaders.values()
-            latest = max(known, key=lambda each: each.last_use)
-            self._cursor, self._newest = latest.branch(), latest.branch()
+            used = max(known, key=lambda each: each.last_use)
+            self._cursor, self._newest = used.branch(), used.branch()
         self._loaders[loader] = self._newest
         return self._newest
 

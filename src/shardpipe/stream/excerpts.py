@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardpipe.dataset.view import View
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.draws import Ints
+from shardpipe.reading.view import View
 from shardpipe.stream.schedule import Lane, Schedule
 
 #: Rows of the index. The first excerpt is small, so that the first batch comes soon.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.dataset.fetching import StoredArrays
 from shardpipe.errors import UsageError
 from shardpipe.format import npy
+from shardpipe.reading.fetching import StoredArrays
 from shardpipe.stream import memory
 
 _SHORT_BYTES = 8192  # smaller arrays are faster to copy twice in NumPy than once in a Python loop

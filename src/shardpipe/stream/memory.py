@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from shardpipe.dataset.sample import CURRENT, Allocate
+from shardpipe.reading.sample import CURRENT, Allocate
 
 
 def allocator() -> Allocate:
@@ -48,3 +49,12 @@ class _Zeros(torch.Tensor):
         if self._version:
             return self.clone().__reduce_ex__(protocol)
         return _untouched_zeros, (tuple(self.shape),)
+
+
+class TensorInTransit(np.ndarray[Any, Any]):
+    """An array that is unpickled as a tensor. A real tensor in the worker would slow small batches."""
+
+
+def in_transit(array: NDArray[Any]) -> TensorInTransit:
+    """Replace `torch.from_numpy` where only `SlotWriter.dump` will see the result."""
+    return array.view(TensorInTransit)

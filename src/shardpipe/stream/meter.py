@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from shardpipe.dataset.view import View
 from shardpipe.errors import WorkerError
+from shardpipe.reading.view import View
 
 STAGES = ("read", "decode", "transform", "collate")
 WARN_SECONDS = 30

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardpipe.dataset import calls
-from shardpipe.dataset.fetching import Fetched
-from shardpipe.dataset.sample import Allocate, Batching, Context
-from shardpipe.dataset.view import View
 from shardpipe.errors import DamagedSampleError, TransformError, UsageError
 from shardpipe.plan.draws import Ints, derive
 from shardpipe.plan.planner import Step
+from shardpipe.reading import calls
+from shardpipe.reading.fetching import Fetched
+from shardpipe.reading.sample import Allocate, Batching, Context
+from shardpipe.reading.view import View
 from shardpipe.stream import filler_marks, rates
 from shardpipe.stream.collate import Unjoined
 from shardpipe.stream.excerpts import Excerpts
-from shardpipe.stream.handover import in_transit
 from shardpipe.stream.lookahead import Lookahead
+from shardpipe.stream.memory import in_transit
 from shardpipe.stream.meter import Meter
 from shardpipe.stream.samples import SampleMaker, too_damaged
 from shardpipe.stream.schedule import Lane, Schedule
@@ -138,7 +138,7 @@ class Pipeline:
             key = derive(key, BATCH_KEY, lane.epoch, *lane.virtual(step), stage.number)
         context = Context(key, lane.epoch, lane.progress(step), batching, allocate)
         context.first_rate = self.stages.first_rates
-        was_marked = filler_marks.is_marked(batch)
+        was_marked = stage is not self.stages.collate and filler_marks.is_marked(batch)
         result = calls.call(
             stage.function, batch, context, seed=seed and stage.is_users, describe=describe
         )
@@ -202,7 +202,8 @@ class Pipeline:
             leaves = allocate is not np.empty and stages.ends_with_collate
             batch = Unjoined(columns, samples, batching, in_transit if leaves else torch.from_numpy)
         batch = self.apply(stages.collate, batch, lane, step, batching, fillers, allocate, keys)
-        rates.check_batch(batch)
+        if samples:  # audio is never read as a column
+            rates.check_batch(batch)
         if marks_lost and stages.keeps_marks:
             batch = filler_marks.restored(batch, fillers, had_none=True)
         meter.lap("collate")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardpipe import system
-from shardpipe.dataset.calls import is_users
-from shardpipe.dataset.dataset import Dataset, view_of
-from shardpipe.dataset.mixture import Mixture, weights_of
-from shardpipe.dataset.view import View
 from shardpipe.errors import UsageError
 from shardpipe.format.media import rate_key
+from shardpipe.reading.calls import is_users
+from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.reading.mixture import Mixture, weights_of
+from shardpipe.reading.view import View
 from shardpipe.stream.collate import Collate, Unjoined
 
 if TYPE_CHECKING:

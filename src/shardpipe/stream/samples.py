@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardpipe.dataset import calls
-from shardpipe.dataset.codecs import Encoded
-from shardpipe.dataset.fetching import Fetched
-from shardpipe.dataset.sample import Batching, Context
 from shardpipe.errors import DamagedSampleError, DataError, Skip, UndecodableError
 from shardpipe.plan.draws import derive
 from shardpipe.plan.planner import Step
+from shardpipe.reading import calls
+from shardpipe.reading.codecs import Encoded
+from shardpipe.reading.fetching import Fetched
+from shardpipe.reading.sample import Batching, Context
 from shardpipe.stream.meter import Meter
 from shardpipe.stream.schedule import Lane, Schedule
 from shardpipe.stream.stages import FILLER_KEY, SAMPLE_KEY, STAND_IN_KEY, Stages

@@ -12,9 +12,6 @@ import xxhash
 from msgspec.structs import replace
 
 from shardpipe import system
-from shardpipe.dataset.dataset import Dataset
-from shardpipe.dataset.mixture import Mixture
-from shardpipe.dataset.view import View
 from shardpipe.errors import StateError, UsageError
 from shardpipe.options import whole_number
 from shardpipe.plan.batches import Sizing
@@ -29,6 +26,9 @@ from shardpipe.plan.state import (
     malformed,
     parse_state,
 )
+from shardpipe.reading.dataset import Dataset
+from shardpipe.reading.mixture import Mixture
+from shardpipe.reading.view import View
 from shardpipe.stream.arrangement import arrange
 from shardpipe.stream.ranks import Place
 

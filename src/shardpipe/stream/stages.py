@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from shardpipe.dataset import calls
-from shardpipe.dataset.sample import context
-from shardpipe.dataset.view import View
 from shardpipe.errors import UsageError
 from shardpipe.options import Function
+from shardpipe.reading import calls
+from shardpipe.reading.sample import context
+from shardpipe.reading.view import View
 from shardpipe.stream.collate import Collate, unshared_fields
 from shardpipe.stream.rates import FirstRates
 

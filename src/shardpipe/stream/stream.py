@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe import options, system
-from shardpipe.dataset import calls
-from shardpipe.dataset.dataset import Dataset
-from shardpipe.dataset.mixture import Mixture
 from shardpipe.errors import UsageError
 from shardpipe.options import Function, whole_number
 from shardpipe.plan.batches import Sizing, Split
 from shardpipe.plan.state import Position
+from shardpipe.reading import calls
+from shardpipe.reading.dataset import Dataset
+from shardpipe.reading.mixture import Mixture
 from shardpipe.stream import dataloader, rates
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.cursor import Cursor, Cursors, Pass

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.codecs import Encoded
-from shardpipe.dataset.sample import IGNORED_LABEL, batching_of
 from shardpipe.errors import UsageError
+from shardpipe.reading.codecs import Encoded
+from shardpipe.reading.sample import IGNORED_LABEL, batching_of
 from shardpipe.stream import memory
 from shardpipe.stream.collate import Collate, Unjoined
 from shardpipe.text import models

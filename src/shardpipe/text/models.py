@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardpipe.dataset import calls
 from shardpipe.errors import UsageError
+from shardpipe.reading import calls
 from shardpipe.text.layouts import EDGES, HINTS, Layout
 from shardpipe.text.replica import Replica
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.dataset.fetching import Fetched
 from shardpipe.errors import UsageError
+from shardpipe.loader.loader import Loader
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.planner import Step
+from shardpipe.reading.fetching import Fetched
 from shardpipe.stream import filler_marks
 from shardpipe.stream.cursor import Cursor, Cursors
-from shardpipe.stream.loader import Loader
 from shardpipe.stream.pipeline import BatchResult, Pipeline
 from shardpipe.stream.schedule import Lane, Schedule
 from shardpipe.stream.stream import Stream

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import IGNORED_LABEL
 from shardpipe.errors import UsageError
+from shardpipe.reading.sample import IGNORED_LABEL
 from shardpipe.stream.gathering import exchange
 from shardpipe.trainers.loaders import EvaluationLoader
 

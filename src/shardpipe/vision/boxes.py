@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import LIST, updated
 from shardpipe.errors import UsageError
+from shardpipe.reading.sample import LIST, updated
 from shardpipe.vision.overlays import overlays_of
 
 Boxes = NDArray[np.float32]

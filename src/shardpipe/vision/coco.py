@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.dataset.sample import LIST, updated
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.segmentation import rasterize
 from shardpipe.options import whole_number
+from shardpipe.reading.sample import LIST, updated
 from shardpipe.vision.overlays import OnImage
 from shardpipe.vision.pixels import size_of
 

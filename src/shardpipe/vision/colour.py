@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardpipe.dataset.sample import context, updated
 from shardpipe.errors import UsageError
 from shardpipe.format.image import opencv
+from shardpipe.reading.sample import context, updated
 from shardpipe.vision.pixels import Pixels, image_of, interleaved, planar
 
 #: ImageNet's, in RGB.

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.dataset.sample import STACK, context
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
+from shardpipe.reading.sample import STACK, context
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.draws import Window, draw_patch
 from shardpipe.vision.geometry import moved, nearest

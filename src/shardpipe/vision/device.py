@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from shardpipe.dataset.sample import context, updated
 from shardpipe.errors import DamagedSampleError, UsageError
 from shardpipe.format import image
 from shardpipe.options import whole_number
+from shardpipe.reading.sample import context, updated
 from shardpipe.vision.crops import RATIO, SCALE, CenterCrop, check_range, sides
 from shardpipe.vision.draws import draw_patch
 from shardpipe.vision.overlays import movable

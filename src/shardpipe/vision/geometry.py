@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import LIST, STACK, Batching, context
 from shardpipe.errors import UsageError
 from shardpipe.options import chance, whole_number
+from shardpipe.reading.sample import LIST, STACK, Batching, context
 from shardpipe.vision import draws
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.colour import MEAN

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import LIST, STACK
 from shardpipe.errors import UsageError
+from shardpipe.reading.sample import LIST, STACK
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.overlays import (
     Overlay,

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.dataset.sample import LIST, Batching, updated
 from shardpipe.errors import UsageError
 from shardpipe.format.manifest import Pairs
 from shardpipe.format.pictures import mask_name
+from shardpipe.reading.sample import LIST, Batching, updated
 
 Kind = Literal["mask", "points", "boxes", "image"]
 Swap = Literal["coco"] | Sequence[Sequence[int]] | None

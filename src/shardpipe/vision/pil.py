@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shardpipe.dataset.sample import context
 from shardpipe.errors import ShardpipeError, Skip, TransformError, UsageError
+from shardpipe.reading.sample import context
 
 _TOO_MANY_ARGUMENTS = re.compile(r"takes [12] positional arguments? but [23] were given")
 

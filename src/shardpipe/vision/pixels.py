@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.dataset.codecs import Encoded
 from shardpipe.errors import UsageError
 from shardpipe.format import pictures
 from shardpipe.format.image import opencv, possible_reduction
+from shardpipe.reading.codecs import Encoded
 from shardpipe.vision.draws import Window
 
 Pixels = NDArray[Any]

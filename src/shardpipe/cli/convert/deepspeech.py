@@ -42,7 +42,7 @@ def deepspeech(
     Example:
       shardpipe convert deepspeech train.csv more.sdb shards/train --sample-rate 16000
     """
-    from shardpipe.dataset.opening import expand
+    from shardpipe.reading.opening import expand
     from shardpipe.sources.deepspeech.source import deepspeech_source
     from shardpipe.storage import locate
 

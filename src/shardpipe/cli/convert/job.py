@@ -23,12 +23,12 @@ from shardpipe.errors import DataError, UsageError
 from shardpipe.progress import progress
 
 if TYPE_CHECKING:
-    from shardpipe.convert.conversion import Summary
     from shardpipe.sources.classes import Classes
     from shardpipe.sources.detection import Frame
-    from shardpipe.sources.source import Progress, Source, Workers
     from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.storage import Location
+    from shardpipe.writing.conversion import Summary
+    from shardpipe.writing.source import Progress, Source, Workers
 
 Out = Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")]
 Splits = Annotated[
@@ -138,8 +138,8 @@ class Job:
             ),
         ] = None,
     ) -> None:
-        from shardpipe.convert.settings import Settings, parse_part, start_workers
         from shardpipe.storage.sizes import parse_size
+        from shardpipe.writing.settings import Settings, parse_part, start_workers
 
         self.appends, self._columns = append, column_names(columns)
         self._quiet, self._shuffle, self._limits = quiet, shuffle, (max_side, sample_rate)
@@ -172,7 +172,7 @@ class Job:
 
     def run_all(self, sources: "dict[str, Source]", out: "Location") -> None:
         """Convert each source into a folder of its name, unless listing any found it to be bad."""
-        from shardpipe.convert.packing import count_error
+        from shardpipe.writing.sharding import count_error
 
         for source in sources.values():
             listed = source.pieces if isinstance(source.pieces, list) else []
@@ -183,11 +183,11 @@ class Job:
 
     def run(self, source: "Source", out: "Location") -> None:
         """Convert one source, and say how it went."""
-        from shardpipe.convert.conversion import convert
-        from shardpipe.sources.source import Piece
+        from shardpipe.writing.conversion import convert
+        from shardpipe.writing.source import Piece
 
         if self.appends:
-            from shardpipe.growth.append import append as convert  # type: ignore[assignment]
+            from shardpipe.writing.append import append as convert  # type: ignore[assignment]
         if self._columns:
             source.lifted, source.options = (
                 self._columns,
@@ -195,11 +195,11 @@ class Job:
             )
         in_bytes = source.sizes != "weights"
         if any(self._limits):
-            from shardpipe.sources.reducing import reduced
+            from shardpipe.writing.reducing import reduced
 
             source = reduced(source, *self._limits)
         if self._shuffle is not None:
-            from shardpipe.convert.shuffling import shuffled
+            from shardpipe.writing.shuffling import shuffled
 
             source = shuffled(source, self._shuffle, self.settings)
         total = source.total_size

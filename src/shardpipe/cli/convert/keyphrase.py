@@ -84,7 +84,7 @@ def keyphrase(
       shardpipe convert keyphrase OpenKPTrain.jsonl shards/train \\
           --tokenizer bert-base-cased --model-class bert2joint
     """
-    from shardpipe.dataset.opening import expand
+    from shardpipe.reading.opening import expand
     from shardpipe.sources.keyphrase.source import keyphrase_source
     from shardpipe.storage import locate
 

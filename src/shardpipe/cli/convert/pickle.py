@@ -43,9 +43,9 @@ def pickle(
     Example:
       shardpipe convert pickle train.pkl shards/train --index pairs.json --segment-size 128
     """
-    from shardpipe.convert.engines import LocalWorkers
     from shardpipe.sources.pickles import pickle_source
     from shardpipe.storage import locate
+    from shardpipe.writing.engines import LocalWorkers
 
     if (index is None) != (segment_size is None):
         raise UsageError(

@@ -55,7 +55,7 @@ def shards(
 
     target, function = locate(out), None
     if transform is not None:
-        from shardpipe.convert.transform import OfflineTransform  # imports torch
+        from shardpipe.writing.transform import OfflineTransform  # imports torch
 
         function = OfflineTransform(transform, trust_pickle=trust_pickle)
     with open_source(

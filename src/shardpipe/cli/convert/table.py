@@ -64,7 +64,7 @@ def table(
     Example:
       shardpipe convert table cv-corpus/en shards/ --splits train,dev
     """
-    from shardpipe.dataset.opening import places
+    from shardpipe.reading.opening import places
     from shardpipe.sources.media.columns import Named
     from shardpipe.sources.media.table import table_sources
     from shardpipe.storage import locate

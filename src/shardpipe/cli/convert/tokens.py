@@ -74,8 +74,8 @@ def tokens(
       shardpipe convert tokens train.jsonl.gz shards/train --tokenizer bert-base-cased
       shardpipe convert tokens 'web/*.jsonl.zst' web --tokenizer openai-community/gpt2 --dense
     """
-    from shardpipe.dataset.opening import places
     from shardpipe.format.manifest import is_dense, readable_manifest
+    from shardpipe.reading.opening import places
     from shardpipe.sources.tokens.files import token_splits
     from shardpipe.sources.tokens.source import Choices, tokens_source
     from shardpipe.storage import locate

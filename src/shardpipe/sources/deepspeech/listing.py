@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardpipe.errors import DataError, StorageError
-from shardpipe.inputs.delimited import Delimited, plain_name
-from shardpipe.inputs.files import resolve
 from shardpipe.sources.deepspeech.clip import Clip, read_form
 from shardpipe.storage import Location
+from shardpipe.tables.delimited import Delimited, plain_name
+from shardpipe.tables.files import resolve
 
 MAX_CSV_BYTES = 2 << 30  # some ten million rows
 

@@ -15,14 +15,14 @@ from shardpipe.format import audio
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import packed_size
-from shardpipe.inputs.files import read_file, watch
 from shardpipe.sources.deepspeech import listing, sdb
 from shardpipe.sources.deepspeech.clip import Clip
-from shardpipe.sources.media.storing import Target, choose_target
-from shardpipe.sources.source import Note, Piece, Progress, Source, Workers
 from shardpipe.sources.splits import merged
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
+from shardpipe.tables.files import read_file, watch
+from shardpipe.writing.source import Note, Piece, Progress, Source, Workers
+from shardpipe.writing.storing import Target, choose_target
 
 _HEADERS_PER_TASK = 256
 _PIECES_PER_SHARD = 64  # the clips of a piece share their SDB's read-ahead

@@ -15,16 +15,16 @@ from shardpipe.format import npy
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MEMBER_OVERHEAD
-from shardpipe.inputs.files import changed_meanwhile, watch
-from shardpipe.inputs.lines import Lines, chunk_bytes, read_lines
 from shardpipe.sources.keyphrase import cached, document, features, kp20k, openkp
 from shardpipe.sources.keyphrase.document import Document, DroppedError
 from shardpipe.sources.keyphrase.features import Options
 from shardpipe.sources.keyphrase.wordpieces import word_pieces
-from shardpipe.sources.source import Note, Piece, Source, Workers
 from shardpipe.sources.splits import merged
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import Location
+from shardpipe.tables.files import changed_meanwhile, watch
+from shardpipe.tables.lines import Lines, chunk_bytes, read_lines
+from shardpipe.writing.source import Note, Piece, Source, Workers
 
 
 class _Stage(NamedTuple):

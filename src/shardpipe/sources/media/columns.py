@@ -18,13 +18,13 @@ import numpy as np
 from shardpipe.errors import DataError
 from shardpipe.format import media
 from shardpipe.format.encode import BOOKKEEPING
-from shardpipe.inputs.delimited import plain_name
-from shardpipe.inputs.files import resolve
-from shardpipe.inputs.table import Table
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.media.cuts import Cut
 from shardpipe.sources.media.entries import Entry, File, Origin
 from shardpipe.storage import Location
+from shardpipe.tables.delimited import plain_name
+from shardpipe.tables.files import resolve
+from shardpipe.tables.table import Table
 
 _NEMO = "audio_filepath"
 _OWN_MEDIA = ("file_name", _NEMO)  # these win over other columns that name media files

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from shardpipe import system
 from shardpipe.format import audio
-from shardpipe.sources.media.storing import lossless_container
 from shardpipe.storage import Location
+from shardpipe.writing.storing import lossless_container
 
 #: Seeking in these gives the very samples that decoding from the start does.
 SEEKABLE = (".wav", ".flac", ".sph", ".aif", ".aiff", ".au")

@@ -12,10 +12,10 @@ from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES
-from shardpipe.inputs.files import read_file
 from shardpipe.sources.media.cuts import Cut, Recording
-from shardpipe.sources.source import Found, Note, Source, Used
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.files import read_file
+from shardpipe.writing.source import Found, Note, Source, Used
 
 T = TypeVar("T")
 

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from shardpipe.errors import DataError
 from shardpipe.format import media
 from shardpipe.format.tar import packed_size
-from shardpipe.inputs.files import broken_links, decode_text, is_litter, read_file
 from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.media.entries import Entry, File, media_source, read_entries
-from shardpipe.sources.source import Found, Piece, Source
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file
+from shardpipe.writing.source import Found, Piece, Source
 
 MAX_CAPTION_BYTES = 64 << 20
 

@@ -15,7 +15,6 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from shardpipe.errors import DataError, StorageError
-from shardpipe.inputs.files import exists, read_list, resolve, watch
 from shardpipe.sources import splits
 from shardpipe.sources.media.cuts import SEEKABLE, Cut
 from shardpipe.sources.media.entries import (
@@ -26,8 +25,9 @@ from shardpipe.sources.media.entries import (
     media_source,
     read_entries,
 )
-from shardpipe.sources.source import Found, Piece, Source
 from shardpipe.storage import Location, locate
+from shardpipe.tables.files import exists, read_list, resolve, watch
+from shardpipe.writing.source import Found, Piece, Source
 
 MAX_LIST_BYTES = 4 << 30
 

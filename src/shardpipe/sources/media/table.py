@@ -12,19 +12,19 @@ import xxhash
 
 from shardpipe.errors import DataError
 from shardpipe.format.tar import MEMBER_OVERHEAD
-from shardpipe.inputs import arrow
-from shardpipe.inputs.delimited import plain_name
-from shardpipe.inputs.files import resolve, watch
-from shardpipe.inputs.table import Table, TextTable, Types, common_type, open_table, survey
 from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.media import columns
 from shardpipe.sources.media.columns import Home, Named, Roles
 from shardpipe.sources.media.cuts import SEEKABLE
 from shardpipe.sources.media.entries import gathered, media_source, read_entries
-from shardpipe.sources.source import Found, Piece, Source
 from shardpipe.storage import Location
 from shardpipe.storage.location import first_and_more
+from shardpipe.tables import arrow
+from shardpipe.tables.delimited import plain_name
+from shardpipe.tables.files import resolve, watch
+from shardpipe.tables.table import Table, TextTable, Types, common_type, open_table, survey
+from shardpipe.writing.source import Found, Piece, Source
 
 _BATCH_BYTES = 8 << 20
 

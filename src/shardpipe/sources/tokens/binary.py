@@ -20,12 +20,12 @@ from shardpipe.errors import DamagedFileError, DataError, UsageError
 from shardpipe.format import dense, npy
 from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record
-from shardpipe.inputs.files import changed_meanwhile, watch
-from shardpipe.sources.source import Note, Piece, Source
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.sources.tokens.lists import Range, array_field, outside
 from shardpipe.sources.tokens.records import EMPTY, WIDER
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.files import changed_meanwhile, watch
+from shardpipe.writing.source import Note, Piece, Source
 
 FLAT_TYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import IGNORED_LABEL
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.manifest import IDS
+from shardpipe.reading.sample import IGNORED_LABEL
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.sources.tokens.turns import Chat, Span, find_turns
 

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import MANIFEST_NAME
-from shardpipe.inputs import arrow, lines
-from shardpipe.inputs.files import is_litter
-from shardpipe.inputs.lines import Lines, read_lines
 from shardpipe.sources import splits
 from shardpipe.storage import Location
+from shardpipe.tables import arrow, lines
+from shardpipe.tables.files import is_litter
+from shardpipe.tables.lines import Lines, read_lines
 
 BINARY_SUFFIXES = (".bin", ".idx")
 _DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "README.md")

@@ -14,12 +14,12 @@ from shardpipe.format import npy
 from shardpipe.format.encode import BOOKKEEPING, encode_sample
 from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record
-from shardpipe.inputs.files import changed_meanwhile
-from shardpipe.sources.source import Note
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.sources.tokens import chats
 from shardpipe.sources.tokens.files import Chunk
 from shardpipe.sources.tokens.lists import RemediedError, array_field, numbers, outside, range_of
+from shardpipe.tables.files import changed_meanwhile
+from shardpipe.writing.source import Note
 
 EMPTY = "empty documents"
 WIDER = "documents with larger ids than the first showed, which take less room with --tokenizer"

@@ -24,22 +24,22 @@ import msgspec
 import xxhash
 from numpy.typing import NDArray
 
-from shardpipe.dataset.sample import IGNORED_LABEL
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format import npy
 from shardpipe.format.encode import BOOKKEEPING
 from shardpipe.format.manifest import IDS, Field, Length
 from shardpipe.format.tar import MEMBER_OVERHEAD
-from shardpipe.inputs.files import changed_meanwhile, watch
-from shardpipe.inputs.lines import chunk_bytes
+from shardpipe.reading.sample import IGNORED_LABEL
 from shardpipe.sources import splits
-from shardpipe.sources.source import Piece, Source, Workers
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.sources.tokens import binary, chats, records
 from shardpipe.sources.tokens.files import BINARY_SUFFIXES, Chunk, chunks_of, files_of
 from shardpipe.sources.tokens.lists import Range, array_field, numbers, range_of
 from shardpipe.sources.tokens.records import Schema
 from shardpipe.storage import Location
+from shardpipe.tables.files import changed_meanwhile, watch
+from shardpipe.tables.lines import chunk_bytes
+from shardpipe.writing.source import Piece, Source, Workers
 
 #: A model needs these as tensors, so one odd record must not turn the field into JSON.
 _MODEL_LISTS = ("labels", "attention_mask", "token_type_ids", "position_ids")

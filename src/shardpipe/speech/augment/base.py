@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from shardpipe.dataset.sample import PAD, context, updated
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
+from shardpipe.reading.sample import PAD, context, updated
 from shardpipe.speech.augment.ranges import Range, plain_number
 from shardpipe.speech.features import features_of
 from shardpipe.speech.waveform import audio_of

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from shardpipe import system
-from shardpipe.dataset import opening
-from shardpipe.dataset.dataset import Dataset, view_of
 from shardpipe.errors import UsageError
+from shardpipe.reading import opening
+from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.speech.augment.base import Augmentation, Draws
 from shardpipe.speech.augment.ranges import Ranged
 from shardpipe.speech.augment.sound import peak_of, with_peak

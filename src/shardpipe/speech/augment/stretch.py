@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardpipe.dataset.sample import context
+from shardpipe.reading.sample import context
 from shardpipe.speech.augment.base import Augmentation, Draws
 from shardpipe.speech.augment.ranges import Ranged
 

@@ -1,1 +1,0 @@
-"""Index the tar shards of other writers, which stay as they are."""

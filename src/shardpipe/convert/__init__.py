@@ -1,1 +1,0 @@
-"""Convert any source to shards: choose boundaries, write the shards on some engine, and commit."""

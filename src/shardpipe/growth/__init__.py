@@ -1,1 +1,0 @@
-"""Changing a dataset that exists: appends, updates and deletions, each of them a new version."""

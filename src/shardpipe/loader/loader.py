@@ -1,0 +1,327 @@
+"""`Loader`: run a stream ahead of the trainer in worker processes, and keep its position."""
+
+import contextlib
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from shardpipe import options
+from shardpipe.errors import UsageError
+from shardpipe.loader.device import parse_device, with_copies
+from shardpipe.loader.pool import Pool, PoolOptions, check_timeout
+from shardpipe.loader.running import Running
+from shardpipe.options import Function, whole_number
+from shardpipe.reading import calls
+from shardpipe.stream import ranks
+from shardpipe.stream.cursor import Cursor, Pass
+from shardpipe.stream.meter import STAGES, Meter, watched
+from shardpipe.stream.pipeline import BatchResult
+from shardpipe.stream.schedule import Lane
+from shardpipe.stream.stages import batch_stages
+from shardpipe.stream.stream import Stream, attach
+
+
+class Loader:
+    """Iterate a `Stream` in workers, with a resumable position.
+
+    It yields the same batches as `DataLoader(stream, batch_size=None)`, but faster, and moves to
+    the next epoch as it delivers the last batch. A batch that you keep is never overwritten.
+
+    After a `break`, a shuffled Loader goes on where it was, and an unshuffled one starts its epoch
+    again. A look at one batch, as with `next(iter(loader))`, does not use it up: the next loop gets
+    that batch too. Repeated looks at a shuffled Loader give batches 0, 0, 1, 2 and so on.
+
+    Workers stay alive across epochs. They end with `close()` or a `with` block, when the Loader is
+    deleted, or when an epoch is left early.
+
+    Args:
+        stream: What to iterate. Its first Loader starts at `stream.epoch`, or at a position that was
+            set, and the two then share one position. A later Loader goes on from there.
+        num_workers: The number of worker processes; 0 makes batches in this process. The default
+            is this rank's share of the cores, less one if that is over 4, and at most 16. It is
+            worked out again when the workers start.
+        device: Where to move the batches' tensors. CUDA copies run on a side stream, from pinned
+            memory, or from ordinary memory with a warning if pinning fails. The next batch's copy
+            may start early, so the GPU can hold one more batch. "cuda" is the current GPU. If that
+            is GPU 0, it is the local rank's GPU instead, unless the process has more memory
+            allocated on GPU 0; it then stays there and warns. "cuda:0" always means GPU 0.
+        keep_on_cpu: Keys of the batch not to move, such as the lengths for `pack_padded_sequence`.
+            A `device_transform` gets them on the CPU too.
+        device_transform: A function from batch to batch, or a list of them. It runs after the move,
+            when the batch is asked for.
+        prefetch: How many batches each worker makes ahead, or more if they are very cheap. Beyond
+            2 per worker, all workers together make at most 128.
+        timeout: The seconds to wait for one batch before raising; it needs workers. With or without
+            it, the worker, step, sample and Python stack are logged after 30 s, 60 s and so on.
+        multiprocessing_context: "fork", "spawn" or "forkserver". The default is the program's
+            choice, or else "fork" on Linux. The other two need transforms that can be pickled.
+            From Python 3.14 on, "forkserver" must be chosen here, not with `set_start_method`.
+
+    Attributes:
+        dataset: The stream.
+        num_workers: The number of worker processes.
+
+    Raises:
+        ShardpipeError: If an argument is wrong. While iterating, if the stream raises, a worker
+            dies, or `timeout` passes.
+
+    Example:
+        >>> with sp.Loader(sp.Stream(data, batch_size=32, shuffle=True), num_workers=2) as loader:
+        ...     sizes = [len(batch["label"]) for batch in loader]
+        >>> sizes, loader.epoch
+        ([32, 32, 32, 4], 1)
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        *,
+        num_workers: int | None = None,
+        device: str | int | torch.device | None = None,
+        keep_on_cpu: Iterable[str] = (),
+        device_transform: Function | Sequence[Function] | None = None,
+        prefetch: int = 2,
+        timeout: float | None = None,
+        multiprocessing_context: str | None = None,
+    ) -> None:
+        if not isinstance(stream, Stream):
+            raise UsageError(
+                f"Loader takes a Stream, not a {type(stream).__name__}. Use "
+                "Loader(Stream(data, batch_size=32))."
+            )
+        if multiprocessing_context not in (None, "fork", "spawn", "forkserver"):
+            raise UsageError("multiprocessing_context must be 'fork', 'spawn' or 'forkserver'.")
+        self.dataset = stream
+        self.num_workers = (
+            ranks.default_workers()
+            if num_workers is None
+            else whole_number("num_workers", num_workers, 0)
+        )
+        self._default_workers = self.num_workers if num_workers is None else None
+        if timeout is not None:
+            check_timeout(timeout, self.num_workers)
+        self._pool_options = PoolOptions(
+            whole_number("prefetch", prefetch, 1, 64), multiprocessing_context, timeout
+        )
+        self._device = None if device is None else parse_device(device)
+        self._kept = _names("keep_on_cpu", keep_on_cpu)
+        own = options.functions("device_transform", device_transform)
+        self._device_stages = batch_stages("device_transform", own, 1)
+        self._pipeline, self._cursor = attach(stream, self)
+        if self._device is not None and self._device.type != "cpu":
+            self._device_stages[:0] = self._pipeline.stages.on_device
+            self._pipeline = self._pipeline.up_to_device()
+        self._home = calls.Home()
+        self._running = Running()
+        self._totals: defaultdict[str, float] = defaultdict(int)  # counts, and seconds too
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_running": Running()}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        """Return the steps in a whole epoch, even when resuming within one."""
+        return len(self.dataset)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._cursor.next_batch.epoch
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """Provides `set_epoch` to trainers that look for it here."""
+        return _Sampler(self._cursor)
+
+    def set_epoch(self, epoch: int, step: int | None = None) -> None:
+        """Choose where the next iteration starts.
+
+        Setting an unfinished epoch without a step starts it again, or from its restored position
+        if it has one.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            step: The step to start at.
+
+        Example:
+            >>> loader = sp.Loader(sp.Stream(data, batch_size=25), num_workers=0)
+            >>> loader.set_epoch(3, step=1)
+            >>> sum(1 for _ in loader), loader.epoch
+            (3, 4)
+        """
+        self._cursor.seek(epoch, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch delivered.
+
+        It is a small dict that JSON can store, the same on every rank. Prefetched batches do not
+        count.
+
+        Example:
+            >>> loader = sp.Loader(sp.Stream(data, batch_size=25), num_workers=0)
+            >>> first = next(iter(loader))
+            >>> loader.state_dict()["step"]
+            1
+        """
+        return self._cursor.state(roll_over=True)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Resume, at any world size and batch size.
+
+        The next iteration yields every remaining sample once, without reading the earlier ones.
+        With unchanged sizes, the batches are identical too.
+
+        Args:
+            state: What `state_dict` returned, on any rank.
+            strict: If false, a state from between two epochs gives its epoch even if the data or
+                options differ. A mixture's sources then continue where they were.
+
+        Raises:
+            ShardpipeError: If the state is malformed, or has other data, `seed`, `shuffle`,
+                `shuffle_window` or `virtual_ranks`; the message shows both values. With
+                `virtual_ranks`, also if the sizes change within an optimizer step.
+
+        Example:
+            >>> loader = sp.Loader(sp.Stream(data, batch_size=60), num_workers=0)
+            >>> first = next(iter(loader))
+            >>> resumed = sp.Loader(sp.Stream(data, batch_size=20), num_workers=0)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [len(batch["label"]) for batch in resumed]
+            [20, 20]
+        """
+        self._cursor.restore(state, strict=strict, roll_over=True)
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator reads the position at the first batch. Some trainers set it after iter().
+        current = self._cursor.begin()
+        try:
+            results = self._results(current) if current.steps else iter(())
+            yield from current.deliver(results, self._pipeline.max_errors, self._totals)
+        finally:
+            if current.is_open and current.step < current.lane.stop:
+                self._running.stop()
+            current.close()
+
+    def forever(self) -> Iterator[Any]:
+        """Yield batches without end, epoch after epoch.
+
+        Example:
+            >>> loader = sp.Loader(sp.Stream(data, batch_size=25), num_workers=0)
+            >>> batches = loader.forever()
+            >>> ten = [next(batches) for _ in range(10)]
+            >>> loader.epoch
+            2
+        """
+        while True:
+            yield from self
+
+    def stats(self, *, reset: bool = False) -> dict[str, Any]:
+        """Report where the trainer's and workers' time went.
+
+        Args:
+            reset: Whether to count from zero again after this call.
+
+        Returns:
+            A dict. `batches` and `samples` count what was delivered, and `skipped` and `damaged`
+            the samples that were lost. `wait_seconds` is the time spent waiting for batches,
+            `trainer_seconds` the time between them, and `wait_share` the wait's share of both.
+            `worker_seconds` maps "read", "decode", "transform", "collate", "handover" and "idle"
+            to their seconds, summed over the `num_workers` workers.
+
+        Example:
+            >>> loader = sp.Loader(sp.Stream(data, batch_size=25), num_workers=0)
+            >>> batches = list(loader)
+            >>> loader.stats()["samples"]
+            100
+        """
+        totals = self._totals
+        waited, trainer = float(totals["waited"]), float(totals["trainer"])
+        stats = {
+            **{name: int(totals[name]) for name in ("batches", "samples", "skipped", "damaged")},
+            "num_workers": self.num_workers,
+            "wait_seconds": waited,
+            "trainer_seconds": trainer,
+            "wait_share": waited / (waited + trainer) if waited else 0.0,
+            "worker_seconds": {s: float(totals[s]) for s in (*STAGES, "handover", "idle")},
+        }
+        if reset:
+            totals.clear()
+        return stats
+
+    def close(self) -> None:
+        """End the workers, until the next iteration.
+
+        Example:
+            >>> loader = sp.Loader(sp.Stream(data, batch_size=25))
+            >>> loader.close()
+        """
+        if self._cursor.latest:
+            self._cursor.latest.close()
+        self._running.stop()
+
+    def _results(self, current: Pass) -> Iterator[BatchResult]:
+        """Start the workers and the mover if needed, and return a pass's batches on the device."""
+        lane = current.lane
+        if self._running.owner != os.getpid():
+            self._running = Running()
+        running, pipeline = self._running, self._pipeline
+        if self.num_workers and running.pool is None:
+            if self.num_workers == self._default_workers:
+                # Lightning starts the other ranks after the script has made its Loader.
+                self.num_workers = self._default_workers = ranks.default_workers()
+            pipeline.schedule.plan(lane)  # now, so that forked workers share the plan
+            running.pool = Pool(pipeline, self.num_workers, self._pool_options, self._totals)
+        if self._device is not None and running.mover is None:
+            running.start_mover(self._device, self._kept)
+        pool, mover = running.pool, running.mover
+        if pool is not None:
+            results = pool.results(lane, current.steps.start, mover)
+        else:
+            meter = Meter(self._totals)
+            results = pipeline.run_here(lane, current.steps, meter, self._home)
+            results = watched(results, pipeline.schedule.view, meter)
+        if mover is not None:
+            results = with_copies(results, mover, lambda: pool is not None and pool.has_next(lane))
+        if mover is None and not self._device_stages:
+            return results
+        return map(self._on_device, results, itertools.repeat(lane), current.steps)
+
+    def _on_device(self, result: BatchResult, lane: Lane, step: int) -> BatchResult:
+        # `with_copies` gave a function that finishes the copy.
+        batch = result.batch if self._device is None else result.batch()
+        for stage in self._device_stages:
+            seed = stage.is_users and self._home.is_here
+            with calls.generators_kept() if seed else contextlib.nullcontext():
+                batch = self._pipeline.apply(
+                    stage, batch, lane, step, {}, result.fillers, seed=seed
+                )
+        return result._replace(batch=batch)
+
+
+def _names(option: str, given: Any) -> frozenset[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{option} is {given!r}. Give keys of the batch, as ['audio_lengths'].")
+    return frozenset(names)
+
+
+class _Sampler:
+    """Sets a Loader's epoch for a trainer, but never rewinds a resumed run."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self.steps_left = cursor.steps_left
+
+    def set_epoch(self, epoch: int) -> None:
+        # After two resumes from an epoch's last batch, Lightning's epoch is one too low.
+        if not self._cursor.restored or epoch >= self._cursor.next_batch.epoch:
+            self._cursor.seek(epoch, None)

@@ -1,0 +1,132 @@
+"""Fetch and check the bytes of some samples. They are decoded later, as columns or one by one."""
+
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardpipe.errors import DamagedSampleError, UndecodableError
+from shardpipe.format import npy
+from shardpipe.format.columns import CODEC as COLUMN
+from shardpipe.format.manifest import Field
+from shardpipe.plan.draws import Ints
+from shardpipe.reading.codecs import as_tensor, decode_fields
+from shardpipe.reading.sample import Allocate, Sample
+from shardpipe.reading.store import Damage
+from shardpipe.reading.view import Part, View
+
+
+class StoredArrays(NamedTuple):
+    """One array field of some samples, still as the bytes of its members."""
+
+    payloads: list[bytes]
+    lengths: Ints
+    field: Field
+
+
+class Fetched:
+    """The checked bytes of some positions. `damage` holds the samples that failed their check."""
+
+    def __init__(self, view: View, positions: Ints, allocate: Allocate = np.empty) -> None:
+        self.damage: Damage = {}
+        self.keys: list[str] = []
+        view, positions = view.at_hand(positions)
+        self._view = view
+        self._allocate = allocate
+        self._count = count = len(positions)
+        self._indices = view.indices(positions)
+        self._parts: list[Part] = []
+        self._own = np.empty(count, np.int64)  # positions within the parts
+        self._payloads: dict[str, Any] = {}  # by member: a list of bytes, or one array of rows
+        self._lengths: dict[str, Ints] = {}  # by member, of arrays whose rows have one shape
+        for part, places, own in view.locate(positions):
+            self._read(part, places, own)
+
+    def sample(self, place: int, lazy: Container[str] = ()) -> Sample:
+        """Decode a sample that is not in `damage`, as `decode_fields` does."""
+        part = self._parts[place]
+        sample = Sample(__key__=self.keys[place], __index__=self._indices.item(place))
+        sample.batching = self._view.batching
+        if part.source is not None:
+            sample["__source__"] = part.source
+        payloads = self._payloads
+        decode_fields(
+            part.fields, lambda member: payloads[member][place], sample, part.decoders, lazy
+        )
+        return sample
+
+    def undecodable(self, place: int, error: UndecodableError) -> DamagedSampleError:
+        """Return the error for a sample that did not decode."""
+        damage = self._parts[place].store.damaged(int(self._own[place]), str(error))
+        damage.__cause__ = error.__cause__
+        return damage
+
+    def columns(self, run: slice, arrays: Iterable[str]) -> dict[str, Any]:
+        """Return the keys, indices and these `View.plain_arrays` of a run of samples."""
+        columns: dict[str, Any] = {
+            "__key__": self.keys[run],
+            "__index__": self._indices[run].copy(),
+        }
+        first = self._parts[0]
+        if first.source is not None:
+            columns["__source__"] = [part.source for part in self._parts[run]]
+        for name in arrays:
+            field = first.fields[name]
+            payloads = self._payloads[field.member][run]
+            if field.codec == npy.ROWS_CODEC:
+                columns[name] = as_tensor(payloads, field)
+            elif field.codec == npy.PACKED_CODEC:  # widened only now, straight into the batch
+                shape: Any = (len(payloads), *(field.shape or ()))
+                columns[name] = self._allocate(shape, npy.stored_dtype(field))
+                columns[name][...] = payloads
+            else:
+                columns[name] = StoredArrays(payloads, self._lengths[field.member][run], field)
+        return columns
+
+    def _read(self, part: Part, places: Ints | slice, own: Ints) -> None:
+        store = part.store
+        store.load(part.members)
+        self._own[places] = own
+        self.keys = self._put(self.keys, places, store.keys(own))
+        self._parts = self._put(self._parts, places, [part] * len(own))
+        damage: Damage = {}
+        for member, field in {field.member: field for field in part.fields.values()}.items():
+            if field.codec == npy.ROWS_CODEC:
+                store.read(own, member, damage, into=self._targets(field, places))
+                continue
+            if field.codec == COLUMN:
+                values = store.values(own, member[1:])
+                self._payloads[member] = self._put(self._payloads.get(member), places, values)
+                continue
+            payloads, sizes = store.read(own, member, damage)
+            if npy.row_shape(field) is not None and not field.partial:
+                if field.mixed:
+                    payloads = [
+                        d if n in damage else npy.widened(d, field) for n, d in enumerate(payloads)
+                    ]
+                    sizes = np.array(list(map(len, payloads)))
+                lengths = self._lengths.setdefault(member, np.empty(self._count, np.int64))
+                lengths[places] = (sizes.astype(np.int64) - npy.HEADER_BYTES) // npy.row_bytes(
+                    field
+                )
+            self._payloads[member] = self._put(self._payloads.get(member), places, payloads)
+        for place, error in damage.items():
+            self.damage[int(np.arange(self._count)[places][place])] = error
+
+    def _targets(self, field: Field, places: Ints | slice) -> list[memoryview]:
+        """Values of one shape are read straight into the array that their batches are cut from."""
+        if field.member not in self._payloads:
+            shape: Any = (self._count, *(field.shape or ()))
+            self._payloads[field.member] = self._allocate(shape, npy.stored_dtype(field))
+        array = self._payloads[field.member]
+        memory, size = array.data.cast("B"), array[0].nbytes
+        starts = np.arange(0, len(memory), size)[places].tolist()
+        return [memory[start : start + size] for start in starts]
+
+    def _put(self, column: list[Any] | None, places: Ints | slice, values: Any) -> Any:
+        if isinstance(places, slice):
+            return values
+        column = column or [None] * self._count
+        for place, value in zip(places.tolist(), values, strict=True):
+            column[place] = value
+        return column

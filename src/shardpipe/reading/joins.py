@@ -1,0 +1,86 @@
+"""`Dataset.join`: a view whose index has the columns of another table as well."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from shardpipe.errors import DataError, UsageError
+from shardpipe.format.columns import column_field
+from shardpipe.format.media import KINDS
+from shardpipe.reading import keyed
+from shardpipe.reading.columns import Table
+from shardpipe.reading.store import open_store
+from shardpipe.reading.view import View
+
+
+class _Widened:
+    """A table with further columns, which take the place of its own of the same names."""
+
+    def __init__(self, table: Table, more: pa.Table) -> None:
+        self.rows, self._table, self._more = table.rows, table, more
+        own = [each for each in table.schema if each.name not in more.column_names]
+        self.schema = pa.schema([*own, *more.schema])
+
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        own, start = [name for name in columns if name not in self._more.column_names], 0
+        for part in self._table.scan(own) if own else [self._more]:
+            more = self._more.slice(start, part.num_rows)
+            yield pa.table({name: (part if name in own else more)[name] for name in columns})
+            start += part.num_rows
+
+
+def joined(view: View, given: Any, on: str, missing: str) -> View:
+    """Return the view with the table's columns."""
+    if missing not in ("error", "drop"):
+        raise UsageError(f"missing is {missing!r}. Choose 'error' or 'drop'.")
+    stores = [part.store for part in view.parts]
+    if stores[0].row_length:
+        raise UsageError("A table cannot be joined to packed rows. Call join() before pack().")
+    table, column = keyed.load(given, on, stores)
+    keys, table = (
+        table[column],
+        table.drop_columns([n for n in {column, "key"} if n in table.column_names]),
+    )
+    if any(
+        store.manifest.items and store.manifest.items.field in table.column_names
+        for store in stores
+    ):
+        raise UsageError(
+            "The field that segments are cut from cannot be replaced. Rename the column."
+        )
+    own = on if all(on in store.columns.table.schema.names for store in stores) else "key"
+    if own != on:
+        keys = pc.replace_substring_regex(
+            keys.cast(pa.large_string()), rf"\.({'|'.join(KINDS)})$", ""
+        )
+    values = pa.concat_tables(t for store in stores for t in store.columns.table.scan([own]))[own]
+    edges = np.cumsum([store.columns.table.rows for store in stores])[:-1]
+    found = np.split(keyed.matches(values, keys), edges)
+
+    has_row = np.concatenate(
+        [rows[s.rows(slice(None))] >= 0 for s, rows in zip(stores, found, strict=True)]
+    )
+    has_row = has_row[view.resolve(np.arange(view.size))]
+    if missing == "error" and not has_row.all():
+        raise DataError(
+            f"{np.count_nonzero(~has_row):,} of {view.size:,} samples have no row in the table, such "
+            f"as {view.key(int(has_row.argmin()))!r}. Add rows, or pass missing='drop'."
+        )
+    parts = []
+    for part, store, rows in zip(view.parts, stores, found, strict=True):
+        more = table.take(pa.array(rows, mask=rows < 0))
+        fields = {name: column_field(name, more[name]) for name in more.column_names}
+        manifest = replace(store.manifest, fields=store.manifest.fields | fields)
+        wider = open_store(
+            store.folder, manifest, store.shard_folder, _Widened(store.columns.table, more)
+        )
+        decoders = {name: each for name, each in part.decoders.items() if name not in fields}
+        parts.append(
+            part._replace(store=wider, fields={**part.fields, **fields}, decoders=decoders)
+        )
+    result = View(parts, view.positions)
+    return result if has_row.all() else result.take(np.flatnonzero(has_row))

@@ -1,0 +1,174 @@
+"""A user's table of values by key, and the matching of its rows with samples."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardpipe.errors import DataError, UsageError
+from shardpipe.format import index
+from shardpipe.reading.opening import places
+from shardpipe.reading.store import Store
+from shardpipe.storage import Location
+from shardpipe.tables import arrow
+from shardpipe.tables import table as tables
+from shardpipe.tables.delimited import plain_name
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+def is_table(given: Any) -> bool:
+    """Tell whether an argument is a table, or names files."""
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    return isinstance(first, str | os.PathLike) or hasattr(given, "__arrow_c_stream__")
+
+
+def load(
+    given: Any, on: str, stores: Sequence[Store], *, alone: bool = False
+) -> tuple[pa.Table, str]:
+    """Return a table and its name for the column `on`, which may be wanted `alone`.
+
+    A CSV's columns take the spelling of the stores' fields, and stay text where those are text.
+    """
+    if not is_table(given):
+        raise UsageError(f"Expected an Arrow table or files, not a {type(given).__name__}.")
+    names = {plain_name(on), "__key__"} if on == "key" else {plain_name(on)}
+    try:
+        if hasattr(given, "__arrow_c_stream__"):
+            table, label = pa.table(given), "The table"
+        else:
+            files = _files(given)
+            table, label = _read(files, names, _is_text(stores), alone), str(files[0])
+        table = pa.table(list(map(_plain, table.columns)), table.column_names)
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise DataError(
+            f"The table's values do not fit into columns: {error}. Correct it."
+        ) from None
+    if len(set(table.column_names)) < table.num_columns:
+        raise DataError(f"{label} has two columns of one name. Rename one.")
+    found = (
+        [on]
+        if on in table.column_names
+        else [n for n in table.column_names if plain_name(n) in names]
+    )
+    if not found:
+        if not table.num_columns:
+            raise DataError(f"{label} has no rows with columns. In JSON, give one object per line.")
+        raise DataError(f"{label} has no column {on!r}, only {table.column_names[:30]}. Add one.")
+    if reserved := [n for n in table.column_names if n[:1] in ("_", "") and n != found[0]]:
+        table = table.drop_columns(reserved)  # such as the index that pandas saves
+    return table, found[0]
+
+
+def dicts(given: Any, table: pa.Table, key: str) -> Iterator[dict[str, Any]]:
+    """Yield the rows of what `load` has read, with `__key__` for the column that is now `key`."""
+    rows: Iterator[Any] = (
+        r for b in table.to_batches(256) for _, r in arrow.records("The table", 0, b)
+    )
+    files = [] if hasattr(given, "__arrow_c_stream__") else _files(given)
+    if files and all(file.name.lower().endswith(tables.JSON_SUFFIXES) for file in files):
+        # Arrow has given every object the keys of all the others.
+        rows = (row for file in files for _, row in tables.Table(file).rows({}))
+    for row in rows:
+        own = {name: row.get(name) for name in table.column_names if name != "key"}
+        yield {"__key__": row.get(key, row.get("key")), **own}
+
+
+def matches(values: pa.ChunkedArray, keys: pa.ChunkedArray) -> NDArray[np.int64]:
+    """Return the place of each value among the keys, or -1. Raise if one has several."""
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        for kind in (pa.int64(), pa.float64()):  # so that `1.0` in a CSV is 1
+            with contextlib.suppress(pa.ArrowException):
+                values, keys = values.cast(kind), keys.cast(kind)
+                break
+    if values.type != keys.type:
+        values, keys = values.cast(pa.large_string()), keys.cast(pa.large_string())
+    found = index.to_numpy(pc.index_in(values, keys, skip_nulls=True), missing=-1).astype(np.int64)
+    used = np.zeros(len(keys) + 1, bool)
+    used[found] = True
+    unused = keys.filter(pa.array(~used[:-1]))
+    if len(unused) and len(
+        again := values.filter(pc.is_in(values, unused, skip_nulls=True)).unique()
+    ):
+        raise DataError(
+            f"{len(again):,} keys are in several rows of the table, such as {again[0].as_py()!r}. "
+            "Keep one row for each."
+        )
+    return found
+
+
+def _is_text(stores: Sequence[Store]) -> dict[str, bool]:
+    """Tell for each field and index column whether it may hold text."""
+    found: dict[str, bool] = {}
+    for store in stores:
+        found |= {n: not f.dtype and f.member != "cls" for n, f in store.manifest.fields.items()}
+        found |= {each.name: "string" in str(each.type) for each in store.columns.table.schema}
+    return found
+
+
+def _files(given: Any) -> list[Location]:
+    files = []
+    for place in places(given):
+        names = [""] if place.stat() else [n for n in place.files() if _is_table_name(n.lower())]
+        if not names:
+            raise DataError(f"{place} is neither a table nor a folder of tables. Check the path.")
+        files += [place / name if name else place for name in names]
+    return files
+
+
+def _is_table_name(name: str) -> bool:
+    return name.endswith(tables.SUFFIXES) and not name.endswith(".json") and name[0] != "."
+
+
+def _read(
+    files: list[Location], wanted: Collection[str], is_text: Mapping[str, bool], alone: bool
+) -> pa.Table:
+    opened = [tables.open_table(file, wanted, None) for file in files]
+    headers = [each.cells.names for each in opened if isinstance(each, tables.TextTable)]
+    spelled = {plain_name(name): name for name in is_text}
+    typed = {n: n if n in is_text else spelled.get(plain_name(n), n) for h in headers for n in h}
+    keys = {name for name in typed if plain_name(name) in wanted}
+    types = tables.survey(opened, keys | {n for n in typed if is_text.get(typed[n])})
+    if alone and any(plain_name(name) in wanted for name in types):
+        types = {name: each for name, each in types.items() if plain_name(name) in wanted}
+    if any(header[:1] == [""] for header in headers):
+        types.pop("column_1", None)  # the index that pandas saves
+    parts = []
+    for each in opened:
+        if isinstance(each, tables.ArrowTable):
+            batches = [batch for _, batch in arrow.read_batches(each.file, rows=_ROWS_AT_ONCE)]
+            parts.append(pa.Table.from_batches(batches, arrow.read_schema(each.file)))
+            continue
+        rows = (row for _, row in each.rows(types))
+        blank = "" if isinstance(each, tables.TextTable) else None  # a CSV's way to give no value
+        parts.append(pa.table({name: pa.nulls(0) for name in types}))
+        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            parts.append(pa.table({name: _cells(some, name, blank) for name in types}))
+    table = pa.concat_tables(parts, promote_options="permissive")
+    return table.rename_columns([typed.get(name, name) for name in table.column_names])
+
+
+def _cells(rows: list[Any], name: str, blank: str | None) -> list[Any]:
+    if error := next((row for row in rows if isinstance(row, DataError)), None):
+        raise error
+    return [None if (cell := row.get(name)) == blank else cell for row in rows]
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a column in one of the few types that an index has for single values."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if pa.types.is_integer(kind) and not pa.types.is_uint64(kind):
+        kind = pa.int64()
+    elif pa.types.is_floating(kind):
+        kind = pa.float64()
+    elif (
+        "string" in str(kind).split("_") or pa.types.is_temporal(kind) or pa.types.is_decimal(kind)
+    ):
+        kind = pa.large_string()
+    return column.cast(kind)

@@ -1,0 +1,335 @@
+"""`Dataset.pack`: a store whose samples are rows of tokens, put together from a view's documents."""
+
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Self, cast
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from shardpipe.errors import DataError, Skip, UndecodableError, UsageError
+from shardpipe.format import dense, index, npy
+from shardpipe.format.manifest import IDS, Field, Length
+from shardpipe.plan.draws import Ints
+from shardpipe.plan.packing import CutRows, FittedRows, ListedRows, Pieces
+from shardpipe.reading.columns import Columns
+from shardpipe.reading.cutting import CutIndex
+from shardpipe.reading.rows import Chunks, Positions, Values, take
+from shardpipe.reading.slices import Runs, Slicer, can_slice
+from shardpipe.reading.store import Damage, Store
+from shardpipe.reading.view import Part, View
+
+MAX_ROW_TOKENS = 1 << 26
+
+_POSITIONS, _NUM_TOKENS = "position_ids", "num_tokens"
+_DOCUMENTS_MEASURED = 4096
+
+_Shape = tuple[int, ...]
+_Layout = CutRows | CutIndex | ListedRows
+
+
+def packed(documents: View, length: int, whole: bool) -> View:
+    """Return a view of the rows that some documents make."""
+    store = PackedStore(documents, length, whole)
+    return View([Part(store, store.fields, 0)])
+
+
+def _check_documents(documents: View) -> None:
+    for part in documents.parts:
+        store, ids = part.store, part.fields.get(IDS)
+        if (
+            store.manifest.items
+            or part.fields.keys() >= {_POSITIONS, _NUM_TOKENS}
+            or store.row_length
+        ):
+            raise UsageError("These samples are rows or segments already. Pack whole documents.")
+        if ids is None or "length" not in store.columns.table.schema.names:
+            raise UsageError(
+                f"pack() needs {IDS!r} and their lengths, but {store.folder} is read with the "
+                f"fields {list(part.fields)}. Make a dataset with `shardpipe convert tokens`."
+            )
+        if len(ids.shape or ()) != 1 or "int" not in str(ids.dtype or "int"):
+            raise UsageError(
+                f"The {IDS!r} of {store.folder} are not flat lists of whole numbers, so they cannot "
+                "be packed. Write each document as one such list."
+            )
+
+
+def _token_counts(documents: View) -> Ints:
+    return documents.numbers("length").clip(0).astype(np.int64, copy=False)
+
+
+class PackedStore(Store):
+    """Rows of `row_length` tokens. Each field's member is its own name."""
+
+    def __init__(self, documents: View, length: int, whole: bool) -> None:
+        _check_documents(documents)
+        identity = f"{documents.fingerprint} {length} {whole}"
+        is_lazy = documents.is_lazy and documents.is_large and documents.ascends and not whole
+        documents = documents if is_lazy else documents.eager()
+        layout: _Layout
+        lengths: Ints | None
+        if is_lazy and CutIndex.fits(documents):
+            layout, lengths = CutIndex(documents, length), None
+        else:
+            lengths = _token_counts(documents)
+            layout = (FittedRows if whole else CutRows)(lengths, length)
+        if not layout.size:
+            raise UsageError("There is nothing to pack: the view has no tokens. Loosen the filter.")
+        first = documents.narrowed(np.arange(min(documents.size, _DOCUMENTS_MEASURED)))
+        parts, first_lengths = documents.used_parts(), _token_counts(first)
+        fields = {
+            name: _row_field(parts, name, length, documents.batching[name].pad)
+            for name in _per_token(parts, first_lengths)
+        }
+        fields[_POSITIONS] = Field(_POSITIONS, npy.PACKED_CODEC, dtype="int64", shape=(length,))
+        fields[_NUM_TOKENS] = Field(_NUM_TOKENS, npy.PACKED_CODEC, dtype="int64", shape=())
+        manifest = replace(
+            documents.manifest,
+            fingerprint=xxhash.xxh3_128_hexdigest(identity.encode()),
+            fields=fields,
+            length=Length("length", "tokens"),
+            info=documents.info,
+            shards=[],
+            added=[],
+        )
+        super().__init__(parts[0].store.folder, manifest, table=_RowTable(layout, length, None))
+        self.row_length, self.is_lazy, self.has_pieces = length, is_lazy, not whole
+        self.versions = documents.versions
+        self.prefetch_bytes = documents.prefetch_bytes
+        stored = int(first.sample_bytes(np.arange(first.size)).sum())
+        self._row_bytes = max(stored * length // max(int(first_lengths.sum()), 1), length)
+        self.use(documents, layout, lengths)
+
+    def excerpt(self, positions: Ints) -> Self:
+        pieces, other = self._layout.pieces(positions), copy.copy(self)
+        documents, renumbered = np.unique(pieces.documents, return_inverse=True)
+        other.is_lazy, other.held = False, positions
+        other.use(
+            self._documents.narrowed(documents), ListedRows(pieces._replace(documents=renumbered))
+        )
+        return other
+
+    def eager(self) -> Self:
+        other = super().eager()
+        if self.is_lazy:
+            documents = self._documents.eager()
+            lengths = _token_counts(documents)
+            other.use(documents, CutRows(lengths, self.row_length), lengths)
+        return other
+
+    def use(self, documents: View, layout: _Layout, lengths: Ints | None = None) -> None:
+        """Give a new store its documents, with their `lengths` if those are already known."""
+        self._documents, self._layout, self.size = documents, layout, layout.size
+        self.index_rows = max(self.size, documents.size)
+        self.columns = Columns(_RowTable(layout, self.row_length, self.held))
+        self.tables = [
+            self.columns,
+            *(each for part in documents.parts for each in part.store.tables),
+        ]
+        self._loaded = {_POSITIONS, _NUM_TOKENS}
+        self._last: tuple[Ints, Pieces] | None = None
+        if not self.is_lazy:
+            names = self.fields.keys() - self._loaded
+            #: The fields that are read as ranges of values, by store. The others are decoded whole.
+            self._slicers = {part.store: _slicers(part, names) for part in documents.used_parts()}
+            self._lengths = _token_counts(documents) if lengths is None else lengths
+            self._check_lengths()
+
+    def keys(self, positions: Ints) -> list[str]:
+        return list(map(str, self.origins(positions).tolist()))
+
+    def load(self, members: Collection[str]) -> None:
+        for name in set(members) - self._loaded:
+            for part in self._documents.used_parts():
+                if slicer := self._slicers[part.store].get(name):
+                    slicer.load()
+                else:
+                    _alone(part, name).load()
+        self._loaded.update(members)
+
+    def has_field(self, name: str) -> NDArray[np.bool_]:
+        return np.full(self.size, name in self.fields)
+
+    def sample_bytes(self, positions: Ints) -> Ints:
+        return np.full(len(positions), self._row_bytes)
+
+    def stretches(self, positions: Ints) -> Ints | None:
+        return self._layout.stretches(positions) if isinstance(self._layout, FittedRows) else None
+
+    def prefetch(self, positions: Ints, members: Sequence[str]) -> None:
+        for part, _, runs in self._by_part(self._layout.pieces(positions)):
+            for name in (name for name in members if name not in (_POSITIONS, _NUM_TOKENS)):
+                if slicer := self._slicers[part.store].get(name):
+                    slicer.prefetch(runs)
+                else:
+                    _alone(part, name).prefetch(runs.positions)
+
+    def read(
+        self, positions: Ints, member: str, damage: Damage, into: Sequence[memoryview] = ()
+    ) -> tuple[Any, Ints]:
+        """Return a field of the rows, which gives arrays of a narrow type when it is indexed."""
+        filled = self._layout.num_tokens(positions)
+        if member == _NUM_TOKENS:
+            return filled, filled
+        last = self._last
+        if last is None or last[0] is not positions:  # the fields are read one after the other
+            last = self._last = positions, self._layout.pieces(positions)
+        pieces, field = last[1], self.fields[member]
+        short = np.flatnonzero(filled < self.row_length)
+        lasts, missing = (
+            pieces.rows.searchsorted(short, "right") - 1,
+            self.row_length - filled[short],
+        )
+        if member == _POSITIONS:  # the padding counts as one more document
+            counts = np.insert(pieces.counts, lasts + 1, missing) if len(short) else pieces.counts
+            return Positions(counts, self.row_length), filled
+        chunks = list(self._read_pieces(member, pieces, damage))
+        dtype, shape = np.result_type(*(each.dtype for each in chunks)), cast(_Shape, field.shape)
+        if len(short):
+            if np.array(field.pad).astype(dtype) != field.pad:
+                dtype = np.promote_types(dtype, np.min_scalar_type(field.pad))
+            pad = np.full(shape[1:], field.pad, dtype).tobytes()
+            chunks.append(Chunks(lasts, [pad * count for count in missing.tolist()], dtype))
+        return Values(chunks, pieces.rows, dtype, shape), filled
+
+    def _by_part(self, pieces: Pieces) -> Iterator[tuple[Part, Ints, Runs]]:
+        """Yield each part that has some of the pieces, their numbers, and where they are in it."""
+        for part, places, own in self._documents.locate(pieces.documents):
+            numbers = np.arange(len(pieces.rows))[places]
+            # This rises with each row, and with each piece of another part that comes between.
+            chains = pieces.rows[places] + numbers - np.arange(len(numbers))
+            yield part, numbers, Runs(own, pieces.starts[places], pieces.counts[places], chains)
+
+    def _read_pieces(self, name: str, pieces: Pieces, damage: Damage) -> Iterator[Chunks]:
+        for part, numbers, runs in self._by_part(pieces):
+            faults: Damage = {}
+            if slicer := self._slicers[part.store].get(name):
+                data, owners, types = slicer.read(runs, faults)
+                codes = np.unique(types).tolist() if part.fields[name].mixed else [int(types[0])]
+                for code in codes:
+                    some = np.flatnonzero(types[owners] == code)
+                    own = data if len(codes) == 1 else take(data, some)
+                    yield Chunks(numbers[owners[some]], own, dense.dtype_of(code))
+            else:
+                yield self._decoded(part, name, runs.positions, numbers, pieces, faults)
+            for place, error in faults.items():
+                damage.setdefault(int(pieces.rows[numbers[place]]), error)
+
+    def _decoded(
+        self, part: Part, name: str, own: Ints, numbers: Ints, pieces: Pieces, faults: Damage
+    ) -> Chunks:
+        """Cut pieces from a field that must be decoded first, such as a list in JSON."""
+        from shardpipe.reading.fetching import Fetched  # imports torch
+
+        field = self.fields[name]
+        dtype, row = npy.stored_dtype(field), cast(_Shape, field.shape)[1:]
+        unique, firsts, which = np.unique(own, return_index=True, return_inverse=True)
+        fetched = Fetched(_alone(part, name), unique)
+        arrays = []
+        for place, length in enumerate(self._lengths[pieces.documents[numbers[firsts]]].tolist()):
+            array = np.zeros((length, *row), dtype)
+            try:
+                if place not in fetched.damage:
+                    value = fetched.sample(place).get(name, ())
+                    value = np.asarray(value.float() if field.dtype == "bfloat16" else value)
+                    if value.shape != array.shape:
+                        raise _unequal(part, int(unique[place]), name, value.size, length)
+                    array[...] = value
+            except UndecodableError as error:
+                fetched.damage[place] = fetched.undecodable(place, error)
+            except Skip:
+                raise UsageError(
+                    "A decoder raised Skip, but rows are fixed before any document is read. Filter "
+                    "the documents with where() before pack()."
+                ) from None
+            arrays.append(array)
+        spans = zip(which, pieces.starts[numbers], pieces.counts[numbers], strict=True)
+        faults |= {
+            n: fetched.damage[at] for n, at in enumerate(which.tolist()) if at in fetched.damage
+        }
+        return Chunks(numbers, [arrays[at][start:][:count] for at, start, count in spans], dtype)
+
+    def _check_lengths(self) -> None:
+        """Refuse now what the index shows: a field with more or fewer values than tokens."""
+        for part, places, own in self._documents.locate(np.arange(len(self._lengths))):
+            for name, slicer in self._slicers.get(part.store, {}).items():
+                slicer.load()
+                counts = slicer.counts(own)
+                if (wrong := np.flatnonzero(counts != self._lengths[places])).size:
+                    at = wrong[0]
+                    raise _unequal(
+                        part, own[at], name, max(counts[at], 0), self._lengths[places][at]
+                    )
+
+
+class _RowTable:
+    """The index of the rows, which is made only if it is asked for."""
+
+    schema = pa.schema({"key": pa.string(), "length": pa.int64(), _NUM_TOKENS: pa.int64()})
+
+    def __init__(self, layout: _Layout, length: int, origins: Ints | None) -> None:
+        self.rows, self._layout, self._length, self._origins = layout.size, layout, length, origins
+
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        for start in range(0, max(self.rows, 1), index.PART_ROWS):
+            rows = np.arange(start, min(start + index.PART_ROWS, self.rows))
+            keys = rows if self._origins is None else self._origins[rows]
+            values = keys, np.full(len(rows), self._length), self._layout.num_tokens(rows)
+            table = pa.table(list(map(index.from_numpy, values)), self.schema.names)
+            yield index.with_schema(table, pa.schema(map(self.schema.field, columns)))
+
+
+def _per_token(parts: list[Part], lengths: Ints) -> list[str]:
+    """List the sequences of numbers, but not those of a fixed size other than the documents'."""
+
+    def names(part: Part) -> list[str]:
+        return [
+            name
+            for name, field in part.fields.items()
+            if name not in (_POSITIONS, _NUM_TOKENS)
+            and field.shape
+            and all(field.shape[1:])
+            and (name == IDS or field.shape[0] is None or (lengths == field.shape[0]).all())
+        ]
+
+    first, *others = parts
+    for other in others:
+        if odd := sorted(set(names(first)).symmetric_difference(names(other))):
+            raise UsageError(
+                f"{first.store.folder} and {other.store.folder} differ in the fields {odd}, so they "
+                "cannot share a row. Pack each by itself, and mix() the rows."
+            )
+    return names(first)
+
+
+def _row_field(parts: list[Part], name: str, length: int, pad: float) -> Field:
+    fields = [part.fields[name] for part in parts]
+    types = {field.dtype or "int64" for field in fields}
+    dtype = types.pop() if len(types) == 1 else np.result_type(*types).name
+    shape = (length, *(fields[0].shape or ())[1:])
+    stored = "float32" if dtype == "bfloat16" else None  # which NumPy lacks
+    return Field(name, npy.PACKED_CODEC, "stack", dtype, stored, shape, pad)
+
+
+def _slicers(part: Part, names: Collection[str]) -> dict[str, Slicer]:
+    fields = {name: part.fields[name] for name in names if name not in part.decoders}
+    return {
+        n: Slicer(part.store, each) for n, each in fields.items() if can_slice(part.store, each)
+    }
+
+
+def _alone(part: Part, name: str) -> View:
+    return View([part._replace(fields={name: part.fields[name]})])
+
+
+def _unequal(part: Part, position: int, name: str, count: int, length: int) -> DataError:
+    key = part.store.keys(np.array([position]))[0]
+    return DataError(
+        f"{part.store.folder}, sample {key!r}: it has {length:,} tokens, but {count:,} values in "
+        f"{name!r}. Only fields with a value for each token can be packed; leave the others out "
+        "with select_fields(), or such samples with where(), before pack()."
+    )

@@ -1,0 +1,269 @@
+"""Open tar files from any writer, through a stored index or one that is built in memory."""
+
+import contextlib
+import itertools
+import logging
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import xxhash
+from msgspec.structs import replace
+
+from shardpipe.errors import DataError, StorageError, UsageError
+from shardpipe.format.adopt import adopt
+from shardpipe.format.index import decode_table
+from shardpipe.format.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest, Shard
+from shardpipe.format.parts import StoredTable
+from shardpipe.format.scan import LINKS_LEFT_OUT, compressed, scan_file
+from shardpipe.format.versions import APPENDED_SHARD, read_version
+from shardpipe.reading.store import Store, open_store
+from shardpipe.storage import Location, Stat
+from shardpipe.storage.location import first_and_more
+
+MAX_UNINDEXED_BYTES = 1 << 30
+COMPRESSED = (".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz", ".tar.zst")
+
+log = logging.getLogger("shardpipe")
+
+
+def is_shard_name(name: str) -> bool:
+    """Tell whether a name is that of a tar file, and not hidden like macOS's `._0.tar`."""
+    return name.lower().endswith((".tar", *COMPRESSED)) and not name.startswith(".")
+
+
+def shards_in(folder: Location) -> list[Location]:
+    """List the tar files in a folder, by name."""
+    return [folder / name for name in folder.files() if is_shard_name(name)]
+
+
+def is_unfinished(folder: Location) -> bool:
+    """Tell whether a conversion is writing to the folder, so that its shards are only a part."""
+    with contextlib.suppress(StorageError):  # not every store can list
+        return bool((folder / WORK_FOLDER).files())
+    return False
+
+
+def check_finished(files: Sequence[Location]) -> None:
+    """Refuse shards that a conversion has written but not yet committed."""
+    for folder in dict.fromkeys(file.parent for file in files):
+        if is_unfinished(folder):
+            raise DataError(f"The conversion to {folder} has not finished. Run it again to finish.")
+
+
+def check_uncompressed(files: Sequence[Location]) -> None:
+    """Refuse shards whose names show that they are compressed, before any is read."""
+    for file in files:
+        if file.name.lower().endswith(COMPRESSED):
+            raise compressed(file)
+
+
+def common_folder(files: Sequence[Location]) -> tuple[Location, list[str]] | None:
+    """Return the deepest folder that holds all the files, and their paths from there."""
+    folder = files[0].parent
+    while True:
+        paths = list(itertools.takewhile(bool, (_relative(file, folder) for file in files)))
+        if len(paths) == len(files):
+            return folder, paths
+        if folder.parent == folder:
+            return None
+        folder = folder.parent
+
+
+def require_common_folder(files: Sequence[Location]) -> tuple[Location, list[str]]:
+    """Return the `common_folder` of shards that share an index."""
+    common = common_folder(files)
+    if common is None:
+        raise UsageError("Shards that share an index must be in one bucket or file system.")
+    return common
+
+
+def open_shards(files: Sequence[Location], index: Location | None) -> list[Store]:
+    """Open tar files through `index`, the manifest beside them, or an index made now."""
+    if index is not None:
+        manifest = require_index(index)
+        return [_matched(files, index, manifest)]
+    if (stores := indexed_shards(files)) is not None:
+        return stores
+    return [_index_now(files)]
+
+
+def indexed_shards(files: Sequence[Location]) -> list[Store] | None:
+    """Open tar files through the manifests beside them; None if any is in no manifest."""
+    common = common_folder(files)
+    if common and (store := _beside(*common)):
+        return [store]
+    groups = [list(group) for _, group in itertools.groupby(files, lambda file: file.parent)]
+    if len(groups) == 1:
+        return None
+    stores = [_beside(each[0].parent, [file.name for file in each]) for each in groups]
+    return [store for store in stores if store] if all(stores) else None
+
+
+def require_index(folder: Location, version: int | None = None) -> Manifest:
+    """Read the manifest in the folder that the user gave as `index`."""
+    manifest = read_version(folder, version)
+    if manifest is None:
+        raise DataError(
+            f"There is no index at {folder}. Make one with `shardpipe index SHARDS --out {folder}`."
+        )
+    return manifest
+
+
+def check_fresh(folder: Location, shards: Sequence[Shard], *, whole: bool = False) -> None:
+    """Refuse adopted shards that have changed, since checksums cannot show added samples."""
+    adopted = [shard for shard in shards if shard.end is not None]
+    listed: dict[str, Stat] = {}
+    if adopted and (whole or (folder.path is None and len(adopted) > 8)):
+        with contextlib.suppress(StorageError):  # not every store can list
+            listed = folder.files()
+    for shard in adopted:
+        file = folder / shard.path
+        status = listed.get(shard.path) or file.stat()
+        if status is None:
+            raise DataError(
+                f"{file} is in the index, but does not exist. Restore it or, if the index is kept "
+                "apart from the shards, open the shards with index= naming its folder."
+            )
+        if status.size != shard.bytes:
+            change = f"it has {status.size:,} bytes, not {shard.bytes:,}"
+        elif file.path is not None and _was_appended_to(file, shard):
+            change = "data was added at its end"
+        else:
+            continue
+        raise DataError(
+            f"{file} has changed since it was indexed: {change}. Restore it, or run `shardpipe "
+            "index` again with --overwrite, which discards all updates and deletions."
+        )
+    others = set(filter(is_shard_name, listed)) - {shard.path for shard in shards}
+    others = {name for name in others if not re.fullmatch(APPENDED_SHARD, name)}
+    if whole and others:
+        log.warning(
+            "%s has tar files that are not in its index and are not read: %d, such as %s. To read "
+            "them, run `shardpipe index` again.",
+            *(folder, len(others), min(others)),
+        )
+
+
+def _was_appended_to(file: Location, shard: Shard) -> bool:
+    """A tar file is padded to 10 KiB, so a small sample can be added without changing its size."""
+    with file.open() as stream:
+        stream.seek(shard.end or 0)
+        return stream.read(1) not in (b"\0", b"")
+
+
+def _relative(file: Location, folder: Location) -> str:
+    names = []
+    while file != folder:
+        if file.parent == file:
+            return ""
+        names.append(file.name)
+        file = file.parent
+    return "/".join(reversed(names))
+
+
+def _beside(folder: Location, paths: list[str]) -> Store | None:
+    manifest = None if (folder / MANIFEST_NAME).is_beyond_signature() else read_version(folder)
+    if manifest is None or not set(paths) <= {shard.path for shard in manifest.shards}:
+        return None
+    return _subset(folder, manifest, folder, paths)
+
+
+def _matched(files: Sequence[Location], index: Location, manifest: Manifest) -> Store:
+    """Find the folder from which the index's paths lead to these files."""
+    known = {shard.path for shard in manifest.shards}
+    folder, paths = require_common_folder(files)
+    stranger = next((f for f, path in zip(files, paths, strict=True) if path not in known), None)
+    while not known.issuperset(paths):
+        if folder.parent == folder:
+            raise DataError(
+                f"{stranger} is not in the index at {index}. Leave it out, or run `shardpipe "
+                "index` on all the shards again."
+            )
+        folder, paths = folder.parent, [f"{folder.name}/{path}" for path in paths]
+    return _subset(index, manifest, folder, paths)
+
+
+def _subset(index: Location, manifest: Manifest, folder: Location, paths: list[str]) -> Store:
+    numbers = {shard.path: number for number, shard in enumerate(manifest.shards)}
+    shards = [manifest.shards[numbers[path]] for path in paths]
+    check_fresh(folder, shards)
+    if shards == manifest.shards:
+        return open_store(index, manifest, folder)
+    if manifest.items:
+        raise UsageError(f"{index} is a dataset of segments. Open the folder, not some shards.")
+    starts = [0, *itertools.accumulate(shard.samples for shard in manifest.shards)]
+    spans = [(starts[numbers[shard.path]], shard.samples) for shard in shards if shard.samples]
+    if not spans:
+        raise DataError(f"{folder / paths[0]} holds no samples. Open other shards.")
+    table = _Spans(StoredTable(index, manifest.index), spans)
+    fingerprint = xxhash.xxh3_128_hexdigest(f"{manifest.fingerprint}{spans}".encode())
+    manifest = replace(manifest, shards=shards, samples=table.rows, fingerprint=fingerprint)
+    return open_store(index, manifest, folder, table)
+
+
+def _index_now(files: Sequence[Location]) -> Store:
+    check_finished(files)
+    check_uncompressed(files)
+    label = first_and_more(files)
+    local = all(file.path is not None for file in files)
+    common = common_folder(files)
+    if not (local and common) or total_size(files) > MAX_UNINDEXED_BYTES:
+        raise DataError(
+            f"{label} has no index, and only local shards of up to {MAX_UNINDEXED_BYTES >> 30} GiB "
+            "in all can be opened without one. Run `shardpipe index SHARDS` once; if you cannot "
+            "write beside them, add `--out DIR` and open them with index=DIR."
+        )
+    folder, paths = common
+    with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
+        manifest, notes = adopt(
+            zip(paths, map(scan_file, files), strict=True), Path(scratch), label
+        )
+        parts = [decode_table(Path(scratch, part.path).read_bytes()) for part in manifest.index]
+    if count := notes[LINKS_LEFT_OUT]:
+        raise DataError(
+            f"{label} holds {count:,} symbolic links or special files, whose contents are not in it. "
+            "Pack it again with `tar --dereference`, or run `shardpipe index` to leave them out."
+        )
+    for what, count in notes.items():
+        log.warning("%s: %s: %d", label, what, count)
+    return open_store(folder, manifest, table=_InMemory(pa.concat_tables(parts)))
+
+
+def total_size(files: Sequence[Location]) -> int:
+    """Add up the files' sizes, or say which is missing."""
+    total = 0
+    for file in files:
+        if (status := file.stat()) is None:
+            raise DataError(f"There is no file {file}. Check the path or pattern.")
+        total += status.size
+    return total
+
+
+class _InMemory:
+    def __init__(self, table: pa.Table) -> None:
+        self.rows: int = table.num_rows
+        self.schema = table.schema
+        self._table = table
+
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        yield self._table.select(columns)
+
+
+class _Spans:
+    """Some runs of a table's rows, each given by its start and length."""
+
+    def __init__(self, table: StoredTable, spans: list[tuple[int, int]]) -> None:
+        self.rows = sum(count for _, count in spans)
+        self._table = table
+        self._spans = spans
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._table.schema
+
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        whole = pa.concat_tables(self._table.scan(columns))
+        return (whole.slice(*span) for span in self._spans)

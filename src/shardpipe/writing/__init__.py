@@ -1,0 +1,1 @@
+"""Write datasets and change them: from a source, through shards, to one commit."""

@@ -1,0 +1,65 @@
+"""Have workers read pieces and send back the records, for a pilot, a small job or a shuffle."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from shardpipe.format.record import Record
+from shardpipe.writing.engines import LocalWorkers
+from shardpipe.writing.settings import Settings
+from shardpipe.writing.source import Found, Read, Source, read_piece
+
+_TASKS_PER_WORKER = 32
+
+
+class Reading(NamedTuple):
+    """What reading one piece gave."""
+
+    payload: Any  # `Read`; but the piece's own payload if it held too much to send back
+    size: int  # of the records, as far as they were read
+    records: list[Record]  # at least the first that was read
+
+
+def portable(source: Source, settings: Settings, payload: Any) -> Any:
+    """Return a payload in a form that the workers can read, wherever they run."""
+    here = isinstance(settings.workers, LocalWorkers) or type(payload) is Read
+    return payload if here or not source.embed_bytes else source.embed_bytes(payload)
+
+
+def read_ahead(
+    source: Source, settings: Settings, payloads: Sequence[Any], limit: int | None = None
+) -> Iterator[Reading]:
+    """Read pieces in order. With a `limit`, each is read alone, and only up to so many bytes."""
+    step = 1
+    if limit is None:
+        limit = settings.shard_bytes  # for a whole task
+        step = max(1, len(payloads) // (_TASKS_PER_WORKER * settings.workers.count))
+    tasks = (payloads[at : at + step] for at in range(0, len(payloads), step))
+    results = settings.workers.map(functools.partial(_read_some, source.read, limit), tasks)
+    return itertools.chain.from_iterable(results)
+
+
+def _read_some(
+    read: Callable[[Any], Iterable[Found]], limit: int, payloads: Sequence[Any]
+) -> list[Reading]:
+    readings: list[Reading] = []
+    for payload in payloads:
+        if limit < 0:
+            readings.append(Reading(payload, 0, []))
+            continue
+        records: list[Record] = []
+        found, size = Read(), 0
+        for each in read_piece(read, payload):
+            found.append(each)
+            if isinstance(each, Record):
+                # One record is in memory anyway, however large it is.
+                if records and size + each.size > limit:
+                    readings.append(Reading(payload, size + each.size, records[:1]))
+                    break
+                records.append(each)
+                size += each.size
+        else:
+            readings.append(Reading(found, size, records))
+        limit -= readings[-1].size
+    return readings

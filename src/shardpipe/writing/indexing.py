@@ -1,0 +1,163 @@
+"""Adopt other writers' shards: write an index for them, and leave them as they are."""
+
+import contextlib
+import functools
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import xxhash
+
+from shardpipe.errors import DataError, ShardpipeError
+from shardpipe.format import index, versions
+from shardpipe.format.adopt import KIND, adopt
+from shardpipe.format.manifest import MANIFEST_NAME, Manifest, is_inside, readable_manifest
+from shardpipe.format.parts import StoredTable, lacks_pieces
+from shardpipe.format.scan import Scan, scan_file
+from shardpipe.reading import shards
+from shardpipe.reading.opening import is_shard
+from shardpipe.storage import Location, locate
+from shardpipe.writing.append import graft
+from shardpipe.writing.revision import Revision, commit, latest
+from shardpipe.writing.sharding import count_error
+from shardpipe.writing.source import Workers
+
+
+def find_shards(given: Sequence[Location]) -> list[Location]:
+    """List the tar files among some files and folders, each once."""
+    files: list[Location] = []
+    for place in given:
+        found = [place] if is_shard(place) else shards.shards_in(place)
+        if not found:
+            raise DataError(
+                f"There are no tar files in {place}. Check the path; for shards in subfolders, "
+                "give a pattern such as 'FOLDER/*/*.tar'."
+            )
+        files += found
+    shards.check_uncompressed(files)
+    return list(dict.fromkeys(files))
+
+
+def write_index(
+    files: Sequence[Location],
+    out: Location | None,
+    workers: Workers,
+    advance: Callable[[int], object],
+    *,
+    overwrite: bool,
+    columns: Sequence[str] = (),
+    max_errors: int = 0,
+) -> tuple[Location, Manifest, Counter[str]]:
+    """Index the shards into `out`, or their own folder. Return it, the manifest and notes."""
+    folder, paths = shards.require_common_folder(files)
+    if odd := next((path for path in paths if not is_inside(path)), None):
+        raise DataError(f"An index cannot hold the path {odd!r}. Rename the shard.")
+    out = out or folder
+    if out.stat() is not None:
+        raise DataError(f"{out} is a file. Give --out a folder for the index.")
+    old = readable_manifest(out)
+    if (old and old.kind != KIND) or shards.is_unfinished(out):
+        raise DataError(
+            f"{out} holds a dataset that shardpipe wrote, or is writing, with an index of its own. "
+            "Open it as it is, or give --out another folder."
+        )
+    if old and (appended := {p for p in paths if re.fullmatch(versions.APPENDED_SHARD, p)}):
+        uncommitted = appended - {shard.path for shard in latest(out).shards}
+        paths = [path for path in paths if path not in uncommitted]
+
+    faults: list[str] = []
+    scan = functools.partial(scan_file, salvage=max_errors > 0)
+
+    def adopted(
+        paths: list[str], scratch: str, lifted: Sequence[str]
+    ) -> tuple[Manifest, Counter[str]]:
+        def scans() -> Iterator[tuple[str, Scan]]:
+            found = workers.map(
+                functools.partial(scan, columns=lifted), [folder / p for p in paths]
+            )
+            for path, each in zip(paths, found, strict=True):
+                if each.fault:
+                    faults.append(count_error(DataError(each.fault), len(faults), max_errors))
+                advance(each.size)
+                yield path, each
+
+        manifest, notes = adopt(scans(), Path(scratch), str(folder), lifted)
+        return manifest, notes + Counter(
+            {f"{fault} Shards indexed up to there": 1 for fault in faults}
+        )
+
+    with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
+        now = latest(out) if old and not overwrite else None
+        known = {shard.path for shard in now.shards} if now else set()
+        lifted = now.options.get("columns", []) if now else []
+        if (
+            now
+            and known <= set(paths)
+            and set(columns) <= set(lifted)
+            and (now.history or known < set(paths))
+        ):
+            shards.check_fresh(folder, now.shards)
+            if not (new := [path for path in paths if path not in known]):
+                return out, now, Counter()
+            delivery, notes = adopted(new, scratch, lifted)
+            notes["new shards, which were added after the others"] = len(new)
+            return out, _grown(out, delivery, Path(scratch)), notes
+        manifest, notes = adopted(paths, scratch, columns or lifted)
+        schema = StoredTable(locate(scratch), manifest.index).schema
+        if absent := [name for name in columns if schema.field(name).type == pa.null()]:
+            raise DataError(
+                f"No sample in {folder} has a number or string {absent[0]!r} for --columns."
+            )
+        if old and not overwrite and _is_intact_and_equal(old, manifest, out):
+            return out, old, notes
+        Path(scratch, MANIFEST_NAME).write_bytes(manifest.encode())
+        names = [*(path for part in manifest.index for path in part.paths), MANIFEST_NAME]
+        present = [name for name in names if (out / name).stat() is not None]
+        same = [name for name in present if (out / name).read() == Path(scratch, name).read_bytes()]
+        if same != present:
+            if not overwrite:
+                raise DataError(
+                    f"{out} already holds another index. Give --out another folder, or pass "
+                    "--overwrite to replace it, which discards all updates and deletions."
+                )
+            (out / MANIFEST_NAME).delete()  # so that no manifest refers to another's parts
+            same = [name for name in same if name != MANIFEST_NAME]
+        if MANIFEST_NAME not in same:
+            for file in versions.later_files(out):
+                file.delete()
+        for name in names:
+            if name not in same:
+                (out / name).write(Path(scratch, name).read_bytes())
+    return out, manifest, notes
+
+
+def _grown(out: Location, delivery: Manifest, scratch: Path) -> Manifest:
+    paths = [shard.path for shard in delivery.shards]
+    tables = [index.decode_table((scratch / part.path).read_bytes()) for part in delivery.index]
+
+    def build(revision: Revision) -> Manifest | None:
+        there = {shard.path for shard in revision.base.shards}.intersection(paths)
+        if there and len(there) < len(paths):
+            raise DataError(
+                f"Another run has just indexed some of these shards in {out}. Run again."
+            )
+        return None if there else graft(revision, delivery, tables)
+
+    return commit(
+        out, "index", xxhash.xxh3_128_hexdigest(repr([delivery.fingerprint, paths]).encode()), build
+    )[0]
+
+
+def _is_intact_and_equal(old: Manifest, new: Manifest, folder: Location) -> bool:
+    """Tell whether a stored index says the same, though perhaps without newer derived columns."""
+    if msgspec.structs.replace(old, index=new.index) != new or any(
+        lacks_pieces(folder, p) for p in old.index
+    ):
+        return False
+    with contextlib.suppress(ShardpipeError):
+        return all(xxhash.xxh3_64_hexdigest((folder / p.path).read()) == p.xxh3 for p in old.index)
+    return False

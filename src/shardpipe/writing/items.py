@@ -1,0 +1,106 @@
+"""The source of `write`: samples as they are, or items and a function that reads them."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import xxhash
+
+from shardpipe.errors import DataError, ReadError, Skip, UsageError
+from shardpipe.format.encode import encode_sample
+from shardpipe.format.record import Record
+from shardpipe.plan.draws import derive
+from shardpipe.reading import calls
+from shardpipe.reading.sample import Context
+from shardpipe.writing import stamps
+from shardpipe.writing.source import Found, Note, Piece, encoded_piece
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 200
+
+
+def sample_pieces(samples: Iterable[Any], columns: list[str]) -> Iterator[Piece | DataError]:
+    """Encode samples as they come."""
+    for position, sample in enumerate(samples):
+        if not isinstance(sample, Mapping):
+            raise DataError(
+                f"Sample {position} is a {type(sample).__name__}. Give write() dicts, or a `read` "
+                "function that makes them."
+            )
+        found = _encoded(sample, f"Sample {position}", str(position), columns)
+        yield encoded_piece(found) if isinstance(found, Record) else found
+
+
+class ItemReader:
+    """Runs the user's `read`, seeded by the item's position."""
+
+    def __init__(self, read: Callable[[Any], Any], columns: list[str]) -> None:
+        self._read = read
+        self._columns = columns
+        self._owner = os.getpid()
+        code = stamps.code_of(read)
+        self._seed = xxhash.xxh3_64_intdigest(code.encode(errors="replace"))
+        self._uses_torch = "'torch" in code
+
+    def pieces(self, items: Iterable[Any]) -> Iterator[Piece]:
+        """Make a piece of each item."""
+        for position, item in enumerate(items):
+            try:
+                # Pickled now, since a generator may yield one dict again and again.
+                payload, stamp = pickle.dumps(item), stamps.pickled(item)
+            except Exception as error:  # pickling fails in many ways
+                raise UsageError(
+                    f"Item {position} cannot be pickled for the workers: {error}. Give items such as "
+                    "paths or rows, and open files within `read`."
+                ) from None
+            digest = xxhash.xxh3_128_hexdigest(stamp, self._seed)
+            yield Piece(1, f"{position} {digest}", (position, payload))
+
+    def __call__(self, payload: tuple[int, bytes]) -> Iterator[Found]:
+        if self._uses_torch:
+            importlib.import_module("torch")  # so that it is seeded, even if `read` imports it
+        position, item = payload[0], pickle.loads(payload[1])
+        context, made = Context(derive(2, position), 0, 0.0, {}), 0
+        kept = calls.generators_kept() if os.getpid() == self._owner else contextlib.nullcontext()
+        with kept, calls.one_thread(), calls.entered(context):
+            try:
+                for key, sample in _samples(self._read(item), position):
+                    yield _encoded(sample, f"The sample of item {position}", key, self._columns)
+                    made += 1
+            except Skip:
+                yield Note("items that `read` skipped")
+            except (MemoryError, ImportError):  # no fault of this item's
+                raise
+            except (Exception, SystemExit) as error:
+                after = f", after {made:,} samples that are kept" if made else ""
+                raise ReadError(
+                    f"`read` failed on item {position}, {_BRIEF.repr(pickle.loads(payload[1]))}{after}: "
+                    f"{type(error).__name__}: {str(error).rstrip('.')}."
+                ) from error
+
+
+def _samples(returned: Any, position: int) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield what `read` returned, with the key that each sample has if it brings none."""
+    several = isinstance(returned, Iterable) and not isinstance(returned, Mapping | str | bytes)
+    for number, sample in enumerate(returned if several else [returned]):
+        if not isinstance(sample, Mapping):
+            raise TypeError(
+                f"it gave a {type(sample).__name__}. Return a dict or an iterable of dicts, or raise "
+                "shardpipe.Skip"
+            )
+        yield f"{position}-{number}" if several else str(position), sample
+
+
+def _encoded(
+    sample: Mapping[str, Any], what: str, key: str, columns: list[str]
+) -> Record | DataError:
+    key = str(sample.get("__key__", key))
+    try:
+        key.encode()  # refuses half of a surrogate pair
+        return encode_sample(key, sample, columns)
+    except ValueError as error:
+        return DataError(f"{what} ({key!r}): {error}. Change the sample.")

@@ -1,0 +1,269 @@
+"""Apply new values for some rows to a dataset's index."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from shardpipe.format import columns, index, versions
+from shardpipe.format.encode import member_for, to_json
+from shardpipe.format.manifest import Field, Manifest, Shard
+from shardpipe.format.record import merge_field
+from shardpipe.format.refit import refit
+from shardpipe.format.tar import BLOCK, TarWriter
+from shardpipe.reading.store import Store
+from shardpipe.writing.append import first_bytes
+from shardpipe.writing.revision import Revision
+
+#: The prefix of a column that holds a field's new values, if those are numbers or strings.
+VALUE = "="
+MEASURED = ("duration", "length", "width", "height", "num_boxes", *index.DERIVED_COLUMNS)
+
+_EXTENT = {**index.MEMBER_COLUMNS, "file": pa.int64()}
+_SIZE = index.member_column("", "size")
+_PACKED_BYTES = 256 << 20
+
+
+class Patch(NamedTuple):
+    """New values. Where one is null, the old one stays."""
+
+    table: pa.Table  # values, measured columns, and where the members of `fields` are in `files`
+    fields: Mapping[str, Field]
+    files: list[Shard]
+
+
+def own_member(name: str, field: Field) -> str:
+    """Name the member for new values of a field. One that shares a JSON member moves out of it."""
+    return member_for(name, "json") if field.codec == "json" else field.member
+
+
+class Patching:
+    """One attempt at applying a patch. It raises ValueError if a field would change its type."""
+
+    def __init__(self, revision: Revision, store: Store, patch: Patch) -> None:
+        self._revision, self._store, self._base = revision, store, revision.base
+        self._fields = dict(self._base.fields)
+        self._types = {each.name: each.type for each in store.columns.table.schema}
+        self._added = [*self._base.added, *patch.files]
+        self._packed: list[str] = []  # fields whose values go into a member
+        self._cells: dict[str, pa.ChunkedArray] = {}  # new cells, by the column of the index
+        table = self._table = patch.table
+        for name, field in patch.fields.items():
+            self._check_columns(name, field)
+            self._add_member(name, field)
+            for what in _EXTENT:
+                cells = table[column := index.member_column(field.member, what)]
+                self._cells[column] = (
+                    pc.add(cells, len(self._base.added)) if what == "file" else cells
+                )
+        for name in table.column_names:
+            if name.startswith(VALUE) and table[name].null_count < table.num_rows:
+                self._add_values(name.removeprefix(VALUE), table[name])
+            elif name in MEASURED and name in self._types:
+                self._cells[name] = table[name]
+
+    def apply(self, places: NDArray[np.int64]) -> Manifest:
+        """Return the next manifest. `places` has each row's place in the patch, or -1."""
+        if len(self._added) > len(self._base.added) or self._packed:
+            self._types.setdefault(index.FIRST_BYTES, pa.int64())
+
+        def edit(rows: pa.Table, start: int) -> pa.Table:
+            own = places[start : start + rows.num_rows]
+            if (
+                own.max() < 0
+                and self._types.keys() <= set(rows.column_names)
+                and all(rows[n].type == t for n, t in self._types.items())
+            ):
+                return rows
+            return self._edited(rows, own)
+
+        new = self._revision.rewritten(replace(self._base, fields=self._fields), edit)
+        return replace(new, added=self._added)
+
+    def _check_columns(self, name: str, field: Field) -> None:
+        """Refuse new members that would leave an index column with their old values."""
+        known = self._base.fields
+        if name in known and name in self._types and name not in MEASURED:
+            raise ValueError(f"{name!r} is an index column, which holds single values")
+        lifted = sorted(set(self._base.options.get("columns", ())) - known.keys())
+        if lifted and name in known and field.codec == "webdataset" and name.endswith("json"):
+            raise ValueError(f"the columns {lifted} come from {name!r}. Update them by name")
+
+    def _add_member(self, name: str, field: Field) -> None:
+        known = self._base.fields.get(name)
+        if self._base.items and name == self._base.items.field:
+            raise ValueError(f"segments are cut from {name!r}, so it cannot be replaced")
+        if known is not None:
+            known = replace(known, member=own_member(name, known))
+            if known.member != field.member:
+                raise ValueError(f"another writer has just stored {name!r} in another form")
+            self._fields[name] = merge_field(name, known, replace(field, partial=known.partial))
+        elif name in self._types or field.member in columns.stored_members(self._base.fields):
+            raise ValueError(
+                f"the name {name!r} is taken by an index column or another field's member"
+            )
+        else:
+            self._fields[name] = replace(field, partial=True)
+        for what, kind in _EXTENT.items():
+            self._types[index.member_column(field.member, what)] = kind
+
+    def _add_values(self, name: str, values: pa.ChunkedArray) -> None:
+        known, kind = self._base.fields.get(name), self._types.get(name)
+        is_text = "string" in str(values.type)
+        if known is None and name in self._fields:
+            raise ValueError(f"some of the new {name!r} are single values, and others are not")
+        is_length = self._base.length and name == self._base.length.column
+        if name in MEASURED and kind is not None and (known is None or is_length):
+            raise ValueError(f"{name!r} is measured from the samples. Give the column another name")
+        if known is not None and known.codec != columns.CODEC:
+            self._check_fits(name, known, _example(values))
+            self._add_member(name, replace(known, member=own_member(name, known)))
+            self._packed.append(name)
+        elif (
+            kind is None
+            and is_text
+            and pc.max(pc.binary_length(values)).as_py() > columns.MAX_TEXT_BYTES
+        ):
+            self._add_member(name, Field(member_for(name, "txt"), "text", "list"))
+            self._packed.append(name)
+            return
+        elif kind is None:
+            self._fields[name] = replace(columns.column_field(name, values), partial=True)
+            kind = pa.null()
+        if kind is not None:
+            self._types[name], self._cells[name] = _common_type(name, kind, values), values
+
+    def _check_fits(self, name: str, field: Field, value: Any) -> None:
+        try:
+            refit(name, value, field)
+        except ValueError as error:
+            raise ValueError(
+                f"the new {name!r}, such as {value!r:.40}, does not fit: {error}"
+            ) from None
+        if field.codec == "json" and field.dtype is None:
+            (data,), _ = self._store.read(np.zeros(1, int), field.member, damage := {})  # type: ignore[var-annotated]
+            old = json.loads(data).get(name) if data and not damage else None
+            if old is not None and isinstance(old, str) != isinstance(value, str):
+                raise ValueError(
+                    f"the new {name!r} is like {value!r:.40}, but the old like {old!r:.40}"
+                )
+
+    def _edited(self, rows: pa.Table, places: NDArray[np.int64]) -> pa.Table:
+        result = dict(zip(rows.column_names, rows.columns, strict=True))
+        if index.FIRST_BYTES in self._types and index.FIRST_BYTES not in result:
+            result[index.FIRST_BYTES] = pa.chunked_array([first_bytes(rows, self._base.fields)])
+        for name, field in self._base.fields.items():
+            for what in _EXTENT if self._fields[name].member != field.member else ():
+                if (column := index.member_column(field.member, what)) in result:
+                    result[index.member_column(self._fields[name].member, what)] = result[column]
+        named = np.flatnonzero(places >= 0)
+        chosen = index.from_numpy(places[named])
+        cells = {name: column.take(chosen) for name, column in self._cells.items()}
+        for name in self._packed if len(named) else ():
+            cells |= self._pack(name, self._table[VALUE + name].take(chosen))
+        for column in [name for name in cells if name.startswith(_SIZE)]:
+            # A new member has a header, and one checksum.
+            is_new = cells[column].is_valid()
+            for what, none in index.DOCUMENT_COLUMNS.items():
+                if (name := index.member_column(column.removeprefix(_SIZE), what)) in self._types:
+                    cells[name] = pc.if_else(is_new, none, None)
+        for name, kind in self._types.items():
+            old = (
+                result[name].cast(kind)
+                if name in result
+                else pa.chunked_array([pa.nulls(len(places), kind)])
+            )
+            if name in cells:
+                given = np.flatnonzero(cells[name].is_valid().to_numpy())
+                picks = np.arange(len(places))
+                picks[named[given]] = len(places) + given
+                both = pa.chunked_array([*old.chunks, *cells[name].cast(kind).chunks], kind)
+                old = both.take(index.from_numpy(picks))
+            result[name] = old
+        return pa.table({**{name: result[name] for name in self._types}, **result})
+
+    def _pack(self, name: str, values: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
+        """Store short values end to end in one member, where a member each would take 1 kB."""
+        field, present = self._fields[name], values.drop_null()
+        if field.codec == "json":
+            present = pa.chunked_array(
+                [
+                    pa.array(
+                        [to_json({name: each}) for each in present.to_pylist()], pa.large_binary()
+                    )
+                ]
+            )
+        extents: list[NDArray[Any]] = [np.empty((4, 0), np.uint64)]
+        sizes, data = index.string_buffers(present.cast(pa.large_string()))
+        edges = np.concatenate([[0], sizes.cumsum()])
+        for first, stop in _stretches(edges):
+            joined = data[edges[first] : edges[stop]].tobytes()
+            starts = (edges[first : stop + 1] - edges[first]).tolist()
+            hashes = [xxhash.xxh3_64_intdigest(joined[a:b]) for a, b in itertools.pairwise(starts)]
+            own = (
+                np.array(starts[:-1]) + BLOCK,
+                sizes[first:stop],
+                hashes,
+                [len(self._added)] * len(hashes),
+            )
+            extents.append(np.stack([np.array(each, np.uint64) for each in own]))
+            self._added.append(self._write(joined))
+        absent = ~values.is_valid().to_numpy()
+        cells = np.zeros((4, len(values)), np.uint64)
+        cells[:, ~absent] = np.concatenate(extents, axis=1)
+        return {
+            index.member_column(field.member, what): pa.chunked_array([pa.array(row, mask=absent)])
+            for what, row in zip(_EXTENT, cells, strict=True)
+        }
+
+    def _write(self, data: bytes) -> Shard:
+        blocks: list[bytes] = []
+        writer = TarWriter(blocks.append)
+        writer.add("values", {"bin": data})
+        checksum = writer.finish()
+        path = f"{versions.ADDED}/fields-{checksum}.tar"
+        if not (file := self._revision.folder / path).stat():
+            file.write(b"".join(blocks))
+        return Shard(path, 0, writer.size, checksum)
+
+
+def _stretches(edges: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
+    first = 0
+    while first < len(edges) - 1:
+        stop = max(first + 1, int(edges.searchsorted(edges[first] + _PACKED_BYTES, "right")) - 1)
+        yield first, stop
+        first = stop
+
+
+def _example(values: pa.ChunkedArray) -> Any:
+    """Return a value that shows why a column has its type: a word among numbers, or a fraction."""
+    values = values.drop_null()
+    is_text = "string" in str(values.type)
+    some = values.slice(0, 1 << 16).cast(pa.large_string())
+    odd = pc.index(pc.match_substring_regex(some, r"^[-\d.]+$" if is_text else r"^-?\d+$"), False)
+    return values[max(0, odd.as_py())].as_py()
+
+
+def _common_type(name: str, old: pa.DataType, values: pa.ChunkedArray) -> pa.DataType:
+    """Return the type of an index column that takes these values."""
+    new = pa.string() if pa.types.is_large_string(values.type) else values.type
+    if pa.types.is_null(old) or old == new:
+        return new
+    if all(pa.types.is_integer(each) or pa.types.is_floating(each) for each in (old, new)):
+        try:
+            values.cast(old)
+        except pa.ArrowInvalid:
+            pass
+        else:
+            return old
+    example = _example(values)
+    raise ValueError(
+        f"the column {name!r} holds {old}, but the new values are {new}, such as {example!r:.40}"
+    )

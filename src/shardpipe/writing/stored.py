@@ -1,0 +1,322 @@
+"""The samples of stored datasets as a source, with all their versions folded into plain records."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from msgspec.structs import replace
+
+from shardpipe.errors import DataError
+from shardpipe.format import columns, dense, index, pictures
+from shardpipe.format.adopt import KIND
+from shardpipe.format.conform import conform
+from shardpipe.format.encode import member_for, to_json
+from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment
+from shardpipe.format.record import Record, stored_size
+from shardpipe.reading.store import SegmentStore, Store
+from shardpipe.reading.view import CLASS_FACTS, Part, View
+from shardpipe.storage import Location
+from shardpipe.writing.source import Found, ItemTable, Note, Piece, Source
+
+_RUN_BYTES = 4 << 20
+_SHARD = "_shard"
+
+
+class RecordTransform(Protocol):
+    """Turns a stored record into any number of records. It is pickled for the workers."""
+
+    options: dict[str, Any]
+    stamp: str
+
+    def __call__(self, record: Record, position: int) -> list[Record]: ...
+
+    def earlier(self) -> "RecordTransform":
+        """Return the transform as the first release ran it."""
+
+
+class File(NamedTuple):
+    """Where a shard's plain bytes are."""
+
+    label: str
+    location: Location
+    start: int = 0
+    spooled: bool = False
+
+
+class _Member(NamedTuple):
+    offset: int
+    size: int
+    xxh3: int
+    added: Location | None  # where it is, if not in its sample's shard
+    type: int  # of a dense document's values
+
+
+class _Sample(NamedTuple):
+    key: str
+    members: Mapping[str, _Member]
+    columns: dict[str, Any]
+
+
+class _Run(NamedTuple):
+    """Neighbouring samples of one shard."""
+
+    file: File
+    fields: Mapping[str, Field]
+    unwanted: frozenset[str]  # fields to take out of the members and columns that are copied
+    position: int
+    samples: list[_Sample]
+    payloads: list[dict[str, bytes]] | None = None  # for a worker that cannot reach the file
+
+
+def shard_files(store: Store) -> list[File]:
+    """List a store's shards."""
+    places = (store.shard_folder / shard.path for shard in store.manifest.shards)
+    return [File(str(place), place) for place in places]
+
+
+def stored_source(
+    view: View,
+    shard_bytes: int,
+    transform: RecordTransform | None = None,
+    files: Sequence[list[File]] = (),
+    *,
+    prune: bool = False,
+) -> Source:
+    """Return a view's samples. With `prune`, no trace is left of the fields that it leaves out."""
+    stores = [part.store for part in view.parts]
+    manifests, first = [store.manifest for store in stores], view.manifest
+    runs = functools.partial(
+        _runs,
+        view,
+        files or list(map(shard_files, stores)),
+        min(_RUN_BYTES, shard_bytes // 32),
+        prune,
+    )
+    stays = first.length and (transform is None or first.length.unit == "seconds")
+    items, known = first.items, _folded_fields(view.parts[0].fields)
+    fit = functools.partial(conform, known=known, across_rules=pictures.redrawn)
+    source = Source(
+        name=str(stores[0].folder),
+        kind="samples" if transform or first.kind == KIND else first.kind,
+        pieces=(_piece(run, transform) for run in runs()),
+        embed_bytes=_embed_bytes,
+        read=functools.partial(_read, transform=transform),
+        adapters=[fit] if len(stores) > 1 else [],
+        across_rules=pictures.redrawn,
+        options=_agreed([each.options for each in manifests]),
+        info=_agreed([each.info for each in manifests])
+        | {n: view.info[n] for n in CLASS_FACTS if n in view.info and "classes" in view.info},
+        length=first.length if stays else None,
+        items=ItemTable(items.field, items.length, lambda: _items(stores)) if items else None,
+        attachments=_attachments(stores),
+        total_size=sum(s.bytes for each in manifests for s in each.shards)
+        if view.positions is None
+        else None,
+    )
+    if transform:
+        source.earlier = lambda: dataclasses.replace(
+            source,
+            pieces=(_piece(run, transform) for run in runs()),
+            read=functools.partial(_read, transform=transform.earlier()),
+            adapters=[],
+        )
+    return source
+
+
+def _agreed(dicts: list[dict[str, Any]]) -> dict[str, Any]:
+    return {k: value for k, value in dicts[0].items() if all(d.get(k) == value for d in dicts)}
+
+
+def _attachments(stores: list[Store]) -> dict[str, bytes]:
+    """Read the attachments that all stores share.
+
+    Only names that match `ATTACHMENT_NAME` are copied, since another could overwrite a shard or a
+    user's file.
+    """
+    return {
+        each.path: read_attachment(stores[0].folder, each)
+        for each in stores[0].manifest.attachments
+        if re.fullmatch(ATTACHMENT_NAME, each.path)
+        and all(each in store.manifest.attachments for store in stores)
+    }
+
+
+def _runs(view: View, files: Sequence[list[File]], run_bytes: int, prune: bool) -> Iterator[_Run]:
+    position = 0
+    for number, rows in _index_rows(view):
+        part = view.parts[number]
+        unwanted = frozenset(part.store.fields.keys() - part.fields if prune else ())
+        for shard, samples in itertools.groupby(_samples(part, rows), lambda each: each[0]):
+            run: list[_Sample] = []
+            filled = 0
+            for _, sample in samples:
+                run.append(sample)
+                if (filled := filled + _size(sample, part.fields)) >= run_bytes:
+                    yield _Run(files[number][shard], part.fields, unwanted, position, run)
+                    position, run, filled = position + len(run), [], 0
+            if run:
+                yield _Run(files[number][shard], part.fields, unwanted, position, run)
+                position += len(run)
+
+
+def _index_rows(view: View) -> Iterator[tuple[int, pa.Table]]:
+    """Yield the view's index rows in order, each time with the number of their part."""
+
+    def scan(store: Store) -> Iterator[pa.Table]:
+        table, start = store.columns.table, 0
+        ends = np.cumsum([shard.samples for shard in store.manifest.shards])
+        for rows in table.scan(table.schema.names):
+            shards = ends.searchsorted(np.arange(start, start := start + rows.num_rows), "right")
+            yield rows.append_column(_SHARD, index.from_numpy(shards))
+
+    if view.positions is None:
+        yield from ((n, rows) for n, part in enumerate(view.parts) for rows in scan(part.store))
+        return
+    whole = functools.cache(lambda n: pa.concat_tables(scan(view.parts[n].store)).combine_chunks())
+    owners = view.edges.searchsorted(view.positions, "right") - 1
+    cuts = np.flatnonzero(np.diff(owners)) + 1
+    for some, positions in zip(np.split(owners, cuts), np.split(view.positions, cuts), strict=True):
+        for number in some[:1].tolist():
+            yield number, whole(number).take(index.from_numpy(positions - view.edges[number]))
+
+
+def _samples(part: Part, rows: pa.Table) -> Iterator[tuple[int, _Sample]]:
+    added = {n: part.store.folder / each.path for n, each in enumerate(part.store.manifest.added)}
+    public = [name for name in rows.column_names if name != "key" and not name.startswith("_")]
+    members = {
+        member: [
+            index.member_column(member, what) for what in (*index.MEMBER_COLUMNS, "file", "type")
+        ]
+        for member in sorted(part.members)
+    }
+    for batch in rows.to_batches(4096):
+        for row in batch.to_pylist():
+            placed = {
+                member: _Member(
+                    row[offset], row[size], row[xxh3], added.get(row.get(file)), row.get(kind) or 0
+                )
+                for member, (offset, size, xxh3, file, kind) in members.items()
+                if row[offset] is not None
+            }
+            yield row[_SHARD], _Sample(row["key"], placed, {name: row[name] for name in public})
+
+
+def _size(sample: _Sample, fields: Mapping[str, Field]) -> int:
+    return stored_size(fields, [each.size for each in sample.members.values()])
+
+
+def _piece(run: _Run, transform: RecordTransform | None) -> Piece:
+    content = [
+        (sample.key, sample.columns, [(name, each.xxh3) for name, each in sample.members.items()])
+        for sample in run.samples
+    ]
+    what = repr(
+        (content, run.fields, sorted(run.unwanted), transform and (transform.stamp, run.position))
+    )
+    size = sum(_size(sample, run.fields) for sample in run.samples)
+    return Piece(size, xxhash.xxh3_128_hexdigest(what.encode()), run)
+
+
+def _embed_bytes(run: _Run) -> _Run:
+    return run._replace(payloads=list(_payloads(run))) if run.file.spooled else run
+
+
+def _payloads(run: _Run) -> Iterator[dict[str, bytes]]:
+    with contextlib.ExitStack() as stack:
+        opened = functools.cache(lambda file: stack.enter_context(file.open()))
+
+        def read(member: _Member) -> bytes:
+            stream = opened(member.added or run.file.location)
+            stream.seek(member.offset + (0 if member.added else run.file.start))
+            return bytes(stream.read(member.size))
+
+        for sample in run.samples:
+            # A remote file is slow to read backwards.
+            in_order = sorted(sample.members.items(), key=lambda item: item[1].offset)
+            yield dict(sorted((name, read(member)) for name, member in in_order))
+
+
+def _read(run: _Run, transform: RecordTransform | None) -> Iterator[Found]:
+    fields = _folded_fields(run.fields)
+    for number, members in enumerate(run.payloads or _payloads(run)):
+        sample = run.samples[number]
+        try:
+            for member, payload in members.items():
+                if xxhash.xxh3_64_intdigest(payload) != sample.members[member].xxh3:
+                    raise ValueError(
+                        f"the checksum of its {member!r} is not the one in the index. Copy the "
+                        "shard again"
+                    )
+            members = {m: dense.with_header(d, sample.members[m].type) for m, d in members.items()}
+            records = [_folded(run, sample, members, fields)]
+            if transform:
+                records = transform(records[0], run.position + number)
+            elif lacking := [
+                n for n, f in fields.items() if not f.partial and f.member not in records[0].members
+            ]:
+                raise ValueError(
+                    f"it lacks {lacking[0]!r}, and all samples of a dataset need the same fields. "
+                    "Keep the common ones with --fields, or fill the gap in a --transform"
+                )
+        except ValueError as error:
+            yield DataError(f"{run.file.label}, sample {sample.key!r}: {str(error).rstrip('.')}.")
+        else:
+            yield from records
+            if not records:
+                yield Note("samples that the transform skipped")
+
+
+def _folded_fields(fields: Mapping[str, Field]) -> Mapping[str, Field]:
+    """Move fields from updates and joins into the JSON member, where other readers find them."""
+    foreign = any(each.member == "json" and each.codec != "json" for each in fields.values())
+    folded = dict(fields)
+    for name, field in fields.items():
+        if field.codec == columns.CODEC or (
+            field.codec == "json" and field.member.endswith(".json")
+        ):
+            shared = "columns.json" if foreign else "json"
+            folded[name] = replace(
+                field, codec="json", member=member_for(name, "json") if field.partial else shared
+            )
+    return fields if folded == fields else folded
+
+
+def _folded(
+    run: _Run, sample: _Sample, members: Mapping[str, bytes], fields: Mapping[str, Field]
+) -> Record:
+    if fields is run.fields and not run.unwanted:
+        return Record(sample.key, members, fields, sample.columns)
+    stored = functools.cache(lambda member: json.loads(members.get(member, b"{}")))
+    documents: dict[str, dict[str, Any]] = {}
+    for name, field in fields.items():
+        if field.codec == "json":
+            old = run.fields[name]
+            source = sample.columns if old.codec == columns.CODEC else stored(old.member)
+            if source.get(name) is not None or not field.partial:
+                documents.setdefault(field.member, {})[name] = source[name]
+    result = {f.member: members[f.member] for f in fields.values() if f.member in members}
+    try:
+        result |= {m: to_json(each) for m, each in documents.items() if each != stored(m)}
+    except TypeError as error:
+        raise ValueError(f"a column cannot be stored as JSON ({error})") from None
+    kept = {name: value for name, value in sample.columns.items() if name not in run.unwanted}
+    return Record(sample.key, dict(sorted(result.items())), fields, kept)
+
+
+def _items(stores: list[Store]) -> Iterator[pa.Table]:
+    first = 0
+    for store in stores:
+        assert isinstance(store, SegmentStore)
+        for part in store.segments.table.scan(["row", "start"]):
+            yield part.set_column(
+                0, "row", pa.array(index.to_numpy(part["row"], missing=0) + first)
+            )
+        first += store.manifest.samples

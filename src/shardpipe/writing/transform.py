@@ -1,0 +1,261 @@
+"""Run a transform once, during a conversion, as a `Stream` would run it in every epoch."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import importlib
+import inspect
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import xxhash
+from msgspec.structs import replace
+
+from shardpipe.errors import Skip, TransformError, UsageError
+from shardpipe.format.encode import BOOKKEEPING, encode_sample, to_json
+from shardpipe.format.index import DERIVED_COLUMNS
+from shardpipe.format.manifest import Field
+from shardpipe.format.media import rate_key
+from shardpipe.format.pictures import mask_name
+from shardpipe.format.record import SEQUENCES, Record
+from shardpipe.format.refit import Refitted, refit, same
+from shardpipe.plan.draws import derive
+from shardpipe.reading import calls
+from shardpipe.reading.codecs import decode_fields
+from shardpipe.reading.opening import trusting
+from shardpipe.reading.sample import Batching, Context, Sample
+
+_SECOND = ("webdataset", "bytes")
+
+
+class Given(NamedTuple):
+    """What a transform was given."""
+
+    record: Record
+    position: int
+    sample: Mapping[str, Any]  # a copy, since transforms edit in place
+    batching: Mapping[str, Batching]
+
+    def is_untouched(self, name: str, result: Mapping[str, Any]) -> bool:
+        """Tell whether a result's field is equal to the one that was decoded."""
+        names = (
+            [name, rate_key(name)]
+            if rate_key(name) in self.sample and rate_key(name) in result
+            else [name]
+        )
+        photo = self.record.fields.get("image")
+        if photo and photo.adjusted and mask_name(name) and hasattr(result.get(name), "shape"):
+            names += ["image"] if "image" in result else []  # whose orientation may have turned it
+        return all(each in self.sample and same(self.sample[each], result[each]) for each in names)
+
+
+class OfflineTransform:
+    """Applies the transform `MODULE:NAME` to stored records. Each worker imports it again."""
+
+    def __init__(self, name: str, *, trust_pickle: bool) -> None:
+        #: Makes the record of each result.
+        self.encode: Callable[[Mapping[str, Any], Given], Record] = _encoded
+        self._name = name
+        self._folder = os.getcwd()
+        self._trust_pickle = trust_pickle
+        self._function: Callable[[Any], Any] | None = load_transform(self._name, self._folder)
+        self.options: dict[str, Any] = {"transform": name}
+        if dataclasses.is_dataclass(self._function):
+            self.options["transform_repr"] = re.sub(r" at 0x[0-9a-f]+", "", repr(self._function))
+        # Shards that an earlier version of the module made must not be kept on resuming.
+        file = Path(getattr(sys.modules[name.partition(":")[0]], "__file__", None) or "")
+        code = file.read_bytes() if file.is_file() else b""
+        self.stamp = f"{xxhash.xxh3_64_hexdigest(code)}/{trust_pickle}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_function": None}
+
+    def earlier(self) -> Self:
+        """Return the transform as the first release ran it, which encoded every value anew."""
+        other = copy.copy(self)
+        other.encode = functools.partial(_encoded, copies=False)
+        return other
+
+    def __call__(self, record: Record, position: int) -> list[Record]:
+        """Return the records that one becomes, or raise ValueError if it does not decode."""
+        sample = Sample(__key__=record.key, __index__=position, __filler__=False)
+        fields = trusting(record.fields) if self._trust_pickle else record.fields
+        decode_fields(fields, record.members.get, sample)
+        batching = {name: Batching(field.layout, field.pad) for name, field in fields.items()}
+        given = Given(record, position, copy.deepcopy(dict(sample)), batching)
+        if self._function is None:
+            self._function = load_transform(self._name, self._folder)
+        function = self._function
+
+        made: list[Record] = []  # what a generator has yielded stays, even if it then skips
+
+        def make(sample: Sample) -> None:
+            returned = function(sample)
+            several = isinstance(returned, list | Iterator)
+            for number, result in enumerate(returned if several else [returned]):
+                if not isinstance(result, Mapping):
+                    raise TransformError(
+                        f"it returned a {type(result).__name__}, not a dict. Return a sample or a "
+                        "list of them, or raise shardpipe.Skip."
+                    )
+                try:
+                    # Encoded at once, since a generator may yield one dict again and again.
+                    made.append(self.encode(result, given))
+                except ValueError as error:
+                    raise TransformError(f"{error}. Change the transform.") from None
+                if several and made[-1].key == record.key:
+                    made[-1].key = f"{record.key}-{number}"
+
+        with calls.generators_kept(), calls.one_thread(), contextlib.suppress(Skip):
+            calls.call(
+                make,
+                sample,
+                Context(derive(0, position), 0, 0.0, batching),
+                seed=True,
+                describe=lambda: f"The transform {self._name} failed on sample {record.key!r}",
+                on_sample=True,
+            )
+        return made
+
+
+def _encoded(result: Mapping[str, Any], given: Given, *, copies: bool = True) -> Record:
+    """Encode a transform's result. Fields keep their form where they can, and their bytes if equal."""
+    source, key = given.record, str(result.get("__key__", given.record.key))
+    kept = _in_old_forms(result, given) if copies else Record(key, {}, {})
+    rest = {name: value for name, value in result.items() if name not in kept.fields}
+    for name in (name for name, field in kept.fields.items() if field.codec == "audio"):
+        rest.pop(rate_key(name), None)
+    made = (
+        encode_sample(key, rest)
+        if rest.keys() - BOOKKEEPING or not kept.fields
+        else Record(key, {}, {})
+    )
+    members, fields = dict(kept.members), {**kept.fields, **made.fields}
+    for member, data in made.members.items():
+        if member == "json" and any(f.codec == "json" == f.member for f in kept.fields.values()):
+            data = to_json(json.loads(members[member]) | json.loads(data))
+        elif member in members:  # such as another writer's `json`
+            fields |= {
+                n: replace(f, member=f"more.{member}")
+                for n, f in made.fields.items()
+                if f.member == member
+            }
+            member = f"more.{member}"
+        members[member] = data
+    fields = {
+        name: _declared(
+            fields[name], result.get(name), given.batching.get(name), source.fields.get(name)
+        )
+        for name in dict.fromkeys([*result, *fields])
+        if name in fields
+    }
+    derived = () if "audio" in kept.fields else DERIVED_COLUMNS
+    columns = {name: value for name, value in source.columns.items() if name not in derived}
+    own = dict(made.columns)
+    if "length" in kept.columns and not made.fields.keys() & set(SEQUENCES):
+        own.pop("length", None)
+    columns |= {**_measured(result, columns), **kept.columns, **own}
+    return Record(key, dict(sorted(members.items())), fields, columns)
+
+
+def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
+    """Encode those of a result's fields that the source has too, and that still fit their forms."""
+    source = given.record
+    members: dict[str, bytes] = {}
+    fields: dict[str, Field] = {}
+    columns: dict[str, Any] = {}
+    documents: dict[str, dict[str, Any]] = {}
+    # Where two fields share a member, as `text` and `txt` do, only one can decide its bytes.
+    owned = {field.member for field in source.fields.values() if field.codec not in _SECOND}
+    for name, field in source.fields.items():
+        if name not in result or (field.codec in _SECOND and field.member in owned):
+            continue
+        try:
+            if field.codec not in ("json", "array") and given.is_untouched(name, result):
+                fitted = Refitted(field, source.members[field.member])
+            else:
+                fitted = refit(name, result[name], field, result.get(rate_key(name)))
+        except ValueError:
+            continue
+        fields[name], is_main = (
+            fitted.field,
+            name in (*SEQUENCES, "image") or "length" not in columns,
+        )
+        columns |= fitted.columns if is_main else {}
+        if field.codec == "json":
+            documents.setdefault(field.member, {})[name] = fitted.payload
+            if (
+                fitted.field.shape == ()
+                and name != "key"
+                and name[0] != "_"
+                and name not in ("length", "duration")
+            ):
+                columns[name] = fitted.payload
+        elif given.is_untouched(name, result):  # `mask.png` must not undo a change of `mask`
+            members.setdefault(field.member, source.members[field.member])
+        else:
+            members[field.member] = fitted.payload
+    for member, document in documents.items():
+        names = {name for name, field in source.fields.items() if field.member == member}
+        intact = document.keys() == names and all(
+            given.is_untouched(name, result) for name in names
+        )
+        members[member] = source.members[member] if intact else to_json(document)
+    return Record(source.key, members, fields, columns)
+
+
+def load_transform(name: str, folder: str, *, for_stream: bool = False) -> Any:
+    """Import the transform `MODULE:NAME`, looking in `folder` first. A Stream also takes a list."""
+    module, _, path = name.partition(":")
+    if not (module and path):
+        raise UsageError(f"--transform takes MODULE:NAME, such as mine:crop, not {name}.")
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        found: Any = importlib.import_module(module)
+        for part in path.split("."):
+            found = getattr(found, part)
+        if inspect.isclass(found):
+            with calls.generators_kept():  # it may draw, say, a projection
+                context = Context(derive(1, 0), 0, 0.0, {})
+                found = calls.call(
+                    lambda make: make(), found, context, seed=True, describe=lambda: path
+                )
+    except Exception as error:
+        raise UsageError(
+            f"Cannot load --transform {name}: {type(error).__name__}: {error}. Name a "
+            "function, an object or a class without arguments, in a module that is installed "
+            "or in the working directory."
+        ) from None
+    if not (callable(found) or (for_stream and isinstance(found, list | tuple))):
+        raise UsageError(f"--transform {name} is a {type(found).__name__}, not a function.")
+    return found
+
+
+def _declared(field: Field, value: Any, batching: Batching | None, old: Field | None) -> Field:
+    """Give a field the layout that it would have in a `Stream` with this transform."""
+    if old is not None:
+        field = replace(field, optional=old.optional, partial=old.partial, dense=old.dense)
+    if batching is not None and field.codec == "image":
+        return replace(field, layout=batching.layout)
+    if batching is None or not field.shape:
+        return field
+    rows = len(value) if batching.layout == "stack" else None
+    return replace(field, layout=batching.layout, pad=batching.pad, shape=(rows, *field.shape[1:]))
+
+
+def _measured(sample: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, int]:
+    """Bring the index columns that describe an image up to date."""
+    columns = {}
+    shape: Any = getattr(sample.get("image"), "shape", ())
+    if len(shape) == 3 and shape[0] in (1, 3):
+        columns["height"], columns["width"] = shape[1:]
+    if hasattr(sample.get("boxes"), "shape"):
+        columns["num_boxes"] = len(sample["boxes"])
+    return {name: value for name, value in columns.items() if name in known}

@@ -1,0 +1,303 @@
+"""`update`: add or replace fields by key or by a transform, and delete samples."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from shardpipe.errors import DataError, StorageError, UsageError
+from shardpipe.format import index, versions
+from shardpipe.format.manifest import Manifest
+from shardpipe.format.parts import StoredTable
+from shardpipe.reading import keyed, opening
+from shardpipe.reading.dataset import Dataset
+from shardpipe.reading.store import Store
+from shardpipe.reading.view import Part, View
+from shardpipe.storage import Location, locate
+from shardpipe.writing.conversion import Summary
+from shardpipe.writing.patch import VALUE, Patch, Patching
+from shardpipe.writing.revision import Revision, Staged, commit, digest, latest
+from shardpipe.writing.settings import Settings, start_workers
+from shardpipe.writing.source import Source
+from shardpipe.writing.stored import stored_source
+from shardpipe.writing.values import ROW, changed_by_transform, is_single, piece_of
+
+if TYPE_CHECKING:
+    from shardpipe.writing.transform import OfflineTransform
+
+
+def update(
+    url: str | os.PathLike[str],
+    rows: Any,
+    *,
+    index: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Add or replace fields, as a new version.
+
+    No shard is rewritten, and datasets that are open stay as they are. Several processes may update
+    one dataset at once. Samples that are not named keep their values, and so does a field whose new
+    value is None or an empty cell of a CSV. A sample that gets no value for a new field lacks that
+    field. New numbers, and new strings of up to 1,024 bytes, also become index columns. Adding a
+    field changes neither the order of an epoch nor its random draws.
+
+    Args:
+        url: The dataset's folder.
+        rows: Dicts with `__key__`, whose values are stored as by `write`; or a table with a `key`
+            column, as `Dataset.join` takes it.
+        index: The folder of the index, if it is kept apart from the shards. The changes go there.
+        storage_options: Credentials and settings for object storage.
+
+    Returns:
+        The new version, opened.
+
+    Raises:
+        ShardpipeError: If a key is unknown, several samples or rows have the same key, or a field
+            would change its type. Nothing is changed then.
+
+    Example:
+        >>> fixed = sp.update("shards", [{"__key__": "7", "label": 4, "checked": True}])
+        >>> fixed.version, fixed.get("7")["label"], data.get("7")["label"]
+        (2, 4, 2)
+    """
+    find = functools.partial(locate, storage_options=storage_options)
+    changer = Changer(
+        find(url),
+        None if index is None else find(index),
+        Settings(workers=start_workers("local", 1)),
+    )
+    version = changer.update(rows).manifest
+    assert version is not None
+    return opening.open(url, index=index, storage_options=storage_options, version=version.version)
+
+
+class Changer:
+    """Makes versions of one dataset."""
+
+    def __init__(
+        self,
+        shards: Location,
+        apart: Location | None,
+        settings: Settings,
+        advance: Callable[[int], object] = int,
+    ) -> None:
+        self._shards, self._settings, self._advance = opening.folder_of(shards), settings, advance
+        self._folder = opening.folder_of(apart or shards)
+        self._base = latest(self._folder)
+
+    def update(self, rows: Any) -> Summary:
+        """Store new values by key."""
+        if isinstance(rows, Mapping):
+            raise UsageError(
+                "update() takes an iterable of dicts, or a table. Put the dict in a list."
+            )
+        if keyed.is_table(rows):
+            table, key = keyed.load(rows, "key", [self._store(self._base)])
+            table = table.rename_columns({key: "key"})
+            if all(is_single(each.type) for each in table.schema):
+                return self._update_from_columns(table)
+            rows = keyed.dicts(rows, table, key)
+        rows = iter(rows)
+        if not (first := list(itertools.islice(rows, 1))):
+            return Summary(self._base, unchanged=True)
+        pieces = (piece_of(row, self._base.fields) for row in itertools.chain(first, rows))
+        return self._update_from(Source(name="The update", kind="update", pieces=pieces), "update")
+
+    def compute(self, transform: "OfflineTransform", names: set[str]) -> Summary:
+        """Store what a transform adds to each sample or changes in it."""
+        base, store = self._base, self._store(self._base)
+        what = f"transform {transform.options['transform']}"
+        id = xxhash.xxh3_128_hexdigest(
+            repr([transform.options, transform.stamp, sorted(names)]).encode()
+        )
+        if base.history and base.history[-1].id == id:
+            return Summary(base, unchanged=True)
+        if unknown := sorted(names - base.fields.keys()):
+            raise UsageError(
+                f"--fields names {unknown[0]!r}, but the fields are {list(base.fields)}."
+            )
+        fields = {name: each for name, each in base.fields.items() if name in names or not names}
+        transform.encode = functools.partial(changed_by_transform, base.fields)
+        source = stored_source(
+            View([Part(store, fields, 0)]), self._settings.shard_bytes, transform
+        )
+        source.items, source.length, source.attachments = None, None, {}
+        source.sizes, source.computes, source.options = "rough", True, {"of": base.fingerprint}
+        return self._update_from(source, what, id)
+
+    def delete(self, keys: Any) -> Summary:
+        """Leave samples out of the next version. Their bytes stay in the shards."""
+        table, key = keyed.load(keys, "key", [], alone=True)
+        wanted = pa.chunked_array([table[key].drop_null().unique()])
+
+        def build(revision: Revision) -> Manifest | None:
+            keys = _lacking(self._deleted(revision.base, wanted), wanted)
+            gone = self._places(revision.base, keys) >= 0
+            return _without(revision, gone) if gone.any() else None
+
+        return self._commit("delete", digest(pa.table({"deleted": wanted})), build)
+
+    def _deleted(self, base: Manifest, keys: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return the keys that an earlier deletion removed, which a list may name again."""
+        absent = left = _lacking(self._keys(base), keys)
+        for number, change in enumerate(base.history, 1):
+            if len(left) and change.what == "delete":
+                before = versions.read_version(self._folder, number)
+                left = _lacking(self._keys(before or base), left)
+        return _lacking(left, absent)
+
+    def _keys(self, manifest: Manifest) -> pa.ChunkedArray:
+        return pa.concat_tables(StoredTable(self._folder, manifest.index).scan(["key"]))["key"]
+
+    def _store(self, manifest: Manifest) -> Store:
+        store = Store(self._folder, manifest, self._shards)
+        opening.check_codecs(store)
+        return store
+
+    def _update_from_columns(self, table: pa.Table) -> Summary:
+        if table.num_columns == 1:
+            raise DataError(
+                "The table has no column besides the keys. To delete samples, use --delete."
+            )
+        if not table.num_rows:
+            return Summary(self._base, unchanged=True)
+        values = table.rename_columns([n if n == "key" else VALUE + n for n in table.column_names])
+        return self._patch(Patch(values, {}, []), "update", digest(table))
+
+    def _update_from(self, source: Source, what: str, id: str | None = None) -> Summary:
+        try:
+            staged = Staged(source, self._folder, self._settings, self._advance)
+        except DataError as error:
+            raise DataError(str(error).replace(f"'{VALUE}", "'")) from None
+        if (made := staged.summary.manifest) is None:
+            return staged.summary
+        try:
+            table = pa.concat_tables(staged.tables(made.index))
+            kept = [n for n in table.column_names if "_offset:" not in n and not index.is_pages(n)]
+            id = id or digest(table.select(kept))
+            # A shard without members holds nothing that the index does not.
+            files = (
+                [replace(s, path=f"{versions.ADDED}/fields-{s.xxh3}.tar") for s in made.shards]
+                if made.fields
+                else []
+            )
+            owners = np.repeat(np.arange(len(made.shards)), [each.samples for each in made.shards])
+            for member in {field.member for field in made.fields.values()}:
+                absent = ~table[index.member_column(member, "size")].is_valid().to_numpy()
+                table = table.append_column(
+                    index.member_column(member, "file"), pa.array(owners, mask=absent)
+                )
+
+            def move() -> None:
+                staged.move(made.shards[: len(files)], [self._folder / each.path for each in files])
+
+            done = self._patch(Patch(table, made.fields, files), what, id, move)
+        except (DataError, StorageError) as error:
+            # Another part may have committed it and removed the staged files.
+            done = Summary(now := latest(self._folder), unchanged=True)
+            if not (
+                id and any(change.id == id for change in now.history[len(self._base.history) :])
+            ):
+                if isinstance(error, DataError):
+                    staged.remove()
+                raise
+        staged.remove()
+        staged.summary.manifest, staged.summary.unchanged = done.manifest, done.unchanged
+        return staged.summary
+
+    def _patch(
+        self, patch: Patch, what: str, id: str, before: Callable[[], None] = lambda: None
+    ) -> Summary:
+        table = patch.table
+        names = [
+            *(n.removeprefix(VALUE) for n in table.column_names if n.startswith(VALUE)),
+            *patch.fields,
+        ]
+
+        def build(revision: Revision) -> Manifest | None:
+            base = revision.base
+            if not names or (base.history and base.history[-1].id == id):
+                return None
+            if ROW not in table.column_names:
+                places = self._places(base, table["key"])
+            elif all(
+                change.what in ("append", "index")
+                for change in base.history[len(self._base.history) :]
+            ):
+                places, rows = np.full(base.samples, -1), index.to_numpy(table[ROW], missing=0)
+                places[rows] = np.arange(len(rows))
+                if np.count_nonzero(places >= 0) < len(rows):
+                    raise DataError(
+                        "The transform made several samples of one. Have it return one."
+                    )
+            else:
+                raise DataError(
+                    f"Another writer changed {self._folder} while its fields were computed. Run again."
+                )
+            try:
+                new = Patching(revision, self._store(base), patch).apply(places)
+            except (ValueError, pa.ArrowException) as error:
+                raise DataError(
+                    f"Cannot update {table.num_rows:,} samples of {self._folder}: {error}. Nothing "
+                    "was changed."
+                ) from None
+            before()
+            return new
+
+        return self._commit(f"{what} ({', '.join(dict.fromkeys(names))})", id, build)
+
+    def _commit(self, what: str, id: str, build: Callable[[Revision], Manifest | None]) -> Summary:
+        manifest, changed = commit(self._folder, what, id, build)
+        return Summary(manifest, unchanged=not changed)
+
+    def _places(self, base: Manifest, keys: pa.ChunkedArray) -> NDArray[np.int64]:
+        """Return for each of the dataset's rows the place of its key, or -1."""
+        places = keyed.matches(self._keys(base), keys)
+        counts = np.bincount(places + 1, minlength=len(keys) + 1)[1:]
+        for cause, wrong in (
+            ("are not in", counts == 0),
+            ("belong to several samples of", counts > 1),
+        ):
+            if wrong.any():
+                raise DataError(
+                    f"{np.count_nonzero(wrong):,} of {len(keys):,} keys {cause} {self._folder}, such as "
+                    f"{keys[int(wrong.argmax())].as_py()!r}. Nothing was changed; correct or "
+                    "remove their rows."
+                )
+        return places
+
+
+def _lacking(known: pa.ChunkedArray, keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the keys that are not among the known ones."""
+    found = pc.is_in(keys.cast(pa.large_string()), known.cast(pa.large_string()))
+    return keys.filter(pc.invert(found))
+
+
+def _without(revision: Revision, gone: NDArray[np.bool_]) -> Manifest:
+    def edit(rows: pa.Table, start: int) -> pa.Table:
+        own = gone[start : start + rows.num_rows]
+        return rows.filter(~own) if own.any() else rows
+
+    new = revision.rewritten(revision.base, edit)
+    if new.items:
+        parts, renumbered = [], np.cumsum(~gone) - 1
+        for table in map(revision.read, new.items.parts):
+            rows = index.to_numpy(table["row"], missing=0)
+            kept = table.set_column(0, "row", index.from_numpy(renumbered[rows])).filter(
+                ~gone[rows]
+            )
+            parts += [revision.write(kept, "items")] if kept.num_rows else []
+        new = replace(new, items=replace(new.items, parts=parts))
+    if not new.samples or (new.items and not new.items.parts):
+        raise DataError(
+            f"That would delete all samples of {revision.folder}. Remove its folder instead."
+        )
+    return new

@@ -1,0 +1,188 @@
+"""`write`: samples, or items and a function that reads them, to a dataset."""
+
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
+from typing import Any
+
+import msgspec
+
+from shardpipe import progress as bars
+from shardpipe.errors import DataError, UsageError
+from shardpipe.format.manifest import TRUSTED_CODEC
+from shardpipe.options import whole_number
+from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.reading.opening import open as open_dataset
+from shardpipe.reading.view import View
+from shardpipe.storage import locate
+from shardpipe.storage.sizes import parse_size
+from shardpipe.writing.append import append as append_to
+from shardpipe.writing.conversion import convert
+from shardpipe.writing.items import ItemReader, sample_pieces
+from shardpipe.writing.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers
+from shardpipe.writing.source import Source
+from shardpipe.writing.stored import stored_source
+
+log = logging.getLogger("shardpipe")
+
+
+def write(
+    samples: Iterable[Any],
+    url: str | os.PathLike[str],
+    *,
+    shard_size: int | str = DEFAULT_SHARD_BYTES,
+    columns: Collection[str] = (),
+    info: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    read: Callable[[Any], Any] | None = None,
+    workers: int | None = None,
+    max_errors: int = 0,
+    engine: str = "local",
+    part: str | tuple[int, int] | None = None,
+    progress: bool = True,
+    append: bool = False,
+) -> Dataset:
+    """Write a dataset atomically, and open it.
+
+    It holds one shard in memory at a time. If it is killed, the same call keeps the finished shards
+    and continues. The bytes are the same for any workers, engine or parts.
+
+    All samples need the same fields, and `__key__` defaults to the position. Each kind of value is
+    stored in its own way:
+
+    - An array or tensor is `FIELD.npy`, and comes back as a tensor of the same type. It is a
+      sequence, which batches pad, if its first axis varies anywhere in the dataset, or if it is
+      named `input_ids`, `features` or `audio`.
+    - A string named `text` is `txt`. Other strings, numbers, None, lists and dicts share one
+      `json` member. They come back the same, but a flat list of numbers comes back as a tensor.
+    - Bytes named `flac`, `wav`, `ogg`, `opus` or `mp3` are stored unchanged, and come back as
+      `audio` and `sample_rate`. One sample may bring `wav` and the next `flac`; all are stored
+      under the first one's extension.
+    - Bytes named `jpg`, `jpeg`, `png` or `webp` are stored unchanged, and come back as `image`, a
+      uint8 RGB tensor `[3, H, W]`, upright and over white as a viewer shows it. The index gets
+      `width` and `height`.
+    - Bytes named like `noisy.flac` or `mask.png` are stored unchanged. They come back decoded as
+      `noisy` (with `noisy.sample_rate`) or `mask`, and as bytes under the whole name.
+    - Other bytes are `FIELD.bin`, and come back as they are.
+    - A Pillow image is stored as PNG, or in the format that its name ends in; one that was opened
+      but never loaded keeps its file's bytes and its EXIF orientation. It comes back as uint8
+      `[3, H, W]`, except that a 16-bit image in a field other than `image` keeps its depth and
+      channels.
+    - A list of Pillow images or of image files' bytes is `FIELD.msg`, and comes back as a list of
+      uint8 `[3, H, W]`.
+
+    The index's `length` and `duration` are measured from the audio or array, even if the sample has
+    numbers of those names. Its own `length` counts only beside a list or a vector of floats.
+
+    With `read`, every run first reads up to 16 items to learn how many fill a shard. Items then form
+    groups of about that many, and a group that turns out larger continues in a second shard, such
+    as `shard-000012_0001.tar`. A rerun keeps a finished shard unless its items or the code of `read`
+    have changed. That code includes its arguments, your helper functions, and the numbers, strings
+    and NumPy arrays that they name, such as `args.rate`, but not global lists, tensors, libraries or
+    the content of files.
+
+    Args:
+        samples: Dicts, or a `Dataset`, whose members are copied as they are. With `read`, any
+            small items that can be pickled, such as paths, in the same order in every run.
+        url: The folder to write, as a path or URL.
+        shard_size: The most bytes in a shard, such as "1GB". The default is 256 MB.
+        columns: String fields to put in the index, for `Dataset.where`. Numbers are always there.
+        info: Facts about the whole dataset, which come back as `Dataset.info`.
+        overwrite: Replace the dataset that the folder holds, with all its versions.
+        storage_options: Credentials and settings for object storage.
+        read: Turns an item into a sample or an iterable of them, or raises `Skip`. It runs in the
+            workers, with the random generators seeded by the item's position. Where workers are
+            not forked, as on macOS, it must be picklable.
+        workers: The number of processes or Ray tasks. With `read`, the default is one per core.
+        max_errors: How many items may fail. They are logged and left out, but samples that they
+            had already yielded are kept.
+        engine: "local", or "ray" for a Ray cluster that is running.
+        part: "I/N" or `(I, N)` writes only part I of N, counted from 0. The last to finish commits.
+        progress: Show a bar if standard error is a terminal.
+        append: Add the samples after those of the folder's dataset, as a new version, or make a
+            dataset if there is none. Appending the same samples again does nothing.
+
+    Returns:
+        The dataset. With `part`, it is None while other parts still have work to do.
+
+    Raises:
+        ShardpipeError: If more than `max_errors` items fail. An exception in `read` is its cause.
+
+    Example:
+        >>> len(sp.write(({"features": np.ones((n, 80))} for n in range(1, 11)), "features"))
+        10
+        >>> def read(word):
+        ...     return {"__key__": word, "text": word.upper()}
+        >>> sp.write(["yes", "no"], "words", read=read).get("no")["text"]
+        'NO'
+    """
+    is_iterable = isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
+    if isinstance(samples, str | os.PathLike | Mapping) or not is_iterable:
+        raise UsageError("write() takes an iterable of dicts first, and then the folder.")
+    if read is not None and not callable(read):
+        raise UsageError(f"read is {read!r:.60}. Give a function that turns an item into a sample.")
+    columns = [columns] if isinstance(columns, str) else list(columns)
+    try:
+        info = dict(info or {})
+        msgspec.json.encode(info)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"info cannot be stored: {error}. Give a dict of JSON's types.") from None
+    if not all(isinstance(name, str) for name in columns):
+        raise UsageError(f"columns is {columns!r:.80}. Give the names of fields.")
+    if reserved := [name for name in columns if name == "key" or name.startswith("_")]:
+        raise UsageError(f"The column name {reserved[0]!r} is reserved. Rename the field.")
+    count = (
+        (None if read else 1) if workers is None else max(1, whole_number("workers", workers, 0))
+    )
+    settings = Settings(
+        shard_bytes=parse_size(shard_size, "shard_size"),
+        max_errors=whole_number("max_errors", max_errors, 0),
+        overwrite=overwrite,
+        part=parse_part(part, "part"),
+        workers=start_workers(engine, count),
+    )
+    source = Source(
+        name="The iterable given to write()",
+        kind="samples",
+        pieces=sample_pieces(samples, columns),
+        options={"columns": columns} if columns else {},
+        info=info,
+    )
+    if isinstance(samples, Dataset) and not read:
+        view = view_of(samples)
+        if _can_be_copied(view):
+            decoded, source = source, stored_source(view, settings.shard_bytes, prune=True)
+            source.info, source.lifted = source.info | info, columns
+            source.earlier = lambda: decoded
+        elif view.parts[0].store.row_length:
+            source.info = samples.info | info
+    if read:
+        source.read = reader = ItemReader(read, columns)
+        source.pieces, source.sizes, source.computes = reader.pieces(samples), "weights", True
+    total = len(samples) if read and isinstance(samples, Sized) else None
+    out = locate(url, storage_options=storage_options)
+    try:
+        with bars.progress(out.name, total, quiet=not progress, in_bytes=not read) as advance:
+            summary = (append_to if append else convert)(source, out, settings, advance)
+    except DataError as error:
+        error.args = (str(error).replace("--max-errors ", "max_errors="),)
+        raise
+    for message in summary.skipped:
+        log.warning("Skipped: %s", message)
+    if read and summary.kept_shards:
+        log.warning("Kept %d shards that an earlier run wrote to %s.", summary.kept_shards, out)
+    if append and summary.unchanged:
+        log.warning("%s has these samples already, so nothing was appended.", out)
+    if summary.manifest is None:
+        return None  # type: ignore[return-value]  # so that callers without `part` need no check
+    return open_dataset(
+        url, storage_options=storage_options, version=summary.manifest.version if append else None
+    )
+
+
+def _can_be_copied(view: View) -> bool:
+    """Tell whether samples equal their members, unlike segments, rows and custom decodings."""
+    trusted = any(f.codec == TRUSTED_CODEC for part in view.parts for f in part.fields.values())
+    derived = view.manifest.items or view.parts[0].store.row_length
+    return not (derived or trusted or any(part.decoders for part in view.parts))

@@ -1,0 +1,259 @@
+"""`write` with `read`, and with Pillow images and several media in a sample."""
+
+import functools
+import json
+import os
+import random
+import subprocess
+import sys
+import traceback
+
+import numpy as np
+import pytest
+import torch
+import webdataset
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import shardpipe as sp
+from shardpipe.writing.stamps import code_of
+from tests.corpora import contents
+from tests.media_corpora import decoded, picture, recording, stored
+
+
+def read_sized(sizes):
+    if not sizes:
+        raise sp.Skip
+    for size in sizes:
+        draws = [random.random(), np.random.rand(), torch.rand(1).item(), sp.context().rng.random()]
+        yield {"blob": bytes(size), "draws": draws}
+
+
+def read_logged(log, fail_at, item):
+    with log.open("a") as file:
+        file.write(f"{item}\n")
+    if item == fail_at and log.with_name("broken").exists():
+        return 1 / 0
+    return {"blob": bytes(3000), "item": item}
+
+
+def reads(log):
+    found = list(map(int, log.read_text().split()))
+    log.unlink()
+    return found
+
+
+@pytest.mark.slow
+@settings(max_examples=12)
+@given(
+    st.lists(st.lists(st.sampled_from([0, 900, 30_000]), max_size=4), max_size=30),
+    st.integers(2, 3),
+)
+def test_the_bytes_are_the_same_for_any_workers_and_parts(tmp_path_factory, items, count):
+    folder, items = tmp_path_factory.mktemp("items"), [*items, [5]]
+    write = functools.partial(sp.write, items, read=read_sized, shard_size=20_000)
+    data = write(folder / "one", workers=1)
+    write(folder / "many", workers=count)
+    parts = [write(folder / "parts", workers=1, part=(n, count)) for n in reversed(range(count))]
+
+    assert contents(folder / "one") == contents(folder / "many") == contents(folder / "parts")
+    assert len(parts[-1]) == len(data) == len(write(folder / "one"))
+    expected = [(f"{n}-{m}", size) for n, sizes in enumerate(items) for m, size in enumerate(sizes)]
+    assert [(each["__key__"], len(each["blob"])) for each in data] == expected
+    assert len({draw for each in data for draw in each["draws"].tolist()}) == 4 * len(data)
+    shards = json.loads((folder / "one/shardpipe.json").read_text())["shards"]
+    assert all(each["bytes"] <= 20_000 or each["samples"] == 1 for each in shards)
+    assert [each["path"] for each in shards] == sorted(
+        each.name for each in folder.glob("one/*.tar")
+    )
+
+
+@pytest.mark.parametrize("shard_size", ["40kB", "1GB"])
+def test_each_item_is_read_once_and_workers_share_even_one_shard(tmp_path, shard_size):
+    def read(item):
+        return read_logged(tmp_path / "log", None, item) | {"process": os.getpid()}
+
+    data = sp.write(iter(range(300)), tmp_path / "out", read=read, workers=2, shard_size=shard_size)
+    assert sorted(reads(tmp_path / "log")) == data.index["item"].to_pylist() == list(range(300))
+    processes = set(data.index["process"].to_pylist()[20:])
+    assert len(processes) > 1 and os.getpid() not in processes
+
+
+def test_a_second_run_reads_only_what_is_unfinished_or_changed(tmp_path):
+    log, items = tmp_path / "log", list(range(100))
+    read = functools.partial(read_logged, log, 90)
+    write = functools.partial(sp.write, url=tmp_path / "out", workers=1, shard_size="50kB")
+    (tmp_path / "broken").touch()
+    for change, again in [
+        ({}, range(91)),
+        ({}, [0, 1]),
+        ({"read": functools.partial(read)}, [0, 1]),
+    ]:
+        with pytest.raises(sp.ShardpipeError, match="item 90"):
+            write(items, **{"read": read} | change)
+        assert [item for item in reads(log) if item < 80] == [item for item in again if item < 80]
+    (tmp_path / "broken").unlink()
+    items[50] = 1000
+
+    assert write(items, read=read).index["item"].to_pylist() == items
+    assert 1000 in (again := reads(log)) and not set(again) & set(range(2, 40))
+
+
+def test_a_group_with_a_skipped_item_is_kept_until_that_item_is_mended(tmp_path):
+    read = functools.partial(read_logged, tmp_path / "log", 5)
+    write = functools.partial(
+        sp.write, range(40), tmp_path / "out", read=read, workers=1, shard_size="50kB", max_errors=1
+    )
+    (tmp_path / "broken").touch()
+    assert write(part="0/2") is None and 4 in reads(tmp_path / "log")
+    assert write(part="0/2") is None and reads(tmp_path / "log") == [0, 1, 5]
+    (tmp_path / "broken").unlink()
+    assert len(write()) == 40
+
+
+CODE = """
+import argparse, numpy
+LIMIT, CONFIG, LOG = 3, {'rate': 8}, []
+args = argparse.Namespace(mean=numpy.ones(6))
+def helper(text):
+    return text.lower()
+class Reader:
+    def __init__(self):
+        self.options = {"side": 1}
+        self._k = 7
+    def __call__(self, item, scale=2):
+        LOG.append(CONFIG["rate"] * args.mean)
+        return {"text": helper(item)[:LIMIT], "known": item in {"a", "b", "c"}}
+read = Reader()
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("= 3", "= 4"),
+        ("8", "9"),
+        ("6", "7"),
+        ("7", "0"),
+        ("lower", "upper"),
+        (": 1", ": 2"),
+        ("=2", "=5"),
+        ('"c"', '"d"'),
+    ],
+)
+def test_any_change_to_read_s_code_is_noticed_but_not_a_comment(old, new):
+    def stamp(text):
+        exec(text, scope := {})
+        return code_of(scope["read"])
+
+    assert stamp(CODE) == stamp("# A comment.\n" + CODE) != stamp(CODE.replace(old, new))
+
+
+@pytest.mark.slow
+def test_parts_in_other_processes_agree_and_torch_stays_unloaded(tmp_path):
+    script = CODE + (
+        "import sys, shardpipe as sp\n"
+        "items = [{f'{n}{c}' for c in 'abcdef'} for n in range(30)]\n"
+        "sp.write(items, 'out', read=lambda s: read(min(s)), shard_size=9000, part=sys.argv[1])\n"
+        "assert 'torch' not in sys.modules"
+    )
+    for part in ("0/2", "1/2"):
+        subprocess.run([sys.executable, "-c", script, part], cwd=tmp_path, check=True)
+    assert len(sp.open(tmp_path / "out")) == 30
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(("bad", "shard_size"), [(0, "1MB"), (70, "1MB"), (70, "20kB")])
+def test_an_exception_names_its_item_and_keeps_its_traceback(
+    tmp_path, caplog, workers, bad, shard_size
+):
+    (tmp_path / "broken").touch()
+    read = functools.partial(read_logged, tmp_path / "log", bad)
+    write = functools.partial(
+        sp.write, range(80), tmp_path / "out", read=read, workers=workers, shard_size=shard_size
+    )
+    with pytest.raises(
+        sp.ShardpipeError, match=f"item {bad}, {bad}: ZeroDiv.*max_errors=N"
+    ) as caught:
+        write()
+    assert "return 1 / 0" in "".join(traceback.format_exception(caught.value))
+    assert len(write(max_errors=1)) == 79 and f"Skipped: `read` failed on item {bad}" in caplog.text
+
+
+def test_the_caller_s_generators_are_left_alone_and_items_are_copied(tmp_path):
+    def items(row):
+        for _ in range(50):
+            row["draw"] = random.random()
+            yield row
+
+    random.seed(1)
+    expected = [row["draw"] for row in items({})]
+    random.seed(1)
+    data = sp.write(items({}), tmp_path, read=dict, workers=1, shard_size="5kB")
+    assert data.index["draw"].to_pylist() == expected
+
+
+@pytest.mark.parametrize(
+    ("items", "options", "cause"),
+    [
+        ([1], {"read": lambda _: None}, "it gave a NoneType"),
+        ([lambda: 1], {"read": dict}, "Item 0 cannot be pickled"),
+        ([[]], {"read": read_sized}, "holds no samples.*`read` skipped: 1"),
+        ([1], {"read": "f"}, "Give a function"),
+        ([1], {"read": dict, "part": (2, 2)}, "is not I/N"),
+        ([1], {"read": dict, "engine": "spark"}, "'local' or 'ray'"),
+    ],
+)
+def test_misuse_is_named(tmp_path, items, options, cause):
+    with pytest.raises(sp.ShardpipeError, match=cause):
+        sp.write(items, tmp_path, **options)
+
+
+def test_pillow_images_come_back_exactly_and_unread_files_keep_their_bytes(tmp_path):
+    file = picture(tmp_path / "a.jpg")
+    flipped = Image.open(file).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    depth = Image.fromarray(np.arange(0, 60_000, 10_000, np.uint16).reshape(2, 3))
+    lists = [[], [flipped, file.read_bytes()], []]
+    images = [Image.open(file), flipped, flipped.convert("L")]
+    samples = [
+        {"image": a, "depth": depth, "frames": b} for a, b in zip(images, lists, strict=True)
+    ]
+    data = sp.write(samples, tmp_path / "out")
+
+    assert stored(tmp_path / "out", "image")["0"] == file.read_bytes()
+    for sample, image in zip(data, images, strict=True):
+        assert np.array_equal(sample["image"].permute(1, 2, 0), image.convert("RGB"))
+        assert np.array_equal(sample["depth"][0], depth)
+    batch = next(iter(sp.Stream(data, batch_size=3)))
+    assert list(map(len, batch["frames"])) == [0, 2, 0]
+    assert torch.equal(batch["frames"][1][0], batch["frames"][1][1].flip(2))
+    assert data.decode({"frames": "pil"})[1]["frames"][0].tobytes() == flipped.tobytes()
+    stock = list(
+        webdataset.WebDataset(str(tmp_path / "out/shard-000000.tar"), shardshuffle=False).decode(
+            "pil"
+        )
+    )
+    assert [len(each["frames.msg"]) for each in stock] == [0, 2, 0] and all(
+        "jpg" in each for each in stock
+    )
+
+
+def test_several_recordings_in_a_sample_and_several_formats_in_a_field(tmp_path):
+    wav, flac = (
+        recording(tmp_path / f"a.{ending}", rate=8000).read_bytes() for ending in ("wav", "flac")
+    )
+    short = recording(tmp_path / "b.flac", 0.1).read_bytes()
+    samples = [{"wav": wav, "noisy.flac": short}, {"flac": flac, "noisy.flac": flac}]
+    data = sp.write(samples, tmp_path / "out", shard_size=1)
+
+    collate = sp.Collate(lists=["audio", "noisy"])
+    batch = next(iter(sp.Stream(data, batch_size=2, collate_fn=collate)))
+    assert np.array_equal(batch["audio"][1], decoded(flac)[:, 0]) and batch["noisy.flac"] == [
+        short,
+        flac,
+    ]
+    assert np.array_equal(batch["noisy"][0], decoded(short)[:, 0])
+    assert batch["noisy.sample_rate"].tolist() == [16000, 8000]
+    with pytest.raises(sp.ShardpipeError, match=r"its 'noisy\.flac' is not a readable audio"):
+        sp.write([samples[0], samples[1] | {"noisy.flac": b"?"}], tmp_path / "bad")
