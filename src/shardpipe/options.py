@@ -2,11 +2,25 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from shardpipe.errors import UsageError
 
 Function = Callable[[Any], Any]
+
+ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
+
+
+def spelled(name: str, value: object = None) -> str:
+    """Write an option as this call's user would: `--max-errors 3` or `max_errors=3`.
+
+    A switch has the value True. Workers may not know the answer, so they are sent the text.
+    """
+    if not ON_COMMAND_LINE.get():
+        return name if value is None else f"{name}={value}"
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is None or value is True else f"{flag} {value}"
 
 
 def whole_number(name: str, value: Any, least: int, most: int = (1 << 62) - 1) -> int:

@@ -158,11 +158,11 @@ def test_results_come_in_order_with_no_more_tasks_in_flight_than_workers(workers
 INTERRUPTED = """
 import pathlib, sys
 from shardpipe.cli import app, main
-from shardpipe.cli.convert.job import Engine, Job
+from shardpipe.cli.convert.job import Job
 from tests.writing.ray_tasks import wait_for_good
 @app.command()
 def wait(mark: pathlib.Path):
-    list(Job(engine=Engine.RAY).workers.map(wait_for_good, [mark]))
+    list(Job(engine="ray").workers.map(wait_for_good, [mark]))
 main()
 """
 

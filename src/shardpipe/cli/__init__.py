@@ -15,6 +15,7 @@ from shardpipe.cli.index import index
 from shardpipe.cli.preview import preview
 from shardpipe.cli.update import update
 from shardpipe.errors import ShardpipeError, UsageError
+from shardpipe.options import ON_COMMAND_LINE
 
 app = new_app(
     """Pack training data into WebDataset tar shards that stream into PyTorch.
@@ -66,8 +67,11 @@ def _root(
 def main() -> None:
     """Run a command. Exit with 1 for bad data or I/O, and with 2 for bad usage."""
     logging.basicConfig(format="%(message)s")
+    token = ON_COMMAND_LINE.set(True)
     try:
         app(prog_name="shardpipe")
     except (ShardpipeError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    finally:
+        ON_COMMAND_LINE.reset(token)

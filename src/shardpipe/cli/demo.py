@@ -12,7 +12,7 @@ import typer
 from shardpipe.cli.common import say
 from shardpipe.cli.convert import app as convert
 from shardpipe.cli.convert.job import Job
-from shardpipe.cli.convert.librispeech import librispeech
+from shardpipe.cli.convert.speech import librispeech
 from shardpipe.errors import UsageError
 
 

@@ -47,7 +47,7 @@ def update(
     workers: WorkerCount = None,
     engine: Annotated[
         Engine, typer.Option(case_sensitive=False, help="Work here, or on a running Ray cluster.")
-    ] = Engine.LOCAL,
+    ] = "local",
     part: Annotated[
         str | None,
         typer.Option(

@@ -32,7 +32,6 @@ from shardpipe.writing.settings import Settings
 from shardpipe.writing.sharding import (
     GroupTask,
     Receipt,
-    count_error,
     pack,
     read_heading,
     read_receipt,
@@ -211,7 +210,7 @@ class _Conversion:
                 cut_at=cut_at,
                 adapters=adapters,
                 length=source.length,
-                max_errors=settings.max_errors,
+                errors=settings.error_limit,
                 destination=None if self._comparing else output.claim(number, receipt),
             )
 
@@ -252,7 +251,7 @@ class _Conversion:
 
     def _skip(self, error: DataError) -> None:
         skipped = self._summary.skipped
-        skipped.append(count_error(error, len(skipped), self._settings.max_errors))
+        skipped.append(self._settings.error_limit.admit(error, len(skipped)))
 
     def _skip_unlisted(self, error: DataError) -> None:
         self._skip(error)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from shardpipe import system
 from shardpipe.errors import UsageError, WorkerError
+from shardpipe.options import spelled
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,7 +66,7 @@ class LocalWorkers:
                 ) from None
             raise WorkerError(
                 "A worker was killed, most likely for lack of memory. Run again with fewer "
-                "--workers or, when converting, a smaller --shard-size."
+                f"{spelled('workers')} or, when converting, a smaller {spelled('shard_size')}."
             ) from None
         except BaseException:
             _abort(pool)

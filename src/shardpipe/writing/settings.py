@@ -1,24 +1,55 @@
 """The options that all conversions share."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from shardpipe.errors import UsageError
+from shardpipe.errors import DataError, UsageError
+from shardpipe.options import spelled
 from shardpipe.writing.engines import LocalWorkers
 from shardpipe.writing.source import Workers
 
 DEFAULT_SHARD_BYTES = 256_000_000
 
 
+class ErrorLimit(NamedTuple):
+    """How many bad samples may be skipped, and what to tell the user at the next one."""
+
+    most: int
+    remedy: str
+
+    def admit(self, error: DataError, earlier: int) -> str:
+        """Return a bad sample's message, or raise if it is one too many after some earlier ones."""
+        if earlier >= self.most:
+            raise type(error)(f"{error} {self.remedy}") from error.__cause__
+        return str(error)
+
+
 @dataclass(frozen=True)
 class Settings:
-    """How a source is converted. Only the shard size affects the result."""
+    """What the user chose for a conversion, whatever its source."""
 
     shard_bytes: int = DEFAULT_SHARD_BYTES
     workers: Workers = field(default_factory=LocalWorkers)
     max_errors: int = 0
     overwrite: bool = False
     part: tuple[int, int] = (0, 1)  # this run writes the groups whose number is I modulo N
+    append: bool = False
+    quiet: bool = True
+    columns: Sequence[str] = ()  # values of the samples to put in the index as well
+    shuffle: int | None = None  # a seed
+    max_side: int | None = None
+    sample_rate: int | None = None
+
+    @property
+    def error_limit(self) -> ErrorLimit:
+        """`max_errors`, in the form that workers are sent."""
+        if most := self.max_errors:
+            return ErrorLimit(
+                most, f"That is one more bad sample than {spelled('max_errors', most)}."
+            )
+        return ErrorLimit(0, f"To skip bad samples, pass {spelled('max_errors', 'N')}.")
 
 
 def start_workers(engine: str, count: int | None) -> Workers:
@@ -32,7 +63,7 @@ def start_workers(engine: str, count: int | None) -> Workers:
     return RayWorkers(count)
 
 
-def parse_part(given: object, option: str) -> tuple[int, int]:
+def parse_part(given: object) -> tuple[int, int]:
     """Read "I/N" or a pair. None stands for the whole."""
     if given is None:
         return 0, 1
@@ -40,7 +71,7 @@ def parse_part(given: object, option: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
         raise UsageError(
-            f"{option} {text!r} is not I/N with I from 0 to N - 1. Four parts are 0/4, 1/4, 2/4 and "
-            "3/4."
+            f"{spelled('part')} {text!r} is not I/N with I from 0 to N - 1. Four parts are "
+            "0/4, 1/4, 2/4 and 3/4."
         )
     return int(match[1]), int(match[2])

@@ -19,6 +19,7 @@ from shardpipe.format.record import Record
 from shardpipe.format.tar import BLOCK, TarWriter
 from shardpipe.storage import Location, Stat
 from shardpipe.writing.index_rows import Rows
+from shardpipe.writing.settings import ErrorLimit
 from shardpipe.writing.source import Adapter, Found, Note, Used, read_piece
 
 _RECEIPT_KEY, _USED_KEY = b"shardpipe", b"used"
@@ -63,7 +64,7 @@ class GroupTask:
     cut_at: int | None  # the most bytes in a shard, if the group may become several
     adapters: Sequence[Adapter]
     length: Length | None
-    max_errors: int
+    errors: ErrorLimit
     destination: Destination | None  # None only measures what would be written
 
 
@@ -147,16 +148,6 @@ def read_used(file: Location) -> list[Used]:
     return msgspec.json.decode(metadata.get(_USED_KEY, b"[]"), type=list[Used])
 
 
-def count_error(error: DataError, earlier: int, max_errors: int) -> str:
-    """Return a bad sample's message, or raise if it is one too many after some earlier ones."""
-    if earlier < max_errors:
-        return str(error)
-    remedy = "To skip bad samples, pass --max-errors N."
-    if max_errors:
-        remedy = f"That is one more bad sample than --max-errors {max_errors}."
-    raise type(error)(f"{error} {remedy}") from error.__cause__
-
-
 def _records(
     read: Callable[[Any], Iterable[Found]], task: GroupTask, receipt: Receipt, used: list[Used]
 ) -> Iterator[Record]:
@@ -171,7 +162,7 @@ def _records(
             elif isinstance(found, Note):
                 notes[found.what] += found.times
             else:
-                message = count_error(found, len(receipt.skipped), task.max_errors)
+                message = task.errors.admit(found, len(receipt.skipped))
                 receipt.skipped.append((place, message))
     receipt.notes = dict(notes)
 

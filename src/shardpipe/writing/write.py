@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from shardpipe import progress as bars
-from shardpipe.errors import DataError, UsageError
+from shardpipe.errors import UsageError
 from shardpipe.format.manifest import TRUSTED_CODEC
 from shardpipe.options import whole_number
 from shardpipe.reading.dataset import Dataset, view_of
@@ -16,11 +15,10 @@ from shardpipe.reading.opening import open as open_dataset
 from shardpipe.reading.view import View
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
-from shardpipe.writing.append import append as append_to
-from shardpipe.writing.conversion import convert
 from shardpipe.writing.items import ItemReader, sample_pieces
 from shardpipe.writing.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers
 from shardpipe.writing.source import Source
+from shardpipe.writing.stages import write_source
 from shardpipe.writing.stored import stored_source
 
 log = logging.getLogger("shardpipe")
@@ -139,7 +137,9 @@ def write(
         shard_bytes=parse_size(shard_size, "shard_size"),
         max_errors=whole_number("max_errors", max_errors, 0),
         overwrite=overwrite,
-        part=parse_part(part, "part"),
+        part=parse_part(part),
+        append=append,
+        quiet=not progress,
         workers=start_workers(engine, count),
     )
     source = Source(
@@ -160,14 +160,9 @@ def write(
     if read:
         source.read = reader = ItemReader(read, columns)
         source.pieces, source.sizes, source.computes = reader.pieces(samples), "weights", True
-    total = len(samples) if read and isinstance(samples, Sized) else None
+        source.total_size = len(samples) if isinstance(samples, Sized) else None
     out = locate(url, storage_options=storage_options)
-    try:
-        with bars.progress(out.name, total, quiet=not progress, in_bytes=not read) as advance:
-            summary = (append_to if append else convert)(source, out, settings, advance)
-    except DataError as error:
-        error.args = (str(error).replace("--max-errors ", "max_errors="),)
-        raise
+    summary = write_source(source, out, settings)
     for message in summary.skipped:
         log.warning("Skipped: %s", message)
     if read and summary.kept_shards:

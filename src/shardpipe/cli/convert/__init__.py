@@ -1,19 +1,15 @@
-"""`shardpipe convert`, with one module per input format."""
+"""`shardpipe convert`: each command lists a source, and hands it to a `Job`."""
 
 from shardpipe.cli.common import new_app
-from shardpipe.cli.convert.coco import coco
-from shardpipe.cli.convert.deepspeech import deepspeech
+from shardpipe.cli.convert.detection import coco, voc, yolo
 from shardpipe.cli.convert.folder import folder
 from shardpipe.cli.convert.job import converter
-from shardpipe.cli.convert.kaldi import kaldi
 from shardpipe.cli.convert.keyphrase import keyphrase
-from shardpipe.cli.convert.librispeech import librispeech
 from shardpipe.cli.convert.pickle import pickle
 from shardpipe.cli.convert.shards import shards
+from shardpipe.cli.convert.speech import deepspeech, kaldi, librispeech
 from shardpipe.cli.convert.table import table
 from shardpipe.cli.convert.tokens import tokens
-from shardpipe.cli.convert.voc import voc
-from shardpipe.cli.convert.yolo import yolo
 
 app = new_app(
     """Pack a corpus into tar shards with an index.

@@ -1,7 +1,6 @@
 """`shardpipe convert folder`."""
 
-import enum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,17 +8,12 @@ from shardpipe.cli.convert.job import ClassList, Job, Out, Splits, fixed_classes
 from shardpipe.errors import DataError
 
 
-class Media(enum.StrEnum):
-    IMAGE = "image"
-    AUDIO = "audio"
-
-
 def folder(
     job: Job,
     src: Annotated[str, typer.Argument(metavar="DIR", help="A folder of images or recordings.")],
     out: Out,
     media: Annotated[
-        Media | None,
+        Literal["image", "audio"] | None,
         typer.Option(case_sensitive=False, help="Take these files, whatever else DIR holds."),
     ] = None,
     classes: ClassList = None,
@@ -46,7 +40,7 @@ def folder(
     sources = folder_sources(
         place,
         wanted=split_names(splits),
-        kind=None if media is None else "image" if media is Media.IMAGE else "audio",
+        kind=media,
         classes=fixed_classes(classes),
     )
     job.run_all(sources, locate(out))

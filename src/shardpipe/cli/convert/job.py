@@ -1,12 +1,11 @@
 """The options, progress and closing summary that every `convert` command has."""
 
 import dataclasses
-import enum
 import functools
 import inspect
 import time
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -24,7 +23,6 @@ from shardpipe.progress import progress
 
 if TYPE_CHECKING:
     from shardpipe.sources.classes import Classes
-    from shardpipe.sources.detection import Frame
     from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.storage import Location
     from shardpipe.writing.conversion import Summary
@@ -49,28 +47,7 @@ Channel = Annotated[
 ]
 
 
-class Engine(enum.StrEnum):
-    LOCAL = "local"
-    RAY = "ray"
-
-
-class Exif(enum.StrEnum):
-    STORED = "stored"
-    UPRIGHT = "upright"
-
-
-ExifOption = Annotated[
-    Exif | None,
-    typer.Option(
-        case_sensitive=False,
-        help="Which way up photos were annotated.  [default: as stated sizes show, else upright]",
-    ),
-]
-
-
-def frame_of(exif: Exif | None) -> "Frame":
-    """Read `--exif`."""
-    return "stated" if exif is None else "stored" if exif is Exif.STORED else "upright"
+Engine = Literal["local", "ray"]
 
 
 class Job:
@@ -90,7 +67,7 @@ class Job:
         engine: Annotated[
             Engine,
             typer.Option(case_sensitive=False, help="Work here, or on a running Ray cluster."),
-        ] = Engine.LOCAL,
+        ] = "local",
         part: Annotated[
             str | None,
             typer.Option(
@@ -141,13 +118,23 @@ class Job:
         from shardpipe.storage.sizes import parse_size
         from shardpipe.writing.settings import Settings, parse_part, start_workers
 
-        self.appends, self._columns = append, column_names(columns)
-        self._quiet, self._shuffle, self._limits = quiet, shuffle, (max_side, sample_rate)
+        self.settings = Settings(
+            shard_bytes=parse_size(shard_size, "--shard-size"),
+            part=parse_part(part),
+            workers=start_workers(engine, workers),
+            max_errors=max_errors,
+            overwrite=overwrite,
+            append=append,
+            quiet=quiet,
+            columns=column_names(columns),
+            shuffle=shuffle,
+            max_side=max_side,
+            sample_rate=sample_rate,
+        )
+        self.workers: Workers = self.settings.workers
         self.progress: Progress = functools.partial(progress, quiet=quiet)
+        self.is_listed = False
         self.written: list[Location] = []
-        shard_bytes, share = parse_size(shard_size, "--shard-size"), parse_part(part, "--part")
-        self.workers: Workers = start_workers(engine, workers)
-        self.settings = Settings(shard_bytes, self.workers, max_errors, overwrite, share)
         self._started = time.monotonic()
 
     def tokenizer(self, name: str, out: "Location") -> "Tokenizer":
@@ -172,50 +159,27 @@ class Job:
 
     def run_all(self, sources: "dict[str, Source]", out: "Location") -> None:
         """Convert each source into a folder of its name, unless listing any found it to be bad."""
-        from shardpipe.writing.sharding import count_error
-
+        self.is_listed = True
         for source in sources.values():
             listed = source.pieces if isinstance(source.pieces, list) else []
             for earlier, error in enumerate(each for each in listed if isinstance(each, DataError)):
-                count_error(error, earlier, self.settings.max_errors)
+                self.settings.error_limit.admit(error, earlier)
         for name, source in sources.items():
             self.run(source, out / name if name else out)
 
     def run(self, source: "Source", out: "Location") -> None:
         """Convert one source, and say how it went."""
-        from shardpipe.writing.conversion import convert
-        from shardpipe.writing.source import Piece
+        from shardpipe.writing.stages import write_source
 
-        if self.appends:
-            from shardpipe.writing.append import append as convert  # type: ignore[assignment]
-        if self._columns:
-            source.lifted, source.options = (
-                self._columns,
-                source.options | {"columns": self._columns},
-            )
-        in_bytes = source.sizes != "weights"
-        if any(self._limits):
-            from shardpipe.writing.reducing import reduced
-
-            source = reduced(source, *self._limits)
-        if self._shuffle is not None:
-            from shardpipe.writing.shuffling import shuffled
-
-            source = shuffled(source, self._shuffle, self.settings)
-        total = source.total_size
-        if isinstance(source.pieces, list):
-            total = sum(piece.size for piece in source.pieces if isinstance(piece, Piece))
-        in_bytes |= source.sizes != "weights"
-        with progress(out.name, total, quiet=self._quiet, in_bytes=in_bytes) as advance:
-            summary = convert(source, out, self.settings, advance)
+        self.is_listed = True
+        self.report(write_source(source, out, self.settings), out)
         self.written.append(out)
-        self.report(summary, out)
 
     def report(self, summary: "Summary", out: "Location") -> None:
         """Say how a conversion or an update went."""
         for message in summary.skipped:
             say(f"Skipped: {message}")
-        if not self._quiet:
+        if not self.settings.quiet:
             say(_report(summary, out, time.monotonic() - self._started, self.settings.part[1]))
         self._started = time.monotonic()
 
@@ -243,9 +207,9 @@ def converter(command: Callable[..., None], limits: Collection[str] = ()) -> Cal
         try:
             command(job, **arguments)
         except DataError as error:
-            if not job.written:
-                hint = _better_command(command.__name__, arguments[own[0].name], str(error))
-                error.args = (f"{error}{hint}",)
+            given = arguments[own[0].name]
+            if not job.written and (hint := _better_command(command.__name__, given, job)):
+                error.add_note(hint)
             raise
 
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
@@ -269,17 +233,17 @@ def fixed_classes(text: str | None) -> "Classes | None":
     return None if text is None else Classes.parse(text)
 
 
-def _better_command(used: str, given: str | list[str], message: str) -> str:
+def _better_command(used: str, given: str | list[str], job: Job) -> str:
     from shardpipe.sources.recognise import guess
     from shardpipe.storage import locate
 
     first = given if isinstance(given, str) else given[0]
     found = None if first.startswith("pipe:") else guess(locate(first))
-    # These take tables and text too, and name a line once they have understood the file.
-    also = {"deepspeech": "table", "keyphrase": "tokens"}.get(used) if ", line" in message else None
+    # These take tables and text too, so a file that they could list is theirs.
+    also = {"deepspeech": "table", "keyphrase": "tokens"}.get(used) if job.is_listed else None
     if found is None or found[0] in (used, also):
         return ""
-    return f" The source seems to be {found[1]}, for which there is `shardpipe convert {found[0]}`."
+    return f"The source seems to be {found[1]}, for which there is `shardpipe convert {found[0]}`."
 
 
 def _report(summary: "Summary", out: "Location", seconds: float, parts: int) -> str:

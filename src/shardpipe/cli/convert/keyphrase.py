@@ -1,30 +1,10 @@
 """`shardpipe convert keyphrase`."""
 
-import enum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from shardpipe.cli.convert.job import Job, Out
-
-
-class ModelClass(enum.StrEnum):
-    SPAN = "bert2span"
-    TAG = "bert2tag"
-    CHUNK = "bert2chunk"
-    RANK = "bert2rank"
-    JOINT = "bert2joint"
-
-
-class Mode(enum.StrEnum):
-    TRAIN = "train"
-    DEV = "dev"
-    EVAL = "eval"
-
-
-class Corpus(enum.StrEnum):
-    OPENKP = "openkp"
-    KP20K = "kp20k"
 
 
 def keyphrase(
@@ -46,11 +26,11 @@ def keyphrase(
         ),
     ],
     model_class: Annotated[
-        ModelClass,
+        Literal["bert2span", "bert2tag", "bert2chunk", "bert2rank", "bert2joint"],
         typer.Option(case_sensitive=False, help="The BERT-KPE model that the features are for."),
     ],
     mode: Annotated[
-        Mode | None,
+        Literal["train", "dev", "eval"] | None,
         typer.Option(
             case_sensitive=False,
             help="Only train has labels.  [default: what a cached file's name says, or train]",
@@ -69,7 +49,7 @@ def keyphrase(
         int, typer.Option(min=1, max=32, metavar="N", help="The longest candidate phrase.")
     ] = 5,
     dataset: Annotated[
-        Corpus | None,
+        Literal["openkp", "kp20k"] | None,
         typer.Option(
             case_sensitive=False,
             help="In kp20k, candidates with the same Porter stems are one phrase.  [default: what a "
@@ -91,9 +71,9 @@ def keyphrase(
     source = keyphrase_source(
         [locate(each) for each in expand(src)],
         job.tokenizer(tokenizer, locate(out)),
-        model_class=model_class.value,
-        mode=mode.value if mode else None,
-        dataset=dataset.value if dataset else None,
+        model_class=model_class,
+        mode=mode,
+        dataset=dataset,
         max_token=max_token,
         max_phrase_words=max_phrase_words,
         shard_bytes=job.settings.shard_bytes,

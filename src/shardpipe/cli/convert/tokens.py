@@ -87,7 +87,7 @@ def tokens(
     for split, files in token_splits(places(src), notes).items():
         folder = target / split if split else target
         choices = Choices(loaded, text_field, pad_id, dense, not no_eos, kept, dtype)
-        if job.appends and (stored := readable_manifest(folder)):
+        if job.settings.append and (stored := readable_manifest(folder)):
             eos = choices.eos and stored.info.get("end_id", 0) is not None
             choices = dataclasses.replace(choices, dense=is_dense(stored.fields), eos=eos)
         source = tokens_source(files, choices, job.settings.shard_bytes, job.workers)

@@ -1,0 +1,29 @@
+"""The one call by which `write` and every converter turn a source into a dataset."""
+
+import dataclasses
+
+from shardpipe.progress import progress
+from shardpipe.storage import Location
+from shardpipe.writing.append import append
+from shardpipe.writing.conversion import Summary, convert
+from shardpipe.writing.reducing import reduced
+from shardpipe.writing.settings import Settings
+from shardpipe.writing.shuffling import shuffled
+from shardpipe.writing.source import Piece, Source
+
+
+def write_source(source: Source, out: Location, settings: Settings) -> Summary:
+    """Pass a source through the stages that the settings ask for, and write or append it."""
+    if columns := list(settings.columns):
+        options = source.options | {"columns": columns}
+        source = dataclasses.replace(source, lifted=columns, options=options)
+    in_bytes = source.sizes != "weights"
+    source = reduced(source, settings.max_side, settings.sample_rate)
+    if settings.shuffle is not None:
+        source = shuffled(source, settings.shuffle, settings)
+    total = source.total_size
+    if isinstance(source.pieces, list):
+        total = sum(piece.size for piece in source.pieces if isinstance(piece, Piece))
+    in_bytes |= source.sizes != "weights"
+    with progress(out.name, total, quiet=settings.quiet, in_bytes=in_bytes) as advance:
+        return (append if settings.append else convert)(source, out, settings, advance)
