@@ -136,7 +136,7 @@ def open_limit(folder: Path, workers: int) -> Epochs:
     """shardpipe's kernels on bytes in memory, with no checksums and no stacking."""
     import torch
 
-    from shardpipe.format.image import decode
+    from shardpipe.codecs.files.image import decode
     from shardpipe.vision import Resize
 
     resize = Resize((SIZE, SIZE))

@@ -127,7 +127,7 @@ def open_limit(folder: Path, workers: int) -> Epochs:
     """shardpipe's kernels on bytes in memory, with no checksums and no padding."""
     import torch
 
-    from shardpipe.format.audio import decode
+    from shardpipe.codecs.files.audio import decode
     from shardpipe.speech.spectra import log_mel
 
     def kernels(item: tuple[str, bytes, str]) -> Sample:

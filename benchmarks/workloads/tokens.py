@@ -65,7 +65,7 @@ def open_limit(folder: Path, workers: int) -> Epochs:
     """shardpipe's gather on bytes in memory, with no reads and no checksums."""
     import torch
 
-    from shardpipe.format import npy
+    from shardpipe.codecs.files import npy
     from shardpipe.format.manifest import Field
     from shardpipe.reading.fetching import StoredArrays
     from shardpipe.stream.joining import join

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from shardpipe import kernels
-from shardpipe.format import image
+from shardpipe.codecs.files import image
 from tests.vision.photos import KINDS, photo
 
 pytestmark = pytest.mark.skipif(kernels.native is None, reason=kernels.status)

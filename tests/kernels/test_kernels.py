@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardpipe import kernels
-from shardpipe.format import audio
+from shardpipe.codecs.files import audio
 from shardpipe.speech import spectra
 from tests.kernels.flac_writer import random_flac
 from tests.project import ROOT

@@ -12,8 +12,8 @@ import torch
 import torchaudio
 
 import shardpipe as sp
+from shardpipe.codecs.files import audio
 from shardpipe.errors import DataError
-from shardpipe.format import audio
 from shardpipe.sources.deepspeech import sdb as sdb_reader
 from shardpipe.sources.deepspeech.clip import read_form
 from shardpipe.storage import locate

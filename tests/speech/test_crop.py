@@ -9,7 +9,7 @@ import torch
 import webdataset
 
 import shardpipe as sp
-from shardpipe.format import audio
+from shardpipe.codecs.files import audio
 from tests.helpers import plain, real_keys
 from tests.sounds import clips, noise
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe import speech
-from shardpipe.format import audio
+from shardpipe.codecs.files import audio
 from shardpipe.format.parts import StoredTable
 
 BOTH = "at 8,000 Hz and at 16,000 Hz"

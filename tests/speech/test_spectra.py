@@ -6,7 +6,7 @@ import soundfile
 import torch
 import torchaudio
 
-from shardpipe.format.audio import decode
+from shardpipe.codecs.files.audio import decode
 from shardpipe.speech.spectra import log_mel
 from tests.sounds import noise
 

@@ -6,8 +6,8 @@ import torch
 from torchvision.transforms.v2 import functional as F
 
 import shardpipe as sp
+from shardpipe.codecs.files.image import is_plain_jpeg
 from shardpipe.errors import DamagedSampleError, UsageError
-from shardpipe.format.image import is_plain_jpeg
 from shardpipe.vision import CenterCrop, DecodeJpeg, crops, device, draws
 from tests.helpers import plain
 from tests.vision.photos import KINDS, distance, encoded, photo, seeded, without_the_rule

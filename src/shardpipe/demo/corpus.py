@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.format import audio
+from shardpipe.codecs.files import audio
 from shardpipe.storage import locate
 
 ALPHABET = " 'ABCDEFGHIJKLMNOPQRSTUVWXYZ"

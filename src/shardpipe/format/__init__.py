@@ -1,1 +1,1 @@
-"""The stored form of a dataset: manifest, index, tar layout and codecs."""
+"""The stored form of a dataset: manifest, index and tar layout."""

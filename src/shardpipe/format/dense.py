@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from shardpipe.format import npy
+from shardpipe.codecs.files import npy
 from shardpipe.format.index import member_column
 from shardpipe.format.manifest import IDS, Field, is_dense
 from shardpipe.format.record import Record, merge_fields

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from shardpipe.format import media, npy
+from shardpipe.codecs.files import media, npy
+from shardpipe.codecs.files.media import Media
 from shardpipe.format.manifest import Field, Length
-from shardpipe.format.media import Media
 from shardpipe.format.record import SEQUENCES, Record
 from shardpipe.format.tar import MAX_EXTENSION, safe_name
 

@@ -1,14 +1,14 @@
 """The manifest, `shardpipe.json`: what a dataset holds and where. Writing it is the commit."""
 
 import contextlib
-import sys
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
+from shardpipe.codecs.field import Field as Field
 from shardpipe.errors import DataError
 from shardpipe.storage import Location
 
@@ -29,31 +29,6 @@ MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _SmallSize = Annotated[int, Meta(ge=0, lt=1 << 31)]  # of a file that is read whole
 _Hash = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
-Layout = Literal["stack", "pad", "list"]
-Pairs = tuple[tuple[Count, Count], ...]
-
-
-class Field(Struct, frozen=True, omit_defaults=True):
-    """How one field of a sample is stored, and how it is batched."""
-
-    member: str  # the extension of the tar member that holds it
-    codec: str
-    layout: Layout = "stack"
-    dtype: str | None = None  # as delivered
-    stored: str | None = None  # as in the member, where that differs
-    shape: tuple[int | None, ...] | None = None  # None marks an axis that varies
-    pad: int | float = 0
-    optional: bool = False  # read only when asked for
-    partial: bool = False  # some samples lack it
-    mixed: bool = False  # some members have a narrower type than `stored`
-    dense: bool = False  # of `IDS` alone: many documents share each member
-    upright: bool = False  # pictures are delivered as a viewer shows them, and not as stored
-    adjusted: bool = False  # for some of them, that makes a difference
-    swap: Pairs | None = None  # of keypoints: the left and right pairs
-
-    def __post_init__(self) -> None:
-        # Defaults are omitted by identity, so an unpickled "stack" would change the fingerprint.
-        msgspec.structs.force_setattr(self, "layout", sys.intern(self.layout))
 
 
 class Length(Struct, frozen=True):

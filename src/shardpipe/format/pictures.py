@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from shardpipe.format import image, media
+from shardpipe.codecs.files import image, media
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from shardpipe.format import npy
+from shardpipe.codecs.files import npy
 from shardpipe.format.manifest import Field, is_dense
 from shardpipe.format.tar import packed_size
 

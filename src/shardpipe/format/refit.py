@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from shardpipe.format import columns, media, npy
+from shardpipe.codecs.files import media, npy
+from shardpipe.format import columns
 from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Field
 
@@ -74,7 +75,7 @@ def _file(value: Any, kind: str, rate: Any) -> bytes:
 
         return media.from_pil(Image.fromarray(array.transpose(1, 2, 0)), "png", compress_level=1)
     if kind == "audio" and (array.dtype, array.ndim, type(rate)) == (np.float32, 1, int):
-        from shardpipe.format import audio
+        from shardpipe.codecs.files import audio
 
         return audio.encode(array, rate, "wav", 32)
     raise ValueError(f"it is neither an {kind} file nor a decoded one")

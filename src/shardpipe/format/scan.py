@@ -17,11 +17,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from shardpipe.codecs.files.media import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS, Kind, measure
 from shardpipe.errors import DataError
 from shardpipe.format import index
 from shardpipe.format.columns import INTEGERS, lifted
 from shardpipe.format.manifest import Field
-from shardpipe.format.media import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS, Kind, measure
 from shardpipe.format.record import merge_field
 from shardpipe.format.tar import BLOCK
 from shardpipe.format.walk import HashedWalk, Walk, compression
@@ -248,7 +248,7 @@ def npy_header(data: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
         first = npy.read_magic(file) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
     except Exception as error:  # NumPy parses the header as Python, which fails in many ways
-        raise ValueError(f"is no .npy file ({error})") from None
+        raise ValueError(f"it is no .npy file ({error})") from None
     if not all(0 <= size < 1 << 62 for size in shape):
         raise ValueError(f"its header gives the shape {shape}")
     return shape, dtype

@@ -12,7 +12,7 @@ import soxr
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.format.image import opencv
+from shardpipe.codecs.files.image import opencv
 from shardpipe.inspection.preview_html import Content, cut_note, data_url, note, short, tag
 
 MAX_BOXES = 300

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardpipe.codecs.field import Pairs
+from shardpipe.codecs.files import image, npy
+from shardpipe.codecs.files.media import is_pil, rate_key
 from shardpipe.errors import ShardpipeError, Skip, UndecodableError
-from shardpipe.format import image, npy, pictures
-from shardpipe.format.manifest import TRUSTED_CODEC, Field, Pairs
-from shardpipe.format.media import is_pil, rate_key
+from shardpipe.format import pictures
+from shardpipe.format.manifest import TRUSTED_CODEC, Field
 from shardpipe.reading.members import decode_member, decode_mono
 from shardpipe.reading.view import Decoder
 
@@ -29,7 +31,7 @@ class Encoded(NamedTuple):
             if self.field.codec == "image":
                 return 3, *image.read_size(self.data, upright=self.field.adjusted)[::-1]
             if self.field.codec == "audio":
-                from shardpipe.format import audio
+                from shardpipe.codecs.files import audio
 
                 return (audio.read_header(self.data).frames,)
             return npy.decode(self.data, self.field).shape
@@ -159,8 +161,7 @@ def _call_users(decoder: Callable[[bytes], Any], data: bytes, field: Field) -> A
 
 
 def _undecodable(field: Field, cause: str) -> UndecodableError:
-    subject = "it " if cause.startswith(("is ", "holds ", "decodes ", "goes ")) else ""
-    return UndecodableError(f"its {field.member!r} does not decode: {subject}{cause}")
+    return UndecodableError(f"its {field.member!r} does not decode: {cause}")
 
 
 def _typed(value: Any, field: Field) -> Any:
@@ -203,7 +204,9 @@ def _raw(data: bytes, field: Field) -> torch.Tensor | _Recording:
     except ValueError:
         if field.codec == "image":
             raise
-        from shardpipe.format import audio  # its libraries would delay a first batch of images
+        from shardpipe.codecs.files import (
+            audio,  # its libraries would delay a first batch of images
+        )
 
         samples, rate = audio.decode(data)
         return _Recording(torch.from_numpy(np.atleast_2d(samples)), rate)

@@ -12,8 +12,9 @@ import pyarrow as pa
 import xxhash
 
 from shardpipe import system
+from shardpipe.codecs.files import npy
 from shardpipe.errors import Skip, UndecodableError, UsageError
-from shardpipe.format import columns, index, npy
+from shardpipe.format import columns, index
 from shardpipe.format.manifest import TRUSTED_CODEC, Field
 from shardpipe.format.scan import kind_of
 from shardpipe.options import whole_number

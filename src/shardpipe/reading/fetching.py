@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DamagedSampleError, UndecodableError
-from shardpipe.format import npy
 from shardpipe.format.columns import CODEC as COLUMN
 from shardpipe.format.manifest import Field
 from shardpipe.plan.draws import Ints

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from shardpipe.codecs.files.media import KINDS
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.columns import column_field
-from shardpipe.format.media import KINDS
 from shardpipe.reading import keyed
 from shardpipe.reading.columns import Table
 from shardpipe.reading.store import open_store

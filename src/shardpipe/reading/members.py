@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.format import image
+from shardpipe.codecs.files import image
 from shardpipe.format.columns import INTEGERS
 from shardpipe.format.scan import kind_of, npy_header
 
@@ -64,7 +64,9 @@ def _decode(data: bytes, extension: str, trusted: bool) -> Any:
 
 def decode_mono(data: bytes, stretch: slice | None = None) -> tuple[torch.Tensor, int]:
     """Return the mean of a recording's channels, or a stretch of it, and its rate."""
-    from shardpipe.format import audio  # its libraries would delay a first batch of other data
+    from shardpipe.codecs.files import (
+        audio,  # its libraries would delay a first batch of other data
+    )
 
     values, rate = audio.decode_stretch(data, stretch) if stretch else audio.decode(data)
     return torch.from_numpy(values if values.ndim == 1 else values.mean(axis=0)), rate

@@ -10,8 +10,9 @@ import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, Skip, UndecodableError, UsageError
-from shardpipe.format import dense, index, npy
+from shardpipe.format import dense, index
 from shardpipe.format.manifest import IDS, Field, Length
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.packing import CutRows, FittedRows, ListedRows, Pieces

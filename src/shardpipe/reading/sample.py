@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardpipe import system
-from shardpipe.format.manifest import Layout
+from shardpipe.codecs.field import Layout
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 

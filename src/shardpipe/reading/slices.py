@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from shardpipe.format import dense, npy
+from shardpipe.codecs.files import npy
+from shardpipe.format import dense
 from shardpipe.format.index import member_column
 from shardpipe.format.manifest import Field
 from shardpipe.plan.draws import Ints

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe import system
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DamagedSampleError, DataError
-from shardpipe.format import dense, npy
+from shardpipe.format import dense
 from shardpipe.format.columns import CODEC as COLUMN
 from shardpipe.format.columns import header_bytes, stored_members
 from shardpipe.format.index import (

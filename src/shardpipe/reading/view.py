@@ -10,8 +10,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardpipe import system
+from shardpipe.codecs.files import npy
 from shardpipe.errors import UsageError
-from shardpipe.format import npy
 from shardpipe.format.columns import CODEC as COLUMN
 from shardpipe.format.columns import stored_members
 from shardpipe.format.manifest import Field, Length

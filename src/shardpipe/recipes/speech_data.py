@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, UsageError
-from shardpipe.format import npy
 from shardpipe.reading.dataset import Dataset, view_of
 
 SAMPLE_RATE = 16000

@@ -7,8 +7,8 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from shardpipe.codecs.files.image import opencv
 from shardpipe.errors import UsageError
-from shardpipe.format.image import opencv
 from shardpipe.options import whole_number
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.mixture import Mixture

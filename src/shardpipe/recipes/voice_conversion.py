@@ -6,8 +6,8 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import UsageError
-from shardpipe.format import npy
 from shardpipe.options import whole_number
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.mixture import Mixture

@@ -14,9 +14,10 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import xxhash
 
+from shardpipe.codecs.field import Pairs
+from shardpipe.codecs.files import image, media
 from shardpipe.errors import DataError
-from shardpipe.format import image, media
-from shardpipe.format.manifest import Field, Pairs
+from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
 from shardpipe.sources.classes import Classes
@@ -163,9 +164,8 @@ def _read(
         data = read_file(file, sample.status, MAX_MEMBER_BYTES)
         width, height = media.checked("image", data).columns.values()
     except ValueError as error:
-        cause = f"it {error}" if str(error).startswith("is ") else error
         raise DataError(
-            f"{sample.place}: cannot use {file}: {cause}. Replace the file, or remove the image."
+            f"{sample.place}: cannot use {file}: {error}. Replace the file, or remove the image."
         ) from None
 
     values = {

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError
-from shardpipe.format import npy
 from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import SEQUENCES, merge_fields

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import re
 
+from shardpipe.codecs.files import media
 from shardpipe.errors import ShardpipeError
-from shardpipe.format import media
 from shardpipe.storage import Location
 from shardpipe.tables.table import SUFFIXES
 

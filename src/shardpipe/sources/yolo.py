@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from shardpipe.codecs.field import Pairs
 from shardpipe.errors import DataError
-from shardpipe.format.manifest import Pairs
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import IMAGE_EXTENSIONS, OPTIONAL, Box, Labelled, detection_source
 from shardpipe.sources.splits import chosen

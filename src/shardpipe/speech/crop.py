@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardpipe.codecs.files.media import rate_key
 from shardpipe.errors import UsageError
-from shardpipe.format.media import rate_key
 from shardpipe.options import whole_number
 from shardpipe.reading.codecs import Encoded
 from shardpipe.reading.sample import STACK, context, updated

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import UsageError
-from shardpipe.format import npy
 from shardpipe.reading.fetching import StoredArrays
 from shardpipe.stream import memory
 

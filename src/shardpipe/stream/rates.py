@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardpipe import system
+from shardpipe.codecs.files.media import rate_key
 from shardpipe.errors import UsageError
-from shardpipe.format.media import rate_key
 from shardpipe.reading.calls import is_users
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.mixture import Mixture, weights_of

@@ -16,8 +16,8 @@ from collections.abc import Collection, Iterable, Iterator
 import pyarrow as pa
 import pyarrow.csv
 
+from shardpipe.codecs.files.media import KINDS
 from shardpipe.errors import DataError
-from shardpipe.format.media import KINDS
 from shardpipe.storage import Location
 from shardpipe.tables.files import decode_text
 from shardpipe.tables.lines import Lines, read_lines

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.codecs.files.segmentation import rasterize
 from shardpipe.errors import DataError, UsageError
-from shardpipe.format.segmentation import rasterize
 from shardpipe.options import whole_number
 from shardpipe.reading.sample import LIST, updated
 from shardpipe.vision.overlays import OnImage

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from shardpipe.codecs.files.image import opencv
 from shardpipe.errors import UsageError
-from shardpipe.format.image import opencv
 from shardpipe.reading.sample import context, updated
 from shardpipe.vision.pixels import Pixels, image_of, interleaved, planar
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from shardpipe.codecs.files import image
 from shardpipe.errors import DamagedSampleError, UsageError
-from shardpipe.format import image
 from shardpipe.options import whole_number
 from shardpipe.reading.sample import context, updated
 from shardpipe.vision.crops import RATIO, SCALE, CenterCrop, check_range, sides

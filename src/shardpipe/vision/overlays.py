@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from shardpipe.codecs.field import Pairs
 from shardpipe.errors import UsageError
-from shardpipe.format.manifest import Pairs
 from shardpipe.format.pictures import mask_name
 from shardpipe.reading.sample import LIST, Batching, updated
 

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from shardpipe.codecs.files.image import opencv, possible_reduction
 from shardpipe.errors import UsageError
 from shardpipe.format import pictures
-from shardpipe.format.image import opencv, possible_reduction
 from shardpipe.reading.codecs import Encoded
 from shardpipe.vision.draws import Window
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.format.image import TURNS
-from shardpipe.format.manifest import Pairs
-from shardpipe.format.segmentation import rasterize
+from shardpipe.codecs.field import Pairs
+from shardpipe.codecs.files.image import TURNS
+from shardpipe.codecs.files.segmentation import rasterize
 
 _SIDES = ("left", "right"), ("^l", "r"), ("l$", "r")
 

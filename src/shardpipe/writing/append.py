@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, StorageError, UsageError
-from shardpipe.format import columns, index, npy
+from shardpipe.format import columns, index
 from shardpipe.format.adopt import KIND
 from shardpipe.format.conform import conform, lift
 from shardpipe.format.encode import to_json

@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from shardpipe.codecs.files import audio, image, media
+from shardpipe.codecs.files.transcoding import Target, lossless_container
 from shardpipe.errors import DataError, UsageError
-from shardpipe.format import audio, image, media
 from shardpipe.format.encode import to_json
 from shardpipe.format.record import Record
 from shardpipe.writing.annotations import moved
 from shardpipe.writing.source import Found, Note, Source
-from shardpipe.writing.storing import Target, lossless_container
 
 #: Names of fields and JSON keys that may hold positions in an image.
 _POSITIONS = r"b?box(es)?|objects?|masks?|keypoints|segmentation|polygons?|[xy]_?(min|max|1|2)"

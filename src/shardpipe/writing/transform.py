@@ -17,11 +17,11 @@ from typing import Any, NamedTuple, Self
 import xxhash
 from msgspec.structs import replace
 
+from shardpipe.codecs.files.media import rate_key
 from shardpipe.errors import Skip, TransformError, UsageError
 from shardpipe.format.encode import BOOKKEEPING, encode_sample, to_json
 from shardpipe.format.index import DERIVED_COLUMNS
 from shardpipe.format.manifest import Field
-from shardpipe.format.media import rate_key
 from shardpipe.format.pictures import mask_name
 from shardpipe.format.record import SEQUENCES, Record
 from shardpipe.format.refit import Refitted, refit, same

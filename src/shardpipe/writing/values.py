@@ -8,8 +8,9 @@ import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
 
+from shardpipe.codecs.files import media
 from shardpipe.errors import DataError
-from shardpipe.format import columns, media, pictures
+from shardpipe.format import columns, pictures
 from shardpipe.format.encode import BOOKKEEPING, encode_sample, to_json
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import SEQUENCES, Record

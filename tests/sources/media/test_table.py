@@ -12,7 +12,7 @@ import pytest
 import soundfile
 
 import shardpipe as sp
-from shardpipe.format import audio
+from shardpipe.codecs.files import audio
 from tests.corpora import contents
 from tests.media_corpora import common_voice, decoded, picture, recording, stored, write_table
 

@@ -2,7 +2,7 @@
 
 from typing import BinaryIO, NamedTuple
 
-from shardpipe.format import audio
+from shardpipe.codecs.files import audio
 from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.storage import Location
 

@@ -10,8 +10,8 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 import numpy as np
 
+from shardpipe.codecs.files import audio, opus
 from shardpipe.errors import DataError
-from shardpipe.format import audio, opus
 from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources.deepspeech.clip import Clip, read_form
 from shardpipe.storage import Location, Stat

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
+from shardpipe.codecs.files import audio
+from shardpipe.codecs.files.transcoding import Target, choose_target
 from shardpipe.errors import DataError
-from shardpipe.format import audio
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import packed_size
@@ -22,7 +23,6 @@ from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables.files import read_file, watch
 from shardpipe.writing.source import Note, Piece, Progress, Source, Workers
-from shardpipe.writing.storing import Target, choose_target
 
 _HEADERS_PER_TASK = 256
 _PIECES_PER_SHARD = 64  # the clips of a piece share their SDB's read-ahead

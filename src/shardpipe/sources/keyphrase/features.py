@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.format import npy
+from shardpipe.codecs.files import npy
 from shardpipe.format.encode import array_member
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record

@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, UsageError
-from shardpipe.format import npy
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MEMBER_OVERHEAD

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardpipe.codecs.files import media
 from shardpipe.errors import DataError
-from shardpipe.format import media
 from shardpipe.format.encode import BOOKKEEPING
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.media.cuts import Cut

@@ -18,9 +18,9 @@ import soundfile
 from numpy.typing import NDArray
 
 from shardpipe import system
-from shardpipe.format import audio
+from shardpipe.codecs.files import audio
+from shardpipe.codecs.files.transcoding import lossless_container
 from shardpipe.storage import Location
-from shardpipe.writing.storing import lossless_container
 
 #: Seeking in these gives the very samples that decoding from the start does.
 SEEKABLE = (".wav", ".flac", ".sph", ".aif", ".aiff", ".au")

@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from shardpipe.codecs.files import media
 from shardpipe.errors import DataError, StorageError
-from shardpipe.format import media
 from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
@@ -108,9 +108,8 @@ class _Reader:
                 found[kind] = media.checked(kind, data)
             except ValueError as error:
                 what = f"its {kind}" if isinstance(origin, bytes) else origin
-                cause = f"it {error}" if str(error).startswith(("is ", "holds ")) else error
                 raise DataError(
-                    f"{entry.place}: cannot use {what}: {cause}. Correct or remove the sample."
+                    f"{entry.place}: cannot use {what}: {error}. Correct or remove the sample."
                 ) from None
         try:
             entry.key.encode()  # JSON can hold half of a surrogate pair

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from shardpipe.codecs.files import media
 from shardpipe.errors import DataError
-from shardpipe.format import media
 from shardpipe.format.tar import packed_size
 from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes

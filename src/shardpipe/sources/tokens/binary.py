@@ -16,8 +16,9 @@ import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DamagedFileError, DataError, UsageError
-from shardpipe.format import dense, npy
+from shardpipe.format import dense
 from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record
 from shardpipe.sources.tokenizer import Tokenizer

@@ -9,8 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError
-from shardpipe.format import npy
 from shardpipe.format.encode import BOOKKEEPING, encode_sample
 from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record

@@ -24,8 +24,8 @@ import msgspec
 import xxhash
 from numpy.typing import NDArray
 
+from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, UsageError
-from shardpipe.format import npy
 from shardpipe.format.encode import BOOKKEEPING
 from shardpipe.format.manifest import IDS, Field, Length
 from shardpipe.format.tar import MEMBER_OVERHEAD

@@ -12,8 +12,8 @@ import soundfile
 import torch
 from torch import Tensor
 
+from shardpipe.codecs.files.opus import RATES as OPUS_RATES
 from shardpipe.errors import UsageError
-from shardpipe.format.opus import RATES as OPUS_RATES
 from shardpipe.reading.sample import context
 from shardpipe.speech.augment.base import Augmentation, Draws, resized
 from shardpipe.speech.augment.ranges import Ranged, plain_number, shown

@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import soxr
 
-from shardpipe.format import audio
-from shardpipe.format.audio import AudioForm, AudioHeader
-from shardpipe.format.tar import MAX_MEMBER_BYTES
+from shardpipe.codecs.files import audio
+from shardpipe.codecs.files.audio import AudioForm, AudioHeader
 
 _RESAMPLED_RATES = range(1000, 768_001)  # others are damaged headers, on which soxr takes very long
 
@@ -44,8 +43,8 @@ class Target(NamedTuple):
 
     def rewrite(self, data: bytes, form: AudioForm) -> bytes:
         """Decode, resample and encode a recording, or raise ValueError with the cause."""
-        if self._plain_size(form) > MAX_MEMBER_BYTES:
-            raise ValueError("would be larger than the limit of 2 GiB once decoded")
+        if self._plain_size(form) >> 31:
+            raise ValueError("it would be larger than the limit of 2 GiB once decoded")
         samples, rate = audio.decode(data)
         frames, new_rate, _ = self.header(form)
         if new_rate != rate:

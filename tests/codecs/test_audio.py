@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from shardpipe.format.audio import decode, encode, read_header
+from shardpipe.codecs.files.audio import decode, encode, read_header
 from tests.sounds import noise
 
 

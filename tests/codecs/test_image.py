@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import shardpipe as sp
-from shardpipe.format import image
+from shardpipe.codecs.files import image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 

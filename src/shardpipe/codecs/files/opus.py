@@ -1,13 +1,13 @@
 """Put Opus packets into an Ogg stream (RFC 7845), without decoding them.
 
-Bad input raises `ValueError` with a short cause, to which callers add the file and the key.
+Bad input raises `ValueError` with a sentence, to which callers add the file and the key.
 """
 
 import struct
 import zlib
 from collections.abc import Iterable
 
-from shardpipe.format.audio import AudioHeader
+from shardpipe.codecs.files.audio import AudioHeader
 
 RATES = (8000, 12000, 16000, 24000, 48000)
 

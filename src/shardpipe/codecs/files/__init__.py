@@ -1,0 +1,1 @@
+"""File formats, as bytes to values and back. Codecs build on these."""

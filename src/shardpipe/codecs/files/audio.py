@@ -1,0 +1,358 @@
+"""Audio bytes to samples and back.
+
+Bad input raises `ValueError` with a sentence, to which callers add the file and the key.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, NamedTuple
+
+import miniaudio
+import numpy as np
+import soundfile
+from miniaudio import ffi, lib
+from numpy.typing import ArrayLike, NDArray
+
+from shardpipe import kernels
+
+MAX_SAMPLES = 1 << 30
+"""The most frames x channels in one recording: 18 hours of 16 kHz mono."""
+
+_STREAMINFO_END = 42
+_FLAC_SEEKS_BELOW = 8  # libFLAC is slower, so seeking with it pays only below 1/8 of a file
+#: How files start that a decoder reads only up to their own end.
+_STARTS = {
+    start[:4]: re.compile(start, re.DOTALL)
+    for start in (
+        rb"fLaC[\0\x80]\0\0\x22",
+        rb"RIFF.{4}WAVE",
+        rb"RF64.{4}WAVE",
+        rb"riff\.\x91\xcf\x11",
+        rb"FORM.{4}AIF",
+        rb"caff\0\x01\0\0desc",
+        rb"NIST_1A\n",
+    )
+} | {b".snd": re.compile(rb"(?s)\.snd\0\0\0.{5}\0\0\0")}
+# A WAV that was written to a pipe has a size at least this large in place of the real one.
+_UNKNOWN_WAV_SIZE = 0x7FFF0000
+# Other such writers leave the size at 0. What follows then is sound, and no further chunk.
+_STREAMED_WAV = re.compile(rb"(?s)data\0{4}(?=.{8})(?![\w ]{4}...\0)")
+_SHORT = re.compile(r"(data|SSND|BODY|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)")
+_UNREADABLE = re.compile(rb"(?s)(?P<MP4>.{4}ftyp)|(?P<WebM>\x1aE\xdf\xa3)|(?P<AAC>\xff[\xf1\xf9])")
+_CONTAINERS = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "OGG": "ogg", "MP3": "mp3"}
+_DEPTHS = dict.fromkeys(("PCM_U8", "PCM_S8", "PCM_16", "ULAW", "ALAW"), 16) | {"PCM_24": 24}
+
+
+class AudioHeader(NamedTuple):
+    """What a recording says about itself."""
+
+    frames: int
+    sample_rate: int
+    channels: int
+
+    @property
+    def duration(self) -> float:
+        """The length in seconds."""
+        return self.frames / self.sample_rate
+
+    def columns(self) -> dict[str, float]:
+        """Return what the index says about the recording."""
+        return {
+            "duration": self.duration,
+            "sample_rate": self.sample_rate,
+            "channels": self.channels,
+        }
+
+
+class AudioForm(NamedTuple):
+    """How a recording is stored."""
+
+    header: AudioHeader
+    extension: str  # wav, flac, ogg, opus or mp3; empty for any other container
+    depth: int  # the bits that hold what it decodes to: integers of 16 or 24, or floats of 32
+
+
+def read_header(data: bytes | memoryview) -> AudioHeader:
+    """Return the header of a whole audio file, without decoding it if it states its length."""
+    return read_form(data).header
+
+
+def read_form(data: bytes | memoryview) -> AudioForm:
+    """Describe a whole audio file, without decoding it if it states its length."""
+    if _is_flac(data):
+        header, bits = _flac_header(data), (int.from_bytes(data[20:22], "big") >> 4 & 31) + 1
+        return AudioForm(header, "flac", max(16, bits + -bits % 8))
+    with _open_other(data) as file:
+        if file.format == "MP3" and not _mp3_states_length(data):
+            return AudioForm(_decode_plain_mp3(data)[0], "mp3", 32)
+        return _form(file)
+
+
+def peek_form(start: bytes, size: int) -> AudioForm | None:
+    """Describe a file of `size` bytes from its start; None if that takes the whole file."""
+    with suppress(ValueError):
+        if _is_flac(start) and int.from_bytes(start[18:26], "big") % (1 << 36):
+            return read_form(start)
+        if start.startswith(b"RIFF"):
+            with _open_other(start, size) as file:
+                return _form(file) if file.subtype.startswith(("PCM", "FLOAT")) else None
+    return None
+
+
+def check_whole(data: bytes) -> None:
+    """Refuse what a header cannot show: a FLAC file that is cut, or files joined end to end."""
+    data = data[_after_tags(data) :]
+    if (start := _STARTS.get(data[:4])) and start.search(data, 4):
+        raise ValueError("it goes on after the end that its header gives, as joined files do")
+    if _is_flac(data) and (frames := _flac_header(data).frames):
+        with _open_flac(data) as flac:
+            if lib.ma_dr_flac_seek_to_pcm_frame(flac, frames - 1):
+                return
+        try:
+            decode(data)  # which takes 20 times as long, but leaves no doubt
+        except ValueError as error:
+            raise ValueError(f"it is cut or damaged: {error}") from None
+
+
+def check_complete(file: soundfile.SoundFile, start: bytes | memoryview) -> None:
+    """Refuse an open file that is shorter than it states. libsndfile says so only in its log."""
+    log = file.extra_info
+    if re.search("Last page lacks an end-of-stream|Junk after the last", log):
+        raise ValueError("it is cut: it does not end with a last Ogg page")
+    for chunk, stated, held in _SHORT.findall(log) if "should be" in log else ():
+        if int(held) < int(stated) < (1 << 62 if "iff" in chunk else _UNKNOWN_WAV_SIZE):
+            raise ValueError(
+                f"it holds {int(held):,} bytes of audio, but its header gives {int(stated):,}"
+            )
+    count = re.search(rb"sample_count -i (\d+)", start[:1024]) if start[:4] == b"NIST" else None
+    is_short = file.format in ("MAT4", "VOC", "WVE") and re.search("truncated|should be", log)
+    if is_short or (count and int(count[1]) > file.frames):
+        raise ValueError("it is cut: it holds less audio than its header gives")
+
+
+def decode(data: bytes | memoryview) -> tuple[NDArray[np.float32], int]:
+    """Return float32 samples in ±1, `[N]` for mono and `[channels, N]` otherwise, and the rate."""
+    if _is_flac(data):
+        header = _flac_header(data)
+        samples = np.empty((header.frames, header.channels), np.float32)
+        if kernels.decode_flac(data, samples):
+            return samples.reshape(-1), header.sample_rate
+        with _open_flac(data) as flac:
+            out = ffi.from_buffer("float[]", samples)
+            frames = lib.ma_dr_flac_read_pcm_frames_f32(flac, header.frames, out)
+            frames += _count_rest(flac)
+    else:
+        with _open_other(data) as file:
+            if file.format == "MP3" and not _mp3_states_length(data):
+                header, samples = _decode_plain_mp3(data)
+            else:
+                header = _form(file).header
+                samples = file.read(header.frames, dtype="float32", always_2d=True)
+            frames = len(samples)
+    # dr_flac passes over a damaged frame in silence, so the count is the only sign of one.
+    if frames != header.frames:
+        raise ValueError(f"it decodes to {frames:,} frames, but its header gives {header.frames:,}")
+    if header.channels == 1:
+        return samples.reshape(-1), header.sample_rate
+    return np.ascontiguousarray(samples.T), header.sample_rate
+
+
+def decode_stretch(data: bytes | memoryview, stretch: slice) -> tuple[NDArray[np.float32], int]:
+    """As `decode`, for some frames. Of FLAC and PCM, only they are decoded if that is faster."""
+    count, is_flac = stretch.stop - stretch.start, _is_flac(data)
+    if not is_flac or count * _FLAC_SEEKS_BELOW < _flac_header(data).frames:
+        # libFLAC, unlike miniaudio, reports a damaged frame. `decode` then says what is wrong.
+        with suppress(ValueError), _open_other(data) as file:
+            if file.subtype.startswith(("PCM", "FLOAT")):
+                file.seek(stretch.start)
+                samples = file.read(count, dtype="float32")
+                # It checks the frames' numbers only as it seeks, and would miss a repeated frame.
+                file.seek(stretch.stop - (last := min(count, 64)))
+                if np.array_equal(file.read(last, dtype="float32"), samples[count - last :]):
+                    return np.ascontiguousarray(samples.T), file.samplerate
+    samples, rate = decode(data)
+    return samples[..., stretch], rate
+
+
+def encode(
+    samples: ArrayLike, sample_rate: int, container: Literal["wav", "flac"], depth: int = 16
+) -> bytes:
+    """Return a file of `[N]` or `[channels, N]` samples: int16, or floats clipped to ±1.
+
+    Floats can also be stored at a `depth` of 24 bits or, in WAV and unclipped, of 32.
+    """
+    if container not in ("wav", "flac"):
+        raise ValueError(f"the audio container must be 'wav' or 'flac', not {container!r}")
+    pcm = np.asarray(samples)
+    if pcm.ndim not in (1, 2):
+        raise ValueError(f"audio must be [N] or [channels, N], not {list(pcm.shape)}")
+    if pcm.dtype.kind == "f":
+        if np.isnan(pcm).any():
+            raise ValueError("audio holds NaN")
+        if (container, depth) == ("wav", 32):
+            return _float_wav(np.atleast_2d(pcm), sample_rate)
+        # libsndfile's own conversion scales by 32767, which would not undo `decode`.
+        peak = np.float32(1 << depth - 1)
+        scaled = np.minimum(np.rint(np.clip(pcm, -1, 1) * peak), peak - 1)
+        pcm = scaled.astype(np.int16) if depth == 16 else scaled.astype(np.int32) << 8
+    elif pcm.dtype != np.int16:
+        raise ValueError(f"audio must be floats in ±1 or int16, not {pcm.dtype}")
+    if container == "flac" and pcm.size == 0:
+        raise ValueError("empty audio cannot be written as FLAC")
+    out = io.BytesIO()
+    try:
+        soundfile.write(out, pcm.T, sample_rate, f"PCM_{depth}", format=container)
+    except soundfile.LibsndfileError as error:
+        raise ValueError(
+            f"cannot write {len(np.atleast_2d(pcm)):,} channels at {sample_rate:,} Hz"
+            f" as {container}: {error.error_string}"
+        ) from None
+    return out.getvalue()
+
+
+def _float_wav(samples: NDArray[np.floating], rate: int) -> bytes:
+    # libsndfile would write the time of day into the file.
+    (channels, frames), size = samples.shape, 4 * samples.size
+    if max(size + 50, 4 * channels * rate) >> 32:
+        raise ValueError(f"cannot write {samples.size:,} samples at {rate:,} Hz as wav")
+    riff = struct.pack("<4sI8sI", b"RIFF", size + 50, b"WAVEfmt ", 18)
+    form = struct.pack("<HHIIHHH", 3, channels, rate, 4 * channels * rate, 4 * channels, 32, 0)
+    sizes = struct.pack("<4sII4sI", b"fact", 4, frames, b"data", size)
+    return riff + form + sizes + samples.T.astype("<f4").tobytes()
+
+
+def form_of(file: soundfile.SoundFile) -> AudioForm:
+    """Describe an open file of any length."""
+    header = AudioHeader(file.frames, file.samplerate, file.channels)
+    extension = "opus" if file.subtype == "OPUS" else _CONTAINERS.get(file.format, "")
+    return AudioForm(header, extension, _DEPTHS.get(file.subtype, 32))
+
+
+def _form(file: soundfile.SoundFile) -> AudioForm:
+    form = form_of(file)
+    _checked(form.header)
+    return form
+
+
+def _after_tags(data: bytes | memoryview) -> int:
+    start = 0
+    while data[start : start + 3] == b"ID3":
+        size = data[start + 6 : start + 10]
+        start += 10 + sum((byte & 127) << 7 * (3 - place) for place, byte in enumerate(size))
+    return start
+
+
+def _mp3_states_length(data: bytes | memoryview) -> bool:
+    """Tell whether the first frame is a Xing header that counts the others."""
+    start = _after_tags(data)
+    tag = re.search(rb"(?s)(?:Xing|Info)(.{4})(.{4})(.{4})", data[start : start + 52])
+    flags, frames, stated = map(int.from_bytes, tag.groups()) if tag else (0, 0, 0)
+    if not flags & 1 or not frames:
+        return False
+    # Encoders differ in whether they count the tags.
+    if flags & 2 and stated > len(data):
+        raise ValueError(
+            f"it is cut: it holds {len(data):,} bytes, but its header gives {stated:,}"
+        )
+    if flags & 2 and re.match(
+        rb"(?s)(TAG.{125})?(ID3[\2-\4]|\xff[\xe2-\xfb])", data[start + stated :]
+    ):
+        raise ValueError("it goes on after the end that its header gives, as joined MP3 files do")
+    return True
+
+
+def _decode_plain_mp3(data: bytes | memoryview) -> tuple[AudioHeader, NDArray[np.float32]]:
+    """Decode an MP3 file that states no length. libsndfile would guess one and stop there."""
+    try:
+        scanned = miniaudio.mp3_get_info(bytes(data))
+        _checked(AudioHeader(scanned.num_frames, scanned.sample_rate, scanned.nchannels))
+        sound = miniaudio.mp3_read_f32(bytes(data))
+    except miniaudio.MiniaudioError:
+        raise ValueError("it is not readable as MP3") from None
+    samples = np.array(sound.samples, np.float32).reshape(-1, sound.nchannels)
+    return AudioHeader(len(samples), sound.sample_rate, sound.nchannels), samples
+
+
+def _is_chained(ogg: bytes | memoryview) -> bool:
+    """Tell whether a second stream follows the first, at whose end libsndfile would stop."""
+    return len(re.findall(rb"OggS\x00\x02\x00{8}", ogg)) > 1
+
+
+def _checked(header: AudioHeader) -> AudioHeader:
+    if header.sample_rate <= 0:
+        raise ValueError(f"its header gives a sample rate of {header.sample_rate}")
+    samples = header.frames * header.channels
+    if samples > MAX_SAMPLES:
+        raise ValueError(f"its header gives {samples:,} samples, over the limit of {MAX_SAMPLES:,}")
+    return header
+
+
+def _is_flac(data: bytes | memoryview) -> bool:
+    return data[:4] == b"fLaC"
+
+
+def _flac_header(data: bytes | memoryview) -> AudioHeader:
+    if len(data) < _STREAMINFO_END or data[4] & 0x7F or data[5:8] != b"\0\0\x22":
+        raise ValueError("its FLAC header is cut or damaged")
+    # 20 bits of rate, 3 of channels - 1, 5 of depth - 1 and 36 of frames.
+    bits = int.from_bytes(data[18:26], "big")
+    frames = bits & (1 << 36) - 1
+    if frames == 0:  # An encoder that writes to a pipe cannot go back to fill in the length.
+        with _open_flac(data) as flac:
+            frames = _count_rest(flac)
+    return _checked(AudioHeader(frames, bits >> 44, (bits >> 41 & 7) + 1))
+
+
+@contextmanager
+def _open_flac(data: bytes | memoryview) -> Iterator[Any]:
+    with ffi.from_buffer(data) as source:
+        flac = lib.ma_dr_flac_open_memory(source, len(source), ffi.NULL)
+        if not flac:
+            raise ValueError("its FLAC header is cut or damaged")
+        try:
+            yield flac
+        finally:
+            lib.ma_dr_flac_close(flac)
+
+
+def _count_rest(flac: Any) -> int:
+    return int(lib.ma_dr_flac_read_pcm_frames_f32(flac, MAX_SAMPLES + 1, ffi.NULL))
+
+
+class _Bytes(io.BytesIO):
+    """A file of `size` bytes, of which perhaps only the first are at hand."""
+
+    def __init__(self, data: bytes | memoryview, size: int) -> None:
+        super().__init__(data)
+        self._size = size
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == io.SEEK_END:
+            offset, whence = self._size + offset, io.SEEK_SET
+        # A damaged header can point before the start, and soundfile would print the traceback.
+        return super().seek(max(offset, 0) if whence == io.SEEK_SET else offset, whence)
+
+
+@contextmanager
+def _open_other(data: bytes | memoryview, size: int = 0) -> Iterator[soundfile.SoundFile]:
+    if not len(data):
+        raise ValueError("it is empty")
+    if data[:4] == b"RIFF" and (streamed := _STREAMED_WAV.search(data[:4096])):
+        data = b"".join((data[: streamed.start() + 4], b"\xff" * 4, data[streamed.end() :]))
+    if named := _UNREADABLE.match(data):
+        raise ValueError(
+            f"it is {named.lastgroup}, which is not read here (FLAC, WAV, Ogg and MP3 are)"
+        )
+    try:
+        with soundfile.SoundFile(_Bytes(data, size or len(data))) as file:
+            if file.format == "OGG" and _is_chained(data):
+                raise ValueError("it holds several Ogg streams, as joined files do")
+            check_complete(file, data)
+            yield file
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"it is not readable audio ({error.error_string.rstrip('.')})") from None

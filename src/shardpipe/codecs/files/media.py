@@ -1,0 +1,109 @@
+"""Recordings and images among a sample's values: their bytes, and what their headers say."""
+
+import io
+import sys
+from typing import Any, Literal, NamedTuple
+
+from shardpipe.codecs.files import image
+
+Kind = Literal["audio", "image"]
+
+AUDIO_EXTENSIONS = frozenset({"flac", "wav", "ogg", "opus", "mp3"})
+IMAGE_EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp"})
+#: What a file's extension says about it.
+KINDS: dict[str, Kind] = {
+    **dict.fromkeys(AUDIO_EXTENSIONS | {"oga", "aif", "aiff", "au", "sph"}, "audio"),
+    **dict.fromkeys(
+        IMAGE_EXTENSIONS | {"avif", "bmp", "gif", "ppm", "pgm", "tif", "tiff"}, "image"
+    ),
+}
+
+_QUALITY = 95
+_IMAGE_STARTS = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp", b"GI": "gif"}
+_IMAGE_STARTS |= {b"II": "tif", b"MM": "tif", b"\0\0": "avif"}
+_IMAGE_ENDINGS = {b"\xff\xd8": b"\xff\xd9", b"\x89P": b"\0\0\0\0IEND\xaeB`\x82"}
+
+
+class Media(NamedTuple):
+    """A whole audio or image file as the value of a field."""
+
+    kind: Kind
+    data: bytes
+    extension: str
+    columns: dict[str, Any]  # for the index
+
+
+def measure(kind: Kind, data: bytes, *, whole: bool = False, upright: bool = True) -> Media:
+    """Read a file's header, or raise ValueError. `whole` also checks a recording's end."""
+    if kind == "audio":
+        from shardpipe.codecs.files import (
+            audio,  # its libraries would delay a first batch of other data
+        )
+
+        if whole:
+            audio.check_whole(data)
+        form = audio.read_form(data)
+        return Media(kind, data, form.extension or "wav", form.header.columns())
+    width, height = image.read_size(data, upright=upright)
+    extension = _IMAGE_STARTS.get(data[:2], "ppm")
+    return Media(kind, data, extension, {"width": width, "height": height})
+
+
+def checked(kind: Kind, data: bytes, *, upright: bool = True) -> Media:
+    """Do as `measure` does, and also refuse an image that is cut and a recording of nothing."""
+    media = measure(kind, data, whole=True, upright=upright)
+    if kind == "image" and not data.endswith(_IMAGE_ENDINGS.get(data[:2], ())):
+        image.decode(data)  # it is cut, or has a trailer, or its format has no end marker
+    if kind == "audio" and not media.columns["duration"]:
+        raise ValueError("it holds no sound")
+    return media
+
+
+def rate_key(name: str) -> str:
+    """Name the key that holds an audio field's sample rate."""
+    return "sample_rate" if name == "audio" else f"{name}.sample_rate"
+
+
+def is_pil(value: object) -> bool:
+    """Tell whether a value is a Pillow image, without importing Pillow."""
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+
+
+def from_pil(picture: Any, extension: str | None = None, **options: Any) -> bytes:
+    """Return a Pillow image as a file: of this format, or else its own file or a lossless one."""
+    try:
+        if (own := _own_file(picture)) and extension in (None, _IMAGE_STARTS.get(own[:2])):
+            return own
+        name = {"jpg": "jpeg", "tif": "tiff", "pgm": "ppm"}.get(extension or "", extension)
+        name = name or ("tiff" if picture.mode in ("I", "F") else "png")
+        if getattr(picture, "fp", None) and picture.format != "TIFF":  # which Pillow turns itself
+            options = (
+                image.orientation_option(picture.getexif().get(image.ORIENTATION, 1)) | options
+            )
+        if name == "jpeg" and picture.has_transparency_data:
+            picture = image.over_white(picture)
+        if picture.mode in ("CMYK", "YCbCr", "HSV") or (name == "jpeg" and picture.mode != "L"):
+            picture = picture.convert("RGB")
+        file = io.BytesIO()
+        if name in ("jpeg", "webp"):
+            options["quality"] = _QUALITY
+        picture.save(file, name, **options)
+    except (OSError, AssertionError, AttributeError) as error:  # the last two if its file is closed
+        raise ValueError(
+            f"Pillow cannot read or save it ({str(error) or 'its file is closed'})"
+        ) from None
+    return file.getvalue()
+
+
+def _own_file(picture: Any) -> bytes | None:
+    """Return the file of an image whose pixels were never loaded, and so never changed."""
+    untouched = getattr(picture, "tile", None) and picture.fp and not picture.decoderconfig
+    if (
+        not untouched
+        or picture.format not in ("JPEG", "PNG")
+        or getattr(picture, "n_frames", 1) > 1
+    ):
+        return None
+    picture.fp.seek(0)
+    data: bytes = picture.fp.read()
+    return data
