@@ -7,7 +7,7 @@ FROM python:3.12 AS build
 # Most of the image is PyPI's torch with its CUDA libraries. For a small image without them:
 #   --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ARG TORCH_INDEX=https://pypi.org/simple
-# --build-arg EXTRAS="[ray]" adds the Ray engine.
+# --build-arg EXTRAS="[ray,text]" adds extras, which the README lists.
 ARG EXTRAS=""
 
 ENV PATH=/opt/venv/bin:$PATH

@@ -19,10 +19,14 @@ for way in wheel git; do
     "$way/bin/python" -c 'import importlib.resources as r; assert (r.files("shardpipe") / "py.typed").is_file()'
     "$way/bin/python" -c 'from shardpipe import kernels; print("Kernels:", kernels.status)'
     "$way/bin/shardpipe" demo "$way-demo"
-    for kind in detection images text; do
+    for kind in detection images; do
         "$way/bin/shardpipe" demo --kind "$kind"
     done
+    # A plain install names the extra that the last demo needs.
+    { "$way/bin/shardpipe" demo --kind text 2>&1 || true; } | grep -F 'pip install ".[text]"'
     "$way/bin/shardpipe" preview "$way-demo/shards/train" --out "$way.html"
+    "$way/bin/pip" install --quiet "shardpipe[text] @ ${target/#dist/file://$scratch/dist}"
+    "$way/bin/shardpipe" demo --kind text
     echo "The install from a $way works."
     rm -rf "$way"
 done

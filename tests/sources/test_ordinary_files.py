@@ -443,7 +443,6 @@ def test_a_list_of_numbers_and_one_long_string_stays_json(tmp_path, convert):
 def test_padding_is_the_tokenizer_s_own_and_labels_are_ignored_by_a_loss(tmp_path, convert):
     tiny_tokenizer(tokenizer := tmp_path / "tokenizer.json")
     rows = jsonl(tmp_path / "a.jsonl", [{"input_ids": [1] * n, "labels": [1] * n} for n in (1, 2)])
-    convert("tokens", rows, "--tokenizer", tokenizer, out="earlier")
     token, id = max(
         json.loads(tokenizer.read_text())["model"]["vocab"].items(), key=lambda each: each[1]
     )
@@ -453,5 +452,3 @@ def test_padding_is_the_tokenizer_s_own_and_labels_are_ignored_by_a_loss(tmp_pat
     for transform in (None, dict):
         batch = next(iter(sp.Stream(sp.open("out"), batch_size=2, transform=transform)))
         assert (batch["input_ids"][0].tolist(), batch["labels"][0].tolist()) == ([1, id], [1, -100])
-    again = convert("tokens", rows, "--tokenizer", tokenizer, out="earlier")
-    assert "already there" in again and "Pass --overwrite to correct it" in again

@@ -5,7 +5,8 @@ import random
 from pathlib import Path
 
 from PIL import Image, ImageDraw
-from tokenizers import Tokenizer, models, pre_tokenizers
+
+from shardpipe.extras import require
 
 SHAPES = ["circle", "square", "triangle"]
 #: A sentence has one word of each part, in this order.
@@ -52,13 +53,14 @@ def make_coco(folder: Path) -> None:
 
 def make_sentences(folder: Path) -> None:
     """Write `sentences.jsonl`, and a `tokenizer.json` with an id for each word."""
-    rng = random.Random(0)
+    tokenizers, rng = require("tokenizers", "The demo of text"), random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
     texts = (" ".join(map(rng.choice, _PARTS)) for _ in range(_SENTENCES))
     lines = (json.dumps({"text": text}) + "\n" for text in texts)
     (folder / "sentences.jsonl").write_text("".join(lines))
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    ids = {word: number for number, word in enumerate(WORDS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
 
 

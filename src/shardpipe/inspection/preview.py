@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
-from tokenizers import Tokenizer
-
 from shardpipe.errors import DamagedSampleError, DataError, ShardpipeError, Skip, UsageError
+from shardpipe.extras import require
 from shardpipe.format.manifest import TOKENIZER_NAME, is_dense, read_attachment
 from shardpipe.inspection.preview_fields import Meanings, show_fields
 from shardpipe.inspection.preview_html import document, note, short, tag
@@ -194,24 +193,24 @@ def meanings_of(view: View, problems: list[str]) -> Meanings:
     """Return a dataset's classes and tokenizer. If that does not load, add why to `problems`."""
     try:
         tokenizer = _tokenizer(view)
-    except DataError as error:
+    except (DataError, UsageError) as error:
         tokenizer = None
         problems.append(str(error))
     return Meanings(classes_of(view.info), tokenizer)
 
 
-def _tokenizer(view: View) -> Tokenizer | None:
+def _tokenizer(view: View) -> Any:
     """Load the dataset's own copy. A name in a manifest is data, and is never looked up."""
     for part in view.parts:
         for attachment in part.store.manifest.attachments:
             if attachment.path == TOKENIZER_NAME:
                 definition = read_attachment(part.store.folder, attachment)
+                tokenizers = require("tokenizers", "Showing ids as text")
                 try:
-                    loaded: Tokenizer = Tokenizer.from_buffer(definition)
+                    return tokenizers.Tokenizer.from_buffer(definition)
                 except ValueError as error:
                     raise DataError(
                         f"{part.store.folder / TOKENIZER_NAME} does not load: "
                         f"{short(str(error), 200)}. Upgrade the package `tokenizers`."
                     ) from None
-                return loaded
     return None

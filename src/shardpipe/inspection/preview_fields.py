@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from tokenizers import Tokenizer
 
 from shardpipe.format.encode import BOOKKEEPING
 from shardpipe.inspection import preview_media as media
@@ -29,7 +28,7 @@ class Meanings(NamedTuple):
     """What the dataset knows about the numbers in its samples."""
 
     classes: list[Any]
-    tokenizer: Tokenizer | None
+    tokenizer: Any  # a `tokenizers.Tokenizer`, or None
 
     def class_name(self, label: int) -> str:
         return str(self.classes[label] if 0 <= label < len(self.classes) else label)

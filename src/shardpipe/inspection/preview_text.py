@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from shardpipe.inspection.preview_html import Content, cut_note, note, short, tag
 
@@ -25,7 +24,7 @@ def text(value: str) -> list[Content]:
     ]
 
 
-def tokens(ids: NDArray[Any], tokenizer: Tokenizer | None, *, decode: bool) -> list[Content]:
+def tokens(ids: NDArray[Any], tokenizer: Any, *, decode: bool) -> list[Content]:
     """Show ids, with their tokens if there is a tokenizer, and with their text on request."""
     kept, cut = ids[:MAX_TOKENS].tolist(), cut_note(MAX_TOKENS, len(ids), "tokens")
     if tokenizer is None or not kept:
@@ -40,7 +39,7 @@ def tokens(ids: NDArray[Any], tokenizer: Tokenizer | None, *, decode: bool) -> l
 
 
 def documents(
-    ids: NDArray[Any], starts: NDArray[Any], ignored: NDArray[Any], tokenizer: Tokenizer | None
+    ids: NDArray[Any], starts: NDArray[Any], ignored: NDArray[Any], tokenizer: Any
 ) -> list[Content]:
     """Show each document of a row apart, with the tokens that no loss is taken on struck out."""
     shown: list[Content] = []
@@ -55,11 +54,11 @@ def documents(
     return [*shown, cut_note(MAX_DOCUMENTS, len(starts), "documents")]
 
 
-def _token(number: int, tokenizer: Tokenizer) -> str | None:
+def _token(number: int, tokenizer: Any) -> str | None:
     return tokenizer.id_to_token(number) if 0 <= number < 1 << 32 else None
 
 
-def _decoded(ids: list[int], tokenizer: Tokenizer) -> str:
+def _decoded(ids: list[int], tokenizer: Any) -> str:
     # The library would pass over an unknown id in silence.
     return " ".join(
         " ".join(f"[unknown id {each}]" for each in run)

@@ -6,6 +6,7 @@ import pickle
 import zipfile
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -15,7 +16,7 @@ from shardpipe.format.scan import kind_of, npy_header
 
 MAX_UNPACKED_BYTES = 512 << 20
 
-_SAFE = INTEGERS | {"txt", "text", "transcript", "json", "jsn", "mp", "msg", "ten", "tb"}
+_SAFE = INTEGERS | {"txt", "text", "transcript", "json", "jsn", "ten", "tb"}
 _TOO_LARGE = f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20} MiB"
 
 
@@ -33,6 +34,8 @@ def decode_member(data: bytes, extension: str, *, trusted: bool) -> Any:
 
 def _decode(data: bytes, extension: str, trusted: bool) -> Any:
     kind = kind_of(extension)
+    if kind in ("mp", "msg"):
+        return msgspec.msgpack.decode(data)
     if kind in _SAFE:
         from webdataset.autodecode import decoders
 

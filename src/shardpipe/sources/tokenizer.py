@@ -10,6 +10,7 @@ import xxhash
 
 from shardpipe import system
 from shardpipe.errors import DataError
+from shardpipe.extras import require
 from shardpipe.format.manifest import TOKENIZER_NAME
 from shardpipe.storage import Location, locate
 
@@ -38,7 +39,6 @@ class Tokenizer:
     vocab_size: int
     pad_id: int
     definition: str = field(repr=False)
-    guessed_pad_id: int = 0  # from `tokenizer.json` alone
     end_id: int | None = None
     #: The special tokens and the chat template that the files beside it give.
     named: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
@@ -46,8 +46,7 @@ class Tokenizer:
     @classmethod
     def load(cls, name: str) -> Self:
         """Load a `tokenizer.json`, a folder with one, or a model's tokenizer from the Hub."""
-        import tokenizers
-
+        tokenizers = require("tokenizers", "--tokenizer")
         file = locate(name)
         if file.stat() is None and (file / "tokenizer.json").stat() is not None:
             file = file / "tokenizer.json"
@@ -66,13 +65,12 @@ class Tokenizer:
             named = _named_tokens(file if is_file else name)
         except Exception as error:  # the library raises nothing more specific
             raise DataError(
-                f"Cannot load the tokenizer {name!r}: {str(error).strip().splitlines()[0]}. Give a "
+                f"Cannot load the tokenizer {name!r}: {error}. Give a "
                 "tokenizer.json, or the name of a model on the Hugging Face Hub."
             ) from None
         known = [loaded.token_to_id(token) for token in _PADDING_TOKENS]
         own = [loaded.padding["pad_id"]] if loaded.padding else []
         pad, end = (loaded.token_to_id(named.get(each, "")) for each in ("pad_token", "eos_token"))
-        guessed = next(each for each in (*own, *known, 0) if each is not None)
         pad_id = next(each for each in (pad, *own, *known, end, 0) if each is not None)
         loaded.no_padding()
         loaded.no_truncation()
@@ -82,7 +80,7 @@ class Tokenizer:
         ends = (end, *sorted(guesses, key=lambda each: each not in added))
         end = next((each for each in ends if each is not None), None)
         name = locate(name).name if is_file else name
-        return cls(name, size, pad_id, loaded.to_str(), guessed, end, named)
+        return cls(name, size, pad_id, loaded.to_str(), end, named)
 
     @property
     def engine(self) -> "tokenizers.Tokenizer":

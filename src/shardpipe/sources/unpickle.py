@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError, ShardpipeError
+from shardpipe.extras import require
 from shardpipe.format.walk import compression
 from shardpipe.storage import Location
 from shardpipe.tables.compressed import unpacked
@@ -175,10 +176,8 @@ def _load_trusted(stream: IO[bytes], by_torch: bool, by_joblib: bool = False) ->
     if not by_joblib:
         with contextlib.suppress(_JoblibError):
             return _Trusting(stream, encoding=_OLD_ENCODING).load()
-    import joblib
-
     stream.seek(start)
-    held = joblib.load(stream)
+    held = require("joblib", "A file that joblib wrote").load(stream)
     if by_joblib:
         stream.seek(0, io.SEEK_END)
     return held

@@ -12,15 +12,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from shardpipe.errors import ShardpipeError, UsageError, WorkerError
+from shardpipe.errors import ShardpipeError, WorkerError
+from shardpipe.extras import require
 
-try:
-    import ray
-except ImportError:
-    raise UsageError(
-        '--engine ray needs Ray, which is not installed. Run `pip install ".[ray]"` in '
-        "shardpipe's folder, on every node."
-    ) from None
+ray = require("ray", "--engine ray, on every node,")
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -1,7 +1,6 @@
 """Records with `messages`."""
 
 import re
-import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +8,6 @@ import pytest
 import transformers
 
 import shardpipe as sp
-from shardpipe.sources.tokens import chats
 from tests import commands
 from tests.text_corpora import TEMPLATE, byte_tokenizer, converted, jsonl
 
@@ -199,15 +197,6 @@ def test_what_cannot_be_labelled_is_refused(tmp_path, template, record, message)
 
     assert message in converted(
         tmp_path / "data", [chat("a"), record], "--tokenizer", folder, status=1
-    )
-
-
-def test_without_transformers_the_extra_is_named(tmp_path, monkeypatch):
-    chats._renderer.cache_clear()
-    monkeypatch.setitem(sys.modules, "transformers", None)
-
-    assert "`chat` extra" in converted(
-        tmp_path / "data", [chat("a")], "--tokenizer", byte_tokenizer(tmp_path / "m"), status=2
     )
 
 

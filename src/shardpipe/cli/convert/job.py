@@ -1,6 +1,5 @@
 """The options, progress and closing summary that every `convert` command has."""
 
-import dataclasses
 import functools
 import inspect
 import time
@@ -23,7 +22,6 @@ from shardpipe.progress import progress
 
 if TYPE_CHECKING:
     from shardpipe.sources.classes import Classes
-    from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.storage import Location
     from shardpipe.writing.conversion import Summary
     from shardpipe.writing.source import Progress, Source, Workers
@@ -136,26 +134,6 @@ class Job:
         self.is_listed = False
         self.written: list[Location] = []
         self._started = time.monotonic()
-
-    def tokenizer(self, name: str, out: "Location") -> "Tokenizer":
-        """Load a tokenizer, with the padding that the first release chose if that wrote OUT."""
-        from shardpipe.format.manifest import readable_manifest
-        from shardpipe.sources.tokenizer import Tokenizer
-
-        loaded = Tokenizer.load(name)
-        guessed = dataclasses.replace(loaded, pad_id=loaded.guessed_pad_id)
-        if guessed == loaded or self.settings.overwrite:
-            return loaded
-        stored = readable_manifest(out)
-        if stored is None or stored.info.get("tokenizer") != guessed.describe():
-            return loaded
-        if stored.info.get("pad_id") == loaded.pad_id:  # given with --pad-id
-            return guessed
-        say(
-            f"{out} was made with {guessed.pad_id} as the tokenizer's padding id, but that is "
-            f"{loaded.pad_id}. Pass --overwrite to correct it."
-        )
-        return guessed
 
     def run_all(self, sources: "dict[str, Source]", out: "Location") -> None:
         """Convert each source into a folder of its name, unless listing any found it to be bad."""

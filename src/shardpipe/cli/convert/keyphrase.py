@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from shardpipe.cli.convert.job import Job, Out
+from shardpipe.extras import require
 
 
 def keyphrase(
@@ -66,11 +67,13 @@ def keyphrase(
     """
     from shardpipe.reading.opening import expand
     from shardpipe.sources.keyphrase.source import keyphrase_source
+    from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.storage import locate
 
+    require("tokenizers", "This command", "keyphrase")
     source = keyphrase_source(
         [locate(each) for each in expand(src)],
-        job.tokenizer(tokenizer, locate(out)),
+        Tokenizer.load(tokenizer),
         model_class=model_class,
         mode=mode,
         dataset=dataset,

@@ -76,13 +76,14 @@ def tokens(
     """
     from shardpipe.format.manifest import is_dense, readable_manifest
     from shardpipe.reading.opening import places
+    from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.sources.tokens.files import token_splits
     from shardpipe.sources.tokens.source import Choices, tokens_source
     from shardpipe.storage import locate
 
     target = locate(out)
     notes: Counter[str] = Counter()
-    loaded = job.tokenizer(tokenizer, target) if tokenizer else None
+    loaded = Tokenizer.load(tokenizer) if tokenizer else None
     kept = None if fields is None else set(comma_names(fields))
     for split, files in token_splits(places(src), notes).items():
         folder = target / split if split else target

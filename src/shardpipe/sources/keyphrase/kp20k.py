@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from shardpipe.extras import require
 from shardpipe.sources.keyphrase.document import Document, DroppedError, find, require_phrases
 
 _FEWEST_WORDS, _MOST_WORDS, _LONGEST_PHRASE = 20, 300, 6
@@ -46,14 +47,13 @@ def parse(record: dict[str, Any]) -> Document:
 @functools.lru_cache(maxsize=1 << 17)
 def stem(word: str) -> str:
     """Return a lower-case word's Porter stem."""
-    return word if len(word) > _LONGEST_STEMMED else str(_stemmer().stem(word))
+    return word if len(word) > _LONGEST_STEMMED else str(stemmer().stem(word))
 
 
 @functools.cache
-def _stemmer() -> Any:
-    from nltk.stem.porter import PorterStemmer
-
-    return PorterStemmer()
+def stemmer() -> Any:
+    """Return the stemmer, or say how to install it."""
+    return require("nltk.stem.porter", "KP20k").PorterStemmer()
 
 
 def _tokens(text: str) -> list[str]:

@@ -74,6 +74,8 @@ def keyphrase_source(
         raise UsageError(f"{place} is {stage.name}, but --dataset is {dataset}. Leave that out.")
     by_url = "kp20k" if isinstance(record.get("url"), int) else "openkp"
     dataset = stage.dataset or chosen["dataset"] or by_url
+    if dataset == "kp20k":
+        kp20k.stemmer()  # or its absence would count against each record
     options = Options(model_class, dataset, chosen["mode"] or "train", max_token, max_phrase_words)
     has_phrases = _has_phrases(stage, record)
     fields = features.describe(options, tokenizer, keyphrases=has_phrases)

@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import importlib
 import itertools
 import json
 import re
@@ -12,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.errors import DataError, UsageError
+from shardpipe.errors import DataError
+from shardpipe.extras import require
 from shardpipe.format.manifest import IDS
 from shardpipe.reading.sample import IGNORED_LABEL
 from shardpipe.sources.tokenizer import Tokenizer
@@ -87,12 +87,7 @@ def tokenized(tokenizer: Tokenizer, chat: Chat, tools: Any) -> tuple[Arrays, lis
 def _renderer() -> Any:
     import tokenizers
 
-    try:
-        transformers = importlib.import_module("transformers")
-    except ImportError:
-        raise UsageError(
-            "Chats need the package `transformers`. Install it, or shardpipe's `chat` extra."
-        ) from None
+    transformers = require("transformers", "A chat template")
     empty = tokenizers.Tokenizer(tokenizers.models.BPE())  # it only has to render text
     return transformers.PreTrainedTokenizerFast(tokenizer_object=empty)
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardpipe.errors import StorageError
+from shardpipe.errors import ShardpipeError, StorageError
+from shardpipe.extras import require
 from shardpipe.storage.address import WEB_SCHEMES, Address
 from shardpipe.storage.helper import clouds
 from shardpipe.storage.helper.backends import END, Backend, Failure, RangesIgnored, Span, Version
@@ -179,7 +180,7 @@ class Requests:
             while True:
                 try:
                     return attempt(store := self._backend(address, action))
-                except StorageError:
+                except ShardpipeError:
                     raise
                 except Exception as error:
                     failure = _explain(store, error)
@@ -220,8 +221,10 @@ def _connect(address: Address, stall_seconds: float, writing: bool) -> Backend:
 
     if address.scheme in WEB_SCHEMES:
         return web.Web(address, stall_seconds)
-    if address.scheme == "hf" and address.host != "buckets":
-        return filesystems.Hub(address, stall_seconds)
+    if address.scheme == "hf":
+        require("huggingface_hub", "An hf:// URL")
+        if address.host != "buckets":
+            return filesystems.Hub(address, stall_seconds)
     return filesystems.FileSystem(address)
 
 
