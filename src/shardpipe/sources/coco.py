@@ -22,7 +22,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from shardpipe.errors import DataError, StorageError
-from shardpipe.format.manifest import Field, is_inside
+from shardpipe.format.manifest import is_inside
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.detection import OPTIONAL, Box, Frame, Labelled, check_box, detection_source
 from shardpipe.storage import Location, Stat
@@ -101,7 +101,7 @@ def coco_source(
                 raise ValueError("that image is not among the `images`")
         except ValueError as error:
             ids = _ids(raw)
-            owner = "" if ids.image_id is None else f" of image {_brief(ids.image_id)}"
+            owner = "" if ids.image_id is None else f" of image {ids.image_id!r:.200}"
             fault = DataError(
                 f"{file}, {_name('annotation', number, ids)}{owner}: {error}. Correct or remove "
                 "the annotation."
@@ -116,8 +116,8 @@ def coco_source(
         if len(present) < len(OPTIONAL):
             present.update(n for n in OPTIONAL if getattr(annotation, n) not in (None, _NULL))
 
-    optional = {name: field for name, field in OPTIONAL.items() if name in present}
-    folder, found = _Folder(images), [*faults.values(), *strays]
+    optional = [name for name in OPTIONAL if name in present]
+    folder = _Folder(images)
     good = [
         _labelled(file, entry, grouped.pop(key, []), folder, labels, optional)
         for key, entry in listed.items()
@@ -131,7 +131,7 @@ def coco_source(
     return detection_source(
         str(file),
         images,
-        [*found, *good],
+        [*faults.values(), *strays, *good],
         flag="iscrowd",
         info=info,
         optional=optional,
@@ -179,17 +179,17 @@ def _labelled(
     annotations: list[_Annotation],
     folder: _Folder,
     labels: dict[str, int],
-    optional: dict[str, Field],
+    optional: list[str],
 ) -> Labelled | DataError:
-    place, name = f"{file}, image {_brief(entry.id)}", entry.file_name.replace("\\", "/")
+    place, name = f"{file}, image {entry.id!r:.200}", entry.file_name.replace("\\", "/")
     if not is_inside(name) and not is_inside(name := _from_root(name, folder.root)):
         return DataError(
-            f"{place}: its file_name {_brief(entry.file_name)} is not a path inside {folder.root}. "
+            f"{place}: its file_name {entry.file_name!r:.200} is not a path inside {folder.root}. "
             "Make it relative to --images."
         )
     if not (match := folder.find(posixpath.normpath(name))):
         return DataError(
-            f"{place}: {_brief(entry.file_name)} is missing from {folder.root}. Check --images, "
+            f"{place}: {entry.file_name!r:.200} is missing from {folder.root}. Check --images, "
             "restore the file, or remove the image."
         )
     return Labelled(
@@ -220,12 +220,11 @@ def _load(file: Location) -> _File:
         raise DataError(f"{file} is not a file. Give a COCO file, such as instances_val2017.json.")
     whole = io.BytesIO()
     with unpacked(file) as stream:
-        while max(status.size, whole.tell()) <= MAX_JSON_BYTES and whole.write(
-            stream.read(1 << 24)
-        ):
-            pass
-    if max(status.size, whole.tell()) > MAX_JSON_BYTES:
-        raise DataError(f"{file} is larger than the limit of {MAX_JSON_BYTES >> 30} GiB. Split it.")
+        while whole.write(stream.read(1 << 24)):
+            if max(status.size, whole.tell()) > MAX_JSON_BYTES:
+                raise DataError(
+                    f"{file} is over the limit of {MAX_JSON_BYTES >> 30} GiB. Split it."
+                )
     text = whole.getvalue().removeprefix(codecs.BOM_UTF8)
     try:
         try:
@@ -318,7 +317,7 @@ def _annotation(raw: Raw, labels: dict[str, int]) -> _Annotation:
     """Decode and check an annotation. Its `bbox` comes back as corners."""
     annotation = _element(raw, _Annotation)
     if str(annotation.category_id) not in labels:
-        raise ValueError(f"category {_brief(annotation.category_id)} is not among the `categories`")
+        raise ValueError(f"category {annotation.category_id!r:.200} is not among the `categories`")
     if annotation.iscrowd not in (None, 0, 1):
         raise ValueError(f"its iscrowd is {annotation.iscrowd}, not 0 or 1")
     x, y, width, height = annotation.bbox
@@ -340,8 +339,4 @@ def _ids(raw: Raw) -> _Ids:
 
 
 def _name(what: str, number: int, ids: _Ids) -> str:
-    return f"the {what} at position {number}" if ids.id is None else f"{what} {_brief(ids.id)}"
-
-
-def _brief(value: object) -> str:
-    return f"{value!r:.200}"
+    return f"the {what} at position {number}" if ids.id is None else f"{what} {ids.id!r:.200}"

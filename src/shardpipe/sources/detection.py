@@ -84,7 +84,7 @@ def detection_source(
     *,
     flag: str,
     info: dict[str, Any],
-    optional: Mapping[str, Field],
+    optional: Iterable[str] = (),
     fixed: Classes | None = None,
     frame: Frame = "stated",
     swap: Pairs | None = None,
@@ -108,7 +108,7 @@ def detection_source(
         "image_id": _NUMBER if numbered else Field("json", "json", layout="list"),
         "width": _NUMBER,
         "height": _NUMBER,
-        **optional,
+        **{name: OPTIONAL[name] for name in optional},
     }
     if "keypoints" in fields:
         fields["keypoints"] = msgspec.structs.replace(fields["keypoints"], swap=swap)
@@ -116,8 +116,7 @@ def detection_source(
     return Source(
         name=name,
         kind="detection",
-        # Bad samples come first, so that they stop a conversion before it has written anything.
-        pieces=[*(each for each in found if isinstance(each, DataError)), *_pieces(good, schema)],
+        pieces=[_piece(each, schema) if isinstance(each, Labelled) else each for each in found],
         read=functools.partial(_read, folder, fields, flag, frame),
         single=True,
         across_rules=_as_stored,
@@ -146,13 +145,11 @@ def _renumbered(
     return [renumber(each) if isinstance(each, Labelled) else each for each in found], new
 
 
-def _pieces(images: Iterable[Labelled], schema: int) -> Iterator[Piece]:
-    for each in images:
-        text = msgspec.json.encode([each.id, each.boxes, each.labels, each.flags, each.extras])
-        digest = xxhash.xxh3_64_hexdigest(text, schema)
-        stamp = f"{each.file} {each.status.size} {each.status.version} {each.stated_size} {digest}"
-        # Pickled, because each forked worker's garbage collector would touch, and so copy, objects.
-        yield Piece(packed_size(each.status.size, len(text)), stamp, pickle.dumps(each))
+def _piece(each: Labelled, schema: int) -> Piece:
+    text = msgspec.json.encode([each.id, each.boxes, each.labels, each.flags, each.extras])
+    stamp = f"{each.file} {each.status} {each.stated_size} {xxhash.xxh3_64_hexdigest(text, schema)}"
+    # Pickled, because each forked worker's garbage collector would touch, and so copy, objects.
+    return Piece(packed_size(each.status.size, len(text)), stamp, pickle.dumps(each))
 
 
 def _read(

@@ -10,7 +10,6 @@ image is found by its id, not by <filename>. Ids are only ever looked up in a li
 name a file outside its folder.
 """
 
-import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,6 +30,7 @@ from shardpipe.sources.detection import (
     detection_source,
 )
 from shardpipe.sources.splits import is_split_name, merged
+from shardpipe.sources.surveying import surveyed
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import broken_links, is_litter, read_file, read_list, real_name
 from shardpipe.writing.source import Source, Workers
@@ -43,7 +43,6 @@ _CLASSES = [
     *("train", "tvmonitor"),
 ]
 _UNSPLIT = "all"  # the one split of a set without lists
-_XML_PER_TASK = 250
 _ANNOTATION = re.compile(r"(.*?/|)annotations/.+\.xml", re.IGNORECASE)
 _BESIDE = re.compile(r"([^/]+/)[^/]+\.xml", re.IGNORECASE)
 _DECLARED = re.compile(rb"""<\?xml[^>]{0,100}encoding\s*=\s*["']([\w.-]+)""")
@@ -114,13 +113,8 @@ def voc_sources(
     splits = _choose(src, roots, wanted)
     # All XML files count, listed or not, so that the choice of splits cannot move a label.
     parsed = {root.name: _parse_all(root, workers) for root in roots}
-    classes = _classes(
-        name
-        for files in parsed.values()
-        for objects in files.values()
-        if isinstance(objects, _Objects)
-        for name in objects.names
-    )
+    every = (each for files in parsed.values() for each in files.values())
+    classes = _classes(name for each in every if isinstance(each, _Objects) for name in each.names)
     labels = {name.lower(): label for label, name in enumerate(classes)}
     sources = {
         name: detection_source(
@@ -129,18 +123,17 @@ def voc_sources(
             list(_labelled(root, split, parsed[root.name], labels)),
             flag="difficult",
             info={"classes": classes},
-            optional={},
             fixed=fixed,
             frame=frame,
         )
         for name, (root, split) in splits.items()
     }
-    for root in roots:
-        if names := [name for name, (own, _) in splits.items() if own is root]:
-            sources[names[0]].notes += left + _left_out(root)
+    for root in roots:  # the notes on a folder go with its first split
+        for name in [name for name, (own, _) in splits.items() if own is root][:1]:
+            sources[name].notes += left + _left_out(root)
             if len(roots) == 1 and is_split_name(root.name) and not (fixed or classes is _CLASSES):
                 what = "classes numbered for this split alone; convert its parent instead"
-                sources[names[0]].notes[what] = len(classes)
+                sources[name].notes[what] = len(classes)
     return sources
 
 
@@ -249,17 +242,12 @@ def _classes(names: Iterable[str]) -> list[str]:
 
 
 def _parse_all(root: _Root, workers: Workers) -> dict[str, _Objects | DataError]:
-    files = [(path, root.files[path]) for path in root.annotations.values()]
-    tasks = (files[at : at + _XML_PER_TASK] for at in range(0, len(files), _XML_PER_TASK))
-    results = workers.map(functools.partial(_parse_some, root.folder), tasks)
-    return dict(zip(root.annotations, (each for some in results for each in some), strict=True))
+    files = [(root.folder / path, root.files[path]) for path in root.annotations.values()]
+    return dict(zip(root.annotations, surveyed(workers, _parse, files), strict=True))
 
 
-def _parse_some(folder: Location, files: list[tuple[str, Stat]]) -> list[_Objects | DataError]:
-    return [_parse(folder / path, status) for path, status in files]
-
-
-def _parse(file: Location, status: Stat) -> _Objects | DataError:
+def _parse(listed: tuple[Location, Stat]) -> _Objects | DataError:
+    file, status = listed
     try:
         data = read_file(file, status, MAX_XML_BYTES)
         # The parser itself knows no encoding with several bytes to a letter, other than UTF's.

@@ -15,8 +15,9 @@ import yaml
 from shardpipe.codecs.field import Pairs
 from shardpipe.errors import DataError
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.detection import IMAGE_EXTENSIONS, OPTIONAL, Box, Labelled, detection_source
+from shardpipe.sources.detection import IMAGE_EXTENSIONS, Box, Labelled, detection_source
 from shardpipe.sources.splits import chosen
+from shardpipe.sources.surveying import surveyed
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import decode_text, exists, is_litter, read_file, read_list
 from shardpipe.writing.source import Source, Workers
@@ -25,7 +26,6 @@ MAX_YAML_BYTES = 4 << 20
 MAX_LABEL_BYTES = 64 << 20
 
 _SPLITS = ("train", "val", "valid", "validation", "test")
-_IMAGES_PER_TASK = 250
 _SLACK = 0.01  # by which Ultralytics lets a coordinate pass the image's edge
 
 
@@ -58,12 +58,7 @@ def yolo_sources(
             file, root, _classes(file, content, fixed), _keypoints(file, content)
         )
         images = [each for path in paths for each in _images(root, path)]
-        tasks = (
-            images[at : at + _IMAGES_PER_TASK] for at in range(0, len(images), _IMAGES_PER_TASK)
-        )
-        found = [
-            e for some in workers.map(functools.partial(_label, described), tasks) for e in some
-        ]
+        found = surveyed(workers, functools.partial(_labelled, described), images)
         good = [each for each in found if isinstance(each, Labelled)]
         if good and name != "test" and len(good) == len(found) and not any(e.boxes for e in good):
             raise DataError(
@@ -76,11 +71,9 @@ def yolo_sources(
             found,
             flag="iscrowd",
             info={"classes": described.classes},
-            optional={
-                field: OPTIONAL[field]
-                for field in ("segmentation", "keypoints")
-                if any(any(each.extras[field]) for each in good)
-            },
+            optional=[
+                n for n in ("segmentation", "keypoints") if any(any(e.extras[n]) for e in good)
+            ],
             fixed=fixed,
             frame="shares",
             swap=_swap(content.get("flip_idx")),
@@ -104,8 +97,10 @@ def _load(file: Location) -> tuple[Location, dict[str, Any]]:
         if not isinstance(content, dict):
             raise ValueError("it holds no entries like `train:` and `names:`")
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).split()).replace('in "<unicode string>", ', "at ")
-        raise DataError(f"{file} is not readable YAML: {cause:.300}. Correct the file.") from None
+        cause: object = error
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            cause = f"{error.problem} at line {error.problem_mark.line + 1}"
+        raise DataError(f"{file} is not readable YAML: {cause!s:.300}. Correct the file.") from None
     return file, {name.lower(): value for name, value in content.items()}
 
 
@@ -182,20 +177,8 @@ def _images(root: Location, path: str) -> Iterator[tuple[str, str, Stat | None]]
             yield stem, f"{path}/{name}", status
 
 
-def _label(
-    described: _Description, images: list[tuple[str, str, Stat | None]]
-) -> list[Labelled | DataError]:
-    found: list[Labelled | DataError] = []
-    for id, path, status in images:
-        try:
-            found.append(_labelled(described, id, path, status))
-        except DataError as error:
-            found.append(error)
-    return found
-
-
-def _labelled(described: _Description, id: str, path: str, status: Stat | None) -> Labelled:
-    root = described.root
+def _labelled(described: _Description, image: tuple[str, str, Stat | None]) -> Labelled:
+    root, (id, path, status) = described.root, image
     if not (status := status or (root / path).stat()):
         raise DataError(
             f"{described.file}: {root / path} is listed, but missing. Restore it, or remove its line."

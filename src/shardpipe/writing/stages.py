@@ -24,6 +24,8 @@ def write_source(source: Source, out: Location, settings: Settings) -> Summary:
     total = source.total_size
     if isinstance(source.pieces, list):
         total = sum(piece.size for piece in source.pieces if isinstance(piece, Piece))
+        # Bad samples come first, so that they stop a conversion before it has written anything.
+        source.pieces.sort(key=lambda piece: isinstance(piece, Piece))
     in_bytes |= source.sizes != "weights"
     with progress(out.name, total, quiet=settings.quiet, in_bytes=in_bytes) as advance:
         return (append if settings.append else convert)(source, out, settings, advance)

@@ -80,13 +80,17 @@ def to_ogg(bare: bytes) -> bytes:
 
 
 def _read_index(file: Location, status: Stat, stream: BinaryIO) -> tuple[Sdb, list[Entry]]:
-    def take(size: int, what: str) -> bytes:
-        end = stream.tell() + size
-        if end > status.size or len(data := stream.read(size)) < size:
+    def check(end: int, what: str) -> None:
+        if end > status.size:
             raise ValueError(
                 f"is cut or damaged: its {what} would end at byte {end:,}, but it has "
                 f"{status.size:,} bytes"
             )
+
+    def take(size: int, what: str) -> bytes:
+        check(stream.tell() + size, what)
+        if len(data := stream.read(size)) < size:
+            raise ValueError("was cut while it was read")
         return data
 
     magic, length = struct.unpack(">8sQ", take(16, "header"))
@@ -99,11 +103,7 @@ def _read_index(file: Location, status: Stat, stream: BinaryIO) -> tuple[Sdb, li
     if not size:
         raise ValueError("is unfinished: its writer stopped before it wrote the index")
     first, end = 32 + length, 24 + length + size
-    if end > status.size:
-        raise ValueError(
-            f"is cut or damaged: its samples would end at byte {end:,}, but it has "
-            f"{status.size:,} bytes"
-        )
+    check(end, "samples")
     stream.seek(end)
     if end < first or struct.unpack(">QQ", take(16, "index")) != (8 + 8 * count, count):
         raise ValueError(f"is damaged: at byte {end:,} there is no index of {count:,} samples")

@@ -6,6 +6,7 @@ worker that packs a recording then reads all of it.
 
 import contextlib
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
@@ -19,12 +20,12 @@ from shardpipe.format.tar import packed_size
 from shardpipe.sources.deepspeech import listing, sdb
 from shardpipe.sources.deepspeech.clip import Clip
 from shardpipe.sources.splits import merged
+from shardpipe.sources.surveying import batches
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables.files import read_file, watch
 from shardpipe.writing.source import Note, Piece, Progress, Source, Workers
 
-_HEADERS_PER_TASK = 256
 _PIECES_PER_SHARD = 64  # the clips of a piece share their SDB's read-ahead
 
 _Survey = Callable[[], list[Clip | DataError]]
@@ -42,21 +43,18 @@ def deepspeech_source(
     """Return the samples of CSV and SDB files, shortest first; equal ones keep their order."""
     clips: list[Clip] = []
     bad: list[DataError] = []
-    watched, ignored = watch(files), merged(files)
-    surveys = _surveys(files, ignored)
+    watched, notes = watch(files), merged(files)
+    surveys = _surveys(files, notes)
     with progress("Reading headers", None) as advance:
-        for found in workers.map(_call, surveys):
+        for found in workers.map(operator.call, surveys):
             clips += [each for each in found if isinstance(each, Clip)]
             bad += [each for each in found if isinstance(each, DataError)]
             advance(sum(each.size for each in found if isinstance(each, Clip)))
     target = choose_target([clip.form for clip in clips], container, sample_rate)
     clips.sort(key=lambda clip: target.header(clip.form).duration)
-    notes = {
-        "samples without text, as there is no transcript column": sum(
-            c.text is None for c in clips
-        ),
-        "samples with an empty transcript": sum(clip.text == "" for clip in clips),
-    }
+    texts = Counter(clip.text for clip in clips if not clip.text)
+    notes["samples without text, as there is no transcript column"] = texts[None]
+    notes["samples with an empty transcript"] = texts[""]
     return Source(
         name=first_and_more(files),
         kind="speech",
@@ -65,7 +63,7 @@ def deepspeech_source(
         options={"audio": target.extension, "sample_rate": sample_rate},
         length=Length("duration", "seconds"),
         watched=watched,
-        notes=ignored + Counter(notes),
+        notes=notes,
     )
 
 
@@ -81,11 +79,11 @@ def _surveys(files: Sequence[Location], notes: Counter[str]) -> list[_Survey]:
             is_sdb = stream.read(len(sdb.MAGIC)) == sdb.MAGIC or file.name.lower().endswith(".sdb")
         if is_sdb:
             opened, entries = sdb.read_index(file, status)
-            tasks += [functools.partial(sdb.survey, opened, entries[run]) for run in _runs(entries)]
+            tasks += [functools.partial(sdb.survey, opened, run) for run in batches(entries)]
             labelled = {opened.transcript is not None for _ in entries[:1]}
         else:
             rows = list(listing.read_rows(file, status.size, notes))
-            tasks += [functools.partial(listing.survey, rows[run]) for run in _runs(rows)]
+            tasks += [functools.partial(listing.survey, run) for run in batches(rows)]
             labelled = {row.text is not None for row in rows if isinstance(row, listing.Row)}
         by_labels |= dict.fromkeys(labelled, file)
         if len(by_labels) > 1:
@@ -94,14 +92,6 @@ def _surveys(files: Sequence[Location], notes: Counter[str]) -> list[_Survey]:
                 "Add one, or convert them to two datasets."
             )
     return tasks
-
-
-def _runs(items: Sequence[object]) -> Iterator[slice]:
-    return (slice(at, at + _HEADERS_PER_TASK) for at in range(0, len(items), _HEADERS_PER_TASK))
-
-
-def _call(survey: _Survey) -> list[Clip | DataError]:
-    return survey()
 
 
 def _pieces(clips: list[Clip], target: Target, least_bytes: int) -> Iterator[Piece]:

@@ -97,9 +97,8 @@ def _sort(folder: Location, files: dict[str, Stat], kind: str, fixed: Classes | 
     stems = {name.rpartition(".")[0] for name in own}
     beside: dict[str, dict[str, str]] = {}
     for name in files:
-        if (extension := _extension(name)) in _BESIDE and (
-            stem := name.rpartition(".")[0]
-        ) in stems:
+        stem, extension = name.rpartition(".")[0], _extension(name)
+        if extension in _BESIDE and stem in stems:
             beside.setdefault(extension, {})[stem] = name
     nested = [name for name in own if "/" in name]
     classes = [name for name in folder.folders() if not _is_hidden(name)] if nested else []
@@ -116,31 +115,27 @@ def _sort(folder: Location, files: dict[str, Stat], kind: str, fixed: Classes | 
 
 def _source(split: _Split, kind: media.Kind, classes: Classes | None) -> Source:
     classes = classes if split.classes else None
-    pieces: list[Piece] = []
-    bad: list[DataError] = []
+    pieces: list[Piece | DataError] = []
     used: set[str] = set()
     for name in split.media:
         stem, label = name.rpartition(".")[0], None
-        names = [
-            name,
-            *(each.get(stem, f"{stem}.{ending}") for ending, each in split.beside.items()),
-        ]
+        names = [name, *(each.get(stem, f"{stem}.{end}") for end, each in split.beside.items())]
         used.update(names)
         try:
             if lacking := [each for each in names if each not in split.files]:
                 raise ValueError(f"{lacking[0]} is missing, while others have such a file. Add it")
             label = classes.label(name.partition("/")[0]) if classes else None
         except ValueError as error:
-            bad.append(DataError(f"{split.folder / name}: {error}, or remove the file."))
+            pieces.append(DataError(f"{split.folder / name}: {error}, or remove the file."))
             continue
-        payload = label, [(each, *split.files[each]) for each in names]
-        size = packed_size(*(size for _, size, _ in payload[1]), *([16] if classes else []))
+        payload = label, {each: split.files[each] for each in names}
+        size = packed_size(*(each.size for each in payload[1].values()), *([16] if classes else []))
         pieces.append(Piece(size, repr(payload), payload))
     left = [name for name in split.files if name not in used]
     return media_source(
         [kind],
         name=str(split.folder),
-        pieces=[*bad, *pieces],
+        pieces=pieces,
         read=functools.partial(_read, split.folder, kind),
         sizes="rough",
         single=True,
@@ -152,26 +147,20 @@ def _source(split: _Split, kind: media.Kind, classes: Classes | None) -> Source:
 
 
 def _read(
-    folder: Location, kind: media.Kind, payload: tuple[int | None, list[tuple[str, int, str]]]
+    folder: Location, kind: media.Kind, payload: tuple[int | None, dict[str, Stat]]
 ) -> Iterator[Found]:
-    label, ((name, *status), *others) = payload
-    values = {
-        _BESIDE[_extension(each)]: _caption(folder / each, Stat._make(own)) for each, *own in others
-    }
+    label, files = payload
+    name, *beside = files
+    values = {_BESIDE[_extension(each)]: _caption(folder / each, files[each]) for each in beside}
     values |= {} if label is None else {"label": label}
-    file = File(folder / name, Stat._make(status))
-    return read_entries(
-        [Entry(str(folder), name.rpartition(".")[0], {kind: file}, None, values)], []
-    )
+    origins = {kind: File(folder / name, files[name])}
+    return read_entries([Entry(str(folder), name.rpartition(".")[0], origins, None, values)], [])
 
 
 def _caption(file: Location, status: Stat) -> Any:
     try:
         text = decode_text(read_file(file, status, MAX_CAPTION_BYTES), file)
-        return (
-            json.loads(text)
-            if _extension(file.name) == "json"
-            else text.replace("\r\n", "\n").strip()
-        )
+        is_json = _extension(file.name) == "json"
+        return json.loads(text) if is_json else text.replace("\r\n", "\n").strip()
     except (ValueError, RecursionError) as error:
         raise DataError(f"Cannot use {file}: {error}. Correct it, or remove the sample.") from None
