@@ -270,8 +270,8 @@ def test_spreadsheet_csvs_read_like_clean_ones(text, convert, tmp_path):
     ("text", "cause"),
     [
         (b"", "has no column wav_filename: it is empty"),
-        (b"path,transcript\na.wav,x", "has no column wav_filename: it starts with 'path,"),
-        (b"wav_filename,transcript,Transcript\na.wav,x,y", "two columns are called transcript"),
+        (b"path,transcript\na.wav,x", "has no column wav_filename: it has 'path,"),
+        (b"wav_filename,transcript,Transcript\na.wav,x,y", "two columns are called 'transcript'"),
         (b"wav_filename,transcript\n\na.wav,\xe9", "line 3: the text is not UTF-8"),
         (b'wav_filename,transcript\na.wav,"x\na.wav,y\n', "line 2: this is not valid CSV"),
         (

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardpipe.storage import locate
-from shardpipe.tables.table import common_type, open_table, survey
+from shardpipe.tables.contract import common_type
+from shardpipe.tables.table import open_table, survey
 from tests.media_corpora import write_table
 
 
@@ -15,7 +16,7 @@ def test_the_last_row_of_a_long_table_still_decides_a_type(tmp_path, separator, 
     rows = [["path", "a", "b", "c"], *[["x" * 500 + ".wav", "1", "1", ""]] * 3000]
     rows.append(["last.wav", "007", "2.5", "3", *[""] * ragged])
     (tmp_path / "t.csv").write_text("Title\n\n" + "\n".join(map(separator.join, rows)))
-    table = open_table(locate(tmp_path / "t.csv"), ["path"], None)
+    table = open_table(locate(tmp_path / "t.csv"), ["path"])
     assert list(map(common_type, survey([table], []).values())) == [str, str, float, int]
 
 
@@ -27,7 +28,7 @@ cells = st.text(st.sampled_from('ab ",;\t\n'), max_size=6)
 def test_what_a_csv_writer_writes_comes_back(tmp_path_factory, texts, separator):
     rows = [{"path": f"{n}.wav", "text": text} for n, text in enumerate(texts)]
     file = write_table(tmp_path_factory.getbasetemp() / "any.csv", rows, delimiter=separator)
-    assert [row for _, row in open_table(locate(file), ["path"], None).rows({})] == rows
+    assert [row for _, row in open_table(locate(file), ["path"]).rows({})] == rows
 
 
 @settings(max_examples=150)
@@ -35,5 +36,5 @@ def test_what_a_csv_writer_writes_comes_back(tmp_path_factory, texts, separator)
 def test_no_row_of_an_unquoted_tsv_vanishes(tmp_path_factory, texts):
     file = tmp_path_factory.getbasetemp() / "any.tsv"
     file.write_text("path\ttext\n" + "".join(f"{n}.wav\t{text}\n" for n, text in enumerate(texts)))
-    found = [row["text"] for _, row in open_table(locate(file), ["path"], None).rows({})]
+    found = [row["text"] for _, row in open_table(locate(file), ["path"]).rows({})]
     assert len(found) == len(texts) and (found == texts or '""' in "".join(texts))

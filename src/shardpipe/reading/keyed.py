@@ -1,8 +1,8 @@
 """A user's table of values by key, and the matching of its rows with samples."""
 
 import contextlib
-import itertools
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,11 +16,10 @@ from shardpipe.format import index
 from shardpipe.reading.opening import places
 from shardpipe.reading.store import Store
 from shardpipe.storage import Location
-from shardpipe.tables import arrow
-from shardpipe.tables import table as tables
-from shardpipe.tables.delimited import plain_name
-
-_ROWS_AT_ONCE = 1 << 16
+from shardpipe.tables import arrow, lines
+from shardpipe.tables.contract import plain_name, sound
+from shardpipe.tables.delimited import Delimited
+from shardpipe.tables.table import SUFFIXES, open_table, read_columns, survey
 
 
 def is_table(given: Any) -> bool:
@@ -45,7 +44,9 @@ def load(
         else:
             files = _files(given)
             table, label = _read(files, names, _is_text(stores), alone), str(files[0])
-        table = pa.table(list(map(_plain, table.columns)), table.column_names)
+        table = pa.table(
+            [c.cast(arrow.plain_type(c.type)) for c in table.columns], table.column_names
+        )
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise DataError(
             f"The table's values do not fit into columns: {error}. Correct it."
@@ -72,9 +73,9 @@ def dicts(given: Any, table: pa.Table, key: str) -> Iterator[dict[str, Any]]:
         r for b in table.to_batches(256) for _, r in arrow.records("The table", 0, b)
     )
     files = [] if hasattr(given, "__arrow_c_stream__") else _files(given)
-    if files and all(file.name.lower().endswith(tables.JSON_SUFFIXES) for file in files):
+    if files and all(file.name.lower().endswith(lines.ALL_SUFFIXES) for file in files):
         # Arrow has given every object the keys of all the others.
-        rows = (row for file in files for _, row in tables.Table(file).rows({}))
+        rows = (sound(row) for file in files for _, row in lines.JsonLines(file).rows({}))
     for row in rows:
         own = {name: row.get(name) for name in table.column_names if name != "key"}
         yield {"__key__": row.get(key, row.get("key")), **own}
@@ -115,60 +116,29 @@ def _is_text(stores: Sequence[Store]) -> dict[str, bool]:
 def _files(given: Any) -> list[Location]:
     files = []
     for place in places(given):
-        names = [""] if place.stat() else [n for n in place.files() if _is_table_name(n.lower())]
-        if not names:
+        if place.stat():
+            files.append(place)
+        elif names := list(filter(_is_table_name, place.files())):
+            files += [place / name for name in arrow.owned(place, names, Counter())]
+        else:
             raise DataError(f"{place} is neither a table nor a folder of tables. Check the path.")
-        files += [place / name if name else place for name in names]
     return files
 
 
 def _is_table_name(name: str) -> bool:
-    return name.endswith(tables.SUFFIXES) and not name.endswith(".json") and name[0] != "."
+    aside = name[0] == "." or name.lower().endswith(".json") or arrow.CACHE.fullmatch(name)
+    return name.lower().endswith(SUFFIXES) and not aside
 
 
 def _read(
     files: list[Location], wanted: Collection[str], is_text: Mapping[str, bool], alone: bool
 ) -> pa.Table:
-    opened = [tables.open_table(file, wanted, None) for file in files]
-    headers = [each.cells.names for each in opened if isinstance(each, tables.TextTable)]
-    spelled = {plain_name(name): name for name in is_text}
-    typed = {n: n if n in is_text else spelled.get(plain_name(n), n) for h in headers for n in h}
-    keys = {name for name in typed if plain_name(name) in wanted}
-    types = tables.survey(opened, keys | {n for n in typed if is_text.get(typed[n])})
+    opened = [open_table(file, wanted, spellings=is_text) for file in files]
+    typed = [each for each in opened if isinstance(each, Delimited)]
+    texts = {n for each in typed for n in each.names if is_text.get(n) or plain_name(n) in wanted}
+    types = survey(opened, texts)
     if alone and any(plain_name(name) in wanted for name in types):
         types = {name: each for name, each in types.items() if plain_name(name) in wanted}
-    if any(header[:1] == [""] for header in headers):
+    if any("column_1" in each.unnamed for each in typed):
         types.pop("column_1", None)  # the index that pandas saves
-    parts = []
-    for each in opened:
-        if isinstance(each, tables.ArrowTable):
-            batches = [batch for _, batch in arrow.read_batches(each.file, rows=_ROWS_AT_ONCE)]
-            parts.append(pa.Table.from_batches(batches, arrow.read_schema(each.file)))
-            continue
-        rows = (row for _, row in each.rows(types))
-        blank = "" if isinstance(each, tables.TextTable) else None  # a CSV's way to give no value
-        parts.append(pa.table({name: pa.nulls(0) for name in types}))
-        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            parts.append(pa.table({name: _cells(some, name, blank) for name in types}))
-    table = pa.concat_tables(parts, promote_options="permissive")
-    return table.rename_columns([typed.get(name, name) for name in table.column_names])
-
-
-def _cells(rows: list[Any], name: str, blank: str | None) -> list[Any]:
-    if error := next((row for row in rows if isinstance(row, DataError)), None):
-        raise error
-    return [None if (cell := row.get(name)) == blank else cell for row in rows]
-
-
-def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return a column in one of the few types that an index has for single values."""
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    if pa.types.is_integer(kind) and not pa.types.is_uint64(kind):
-        kind = pa.int64()
-    elif pa.types.is_floating(kind):
-        kind = pa.float64()
-    elif (
-        "string" in str(kind).split("_") or pa.types.is_temporal(kind) or pa.types.is_decimal(kind)
-    ):
-        kind = pa.large_string()
-    return column.cast(kind)
+    return read_columns(opened, types)

@@ -5,39 +5,37 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 
 from shardpipe.errors import DamagedFileError, DataError
 from shardpipe.storage import Location
+from shardpipe.system import cached_property
+from shardpipe.tables.contract import Row, TableFile, Types
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
 #: What `map` and `shuffle` of Hugging Face `datasets` leave beside the rows that they came from.
 CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 
 _ONE_OF_SEVERAL = re.compile(r"(.+)-\d{5}-of-(\d{5})\b")
+_SCALARS = {"int64": int, "uint64": int, "double": float, "bool": bool, "large_string": str}
 _PARQUET, _ARROW = b"PAR1", b"ARROW1"
 _JOINED = "it goes on after its end, as joined files do"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-class Rows(NamedTuple):
+class Batch(NamedTuple):
     """Rows of one file, as an Arrow stream."""
 
     file: str
     first: int  # the number of the first row, from 0
     data: bytes
 
-    def stamp(self) -> str:
-        """Return a hash of the content, for `Piece.stamp`."""
-        return xxhash.xxh3_128_hexdigest(self.data)
-
-    def records(self) -> Iterator[tuple[str, dict[str, Any] | DataError]]:
+    def records(self) -> Iterator[Row]:
         """Yield the place and the fields of each row."""
         return records(self.file, self.first, pa.ipc.open_stream(self.data).read_next_batch())
 
@@ -54,6 +52,60 @@ class Stretch(NamedTuple):
     groups: range | None  # of a Parquet file's rows; None for all rows
     size: int  # in bytes
     rows: int  # 0 where that takes reading them
+
+
+class ArrowFile(TableFile):
+    """A Parquet or Arrow file."""
+
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        with _opened(self.file) as raw:
+            if (magic := _magic(raw)).startswith(_PARQUET):
+                return pq.read_schema(raw)
+            return (pa.ipc.open_file if magic == _ARROW else pa.ipc.open_stream)(raw).schema
+
+    def survey(self, texts: Collection[str]) -> Types:
+        if twice := [name for name, count in Counter(self._schema.names).items() if count > 1]:
+            raise _two_columns(self.file, twice[0])
+        kinds = {each.name: str(plain_type(each.type)) for each in self._schema}
+        return {n: set() if k == "null" else {_SCALARS.get(k, object)} for n, k in kinds.items()}
+
+    def chunks(self, size: int, types: Types) -> Iterator[Batch]:
+        for number, batch in read_batches(self.file):
+            step = max(1, size * batch.num_rows // max(1, batch.nbytes))
+            for start in range(0, batch.num_rows, step):
+                sink = pa.BufferOutputStream()
+                with pa.ipc.new_stream(sink, batch.schema) as writer:
+                    writer.write_batch(batch.slice(start, step))
+                yield Batch(str(self.file), number + start, sink.getvalue().to_pybytes())
+
+    def rows(self, types: Types) -> Iterator[Row]:
+        for first, batch in read_batches(self.file, rows=64):  # a row may hold a recording
+            for start in range(0, batch.num_rows, 64):
+                yield from records(str(self.file), first + start, batch.slice(start, 64))
+
+    def columns(self, types: Types) -> Iterator[pa.Table]:
+        batches = (batch for _, batch in read_batches(self.file, rows=1 << 16))
+        whole = pa.Table.from_batches(batches, self._schema)
+        yield whole.select([name for name in types if name in whole.column_names])
+
+    def class_names(self, column: str) -> list[str] | None:
+        try:
+            described = json.loads(self._schema.metadata[b"huggingface"])
+            return list(map(str, described["info"]["features"][column]["names"]))
+        except (TypeError, LookupError, ValueError):
+            return None
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """Return the one of an index's few types that single values take; other types as they are."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if pa.types.is_integer(kind) and not pa.types.is_uint64(kind):
+        return pa.int64()
+    if pa.types.is_floating(kind):
+        return pa.float64()
+    is_text = kind in (pa.string(), pa.string_view())
+    return pa.large_string() if is_text or _is_spelled(kind) else kind
 
 
 def owned(folder: Location, names: list[str], notes: Counter[str]) -> list[str]:
@@ -84,7 +136,7 @@ def records(file: str, first: int, batch: pa.RecordBatch) -> Iterator[tuple[str,
     columns: dict[str, list[Any]] = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if name in columns:
-            raise DamagedFileError(f"{file} has two columns named {name!r}. Rename one.")
+            raise _two_columns(file, name)
         try:
             columns[name] = _values(column)
         except (pa.ArrowException, OverflowError, ValueError) as error:
@@ -96,17 +148,6 @@ def records(file: str, first: int, batch: pa.RecordBatch) -> Iterator[tuple[str,
         yield f"{file}, row {number}", dict(zip(columns, values, strict=True))
 
 
-def read_rows(file: Location, size: int) -> Iterator[Rows]:
-    """Yield a file's rows in chunks of about `size` bytes."""
-    for number, batch in read_batches(file):
-        step = max(1, size * batch.num_rows // max(1, batch.nbytes))
-        for start in range(0, batch.num_rows, step):
-            sink = pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, batch.schema) as writer:
-                writer.write_batch(batch.slice(start, step))
-            yield Rows(str(file), number + start, sink.getvalue().to_pybytes())
-
-
 def read_batches(
     file: Location, first: int = 0, groups: range | None = None, rows: int = 1024
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -116,14 +157,6 @@ def read_batches(
             batch.validate(full=True)  # Arrow would follow damaged offsets unchecked
             yield first, batch
             first += batch.num_rows
-
-
-def read_schema(file: Location) -> pa.Schema:
-    """Return a file's columns and metadata."""
-    with _opened(file) as raw:
-        if (magic := _magic(raw)).startswith(_PARQUET):
-            return pq.read_schema(raw)
-        return (pa.ipc.open_file if magic == _ARROW else pa.ipc.open_stream)(raw).schema
 
 
 def stretches(file: Location, size: int) -> Iterator[Stretch]:
@@ -199,9 +232,18 @@ def _check_no_joint(raw: IO[bytes], start: int, joint: bytes) -> None:
         tail = block[-len(joint) :]
 
 
+def _two_columns(file: object, name: str) -> DataError:
+    return DamagedFileError(f"{file} has two columns named {name!r}. Rename one.")
+
+
+def _is_spelled(kind: pa.DataType) -> bool:
+    """Tell whether values of a type are read as text."""
+    return bool(pa.types.is_temporal(kind) or pa.types.is_decimal(kind))
+
+
 def _values(column: pa.Array) -> list[Any]:
     kind = column.type
-    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+    if _is_spelled(kind):
         column = column.cast(pa.string())
     inner = getattr(kind, "value_type", None)
     is_list = inner is not None and hasattr(column, "value_lengths")

@@ -58,15 +58,15 @@ def read_file(file: Location, status: Stat, limit: int) -> bytes:
         raise ValueError(str(error).rstrip(".")) from None
 
 
-def decode_text(
-    data: bytes, file: object, remedy: str = "Save the file as UTF-8.", first: int = 1
-) -> str:
+def decode_text(data: bytes, file: object, first: int = 1) -> str:
     """Return the text of a file's lines from `first` on, or name the first that is not UTF-8."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + first
-        raise DataError(f"{file}, line {line}: the text is not UTF-8. {remedy}") from None
+        raise DataError(
+            f"{file}, line {line}: the text is not UTF-8. Save the file as UTF-8."
+        ) from None
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

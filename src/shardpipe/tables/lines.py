@@ -2,20 +2,23 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import xxhash
+import pyarrow as pa
 
 from shardpipe.errors import DataError
 from shardpipe.storage import Location
 from shardpipe.tables import compressed
+from shardpipe.tables.contract import CHUNK_BYTES, MAX_COLUMNS, Row, TableFile, Types, sound
 
 MAX_LINE_BYTES = 256 << 20
 SUFFIXES = (".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz", ".json.gz")
 PACKED_SUFFIXES = tuple(a + b for a in (".jsonl", ".ndjson", ".json") for b in compressed.SUFFIXES)
+ALL_SUFFIXES = (*SUFFIXES, *PACKED_SUFFIXES, ".json")
 
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 
@@ -27,11 +30,7 @@ class Lines(NamedTuple):
     first: int  # the number of the first line, from 1
     data: bytes
 
-    def stamp(self) -> str:
-        """Return a hash of the content, for `Piece.stamp`."""
-        return xxhash.xxh3_128_hexdigest(self.data)
-
-    def records(self) -> Iterator[tuple[str, dict[str, Any] | DataError]]:
+    def records(self) -> Iterator[Row]:
         """Yield the place and the object, or what is wrong with it, of each line that has text."""
         for number, line in enumerate(self.data.splitlines(), self.first):
             # In concatenated files, any line may start with a byte-order mark.
@@ -52,9 +51,34 @@ class Lines(NamedTuple):
             return [each for _, each in self.records() if isinstance(each, dict)]
 
 
+class JsonLines(TableFile):
+    """A file with one object on each line. A key that some of them lack is None there."""
+
+    def survey(self, texts: Collection[str]) -> Types:
+        types: Types = defaultdict(set)
+        for chunk in read_lines(self.file, CHUNK_BYTES):
+            for row in {(*r, *map(type, r.values())): r for r in chunk.objects()}.values():
+                for name, value in row.items():
+                    types[name] |= {type(value)} - {type(None)}
+            if len(types) > MAX_COLUMNS:
+                raise DataError(
+                    f"{self.file} has more than {MAX_COLUMNS:,} different keys, which is the limit. "
+                    "Put keys that vary within an object of their own."
+                )
+        return types
+
+    def chunks(self, size: int, types: Types) -> Iterator[Lines]:
+        return read_lines(self.file, size)
+
+    def columns(self, types: Types) -> Iterator[pa.Table]:
+        for chunk in self.chunks(CHUNK_BYTES, types):
+            rows = [sound(row) for _, row in chunk.records()]
+            yield pa.table({name: [row.get(name) for row in rows] for name in types})
+
+
 def chunk_bytes(shard_bytes: int) -> int:
     """Return a chunk size that lets shards come close to the size asked for."""
-    return max(1, min(1 << 20, shard_bytes // 32))
+    return max(1, min(CHUNK_BYTES, shard_bytes // 32))
 
 
 def read_lines(file: Location, size: int) -> Iterator[Lines]:

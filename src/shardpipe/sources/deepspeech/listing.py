@@ -11,7 +11,8 @@ from typing import NamedTuple
 from shardpipe.errors import DataError, StorageError
 from shardpipe.sources.deepspeech.clip import Clip, read_form
 from shardpipe.storage import Location
-from shardpipe.tables.delimited import Delimited, plain_name
+from shardpipe.tables.contract import plain_name
+from shardpipe.tables.delimited import Delimited
 from shardpipe.tables.files import resolve
 
 MAX_CSV_BYTES = 2 << 30  # some ten million rows
@@ -32,34 +33,25 @@ def read_rows(file: Location, size: int, notes: Counter[str]) -> Iterator[Row | 
     """Yield the rows that are not blank."""
     if size > MAX_CSV_BYTES:
         raise DataError(f"{file} is larger than a CSV's limit of 2 GiB. Split it.")
-    table = Delimited(file, [_FILE], quotes=True, remedy="Give an SDB, or a CSV saved as UTF-8.")
-    names = list(map(plain_name, table.names))
+    table = Delimited(file, [_FILE, _TEXT], [_FILE, _TEXT], quotes=True)
+    names = [name for name in table.names if name not in table.unnamed]
     if _FILE not in names:
-        found = (
-            f"starts with {table.start[:60].partition('://')[0]!r}" if table.start else "is empty"
-        )
+        found = f"has {', '.join(names)[:60].partition('://')[0]!r}" if names else "is empty"
         raise DataError(
             f"{file} has no column {_FILE}: it {found}. Give an SDB, or a CSV with a header like "
             f"{_FILE},wav_filesize,{_TEXT}."
         )
-    if twice := [name for name in (_FILE, _TEXT) if names.count(name) > 1]:
-        raise DataError(
-            f"{file}, line {table.header_line}: two columns are called {twice[0]}. Remove one."
-        )
-    if left := [name for name in names if name not in ("", _FILE, _TEXT, "wav_filesize")]:
-        notes[f"columns ignored ({', '.join(left):.200}), which `convert table` would use"] = len(
-            left
-        )
-    columns = [names.index(name) for name in (_FILE, _TEXT) if name in names]
-    folder, label = file.parent, str(file)
-    for line, row in table.rows(max(columns) + 1):
+    if left := [name for name in names if plain_name(name) not in (_FILE, _TEXT, "wav_filesize")]:
+        what = f"columns ignored ({', '.join(left):.200}), which `convert table` would use"
+        notes[what] = len(left)
+    folder = file.parent
+    for place, row in table.rows({}):
         if isinstance(row, DataError):
             yield row
             continue
-        place, (name, *text) = f"{label}, line {line}", (row[column] for column in columns)
         try:
-            key, sound = resolve(folder, name.strip())
-            yield Row(place, key, text[0] if text else None, sound)
+            key, sound = resolve(folder, row[_FILE].strip())
+            yield Row(place, key, row.get(_TEXT), sound)
         except ValueError as error:
             yield DataError(f"{place}: {_FILE} {error}. Give a path or URL, or remove the row.")
     notes += table.notes()

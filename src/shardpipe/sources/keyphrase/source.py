@@ -22,8 +22,10 @@ from shardpipe.sources.keyphrase.wordpieces import word_pieces
 from shardpipe.sources.splits import merged
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.storage import Location
-from shardpipe.tables.files import changed_meanwhile, watch
-from shardpipe.tables.lines import Lines, chunk_bytes, read_lines
+from shardpipe.tables.contract import Chunk, sound
+from shardpipe.tables.files import watch
+from shardpipe.tables.lines import chunk_bytes
+from shardpipe.tables.table import Records, stamp
 from shardpipe.writing.source import Note, Piece, Source, Workers
 
 
@@ -39,6 +41,7 @@ _CACHED = _Stage("cached features", ("valid_mask", "tokens"), document.parse, ("
 _WORDS = _Stage("a pre-tokenization record", ("doc_words",), document.parse, ("keyphrases",))
 _KP20K = _Stage("raw KP20k", ("abstract",), kp20k.parse, ("keyword", "keywords"), "kp20k")
 _OPENKP = _Stage("raw OpenKP", ("text",), openkp.parse, ("KeyPhrases",), "openkp")
+_TEXTS = ("url", "text", "KeyPhrases", "title", "abstract", "keyword", "keywords")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +72,9 @@ def keyphrase_source(
     word_pieces(tokenizer)  # refuses one without the special tokens
     name = ", ".join(map(str, files))
     chosen = _reconciled(files, {"model_class": model_class, "mode": mode, "dataset": dataset})
-    place, record, stage = _first_record(name, files)
+    rows = Records(files, _TEXTS, name)
+    place, record = rows.first(_stage)
+    stage = _stage(place, record)
     if dataset and stage.dataset not in (None, dataset):
         raise UsageError(f"{place} is {stage.name}, but --dataset is {dataset}. Leave that out.")
     by_url = "kp20k" if isinstance(record.get("url"), int) else "openkp"
@@ -82,11 +87,11 @@ def keyphrase_source(
     schema = _Schema(stage, place, has_phrases, options, fields)
 
     size = chunk_bytes(shard_bytes)
-    surveys = list(workers.map(functools.partial(_survey, schema), _chunks(files, size)))
+    surveys = list(workers.map(functools.partial(_survey, schema), rows.chunks(size)))
     return Source(
         name=name,
         kind="keyphrase",
-        pieces=_pieces(name, _chunks(files, size), surveys),
+        pieces=_pieces(rows.chunks_again(size, [each.stamp for each in surveys]), surveys),
         read=functools.partial(_read, schema, tokenizer),
         options={**dataclasses.asdict(options), "tokenizer": tokenizer.name},
         info={
@@ -97,7 +102,7 @@ def keyphrase_source(
         length=Length("length", "tokens"),
         attachments=tokenizer.attachments(),
         watched=watched,
-        notes=merged(files),
+        notes=merged(files) + rows.notes(),
         total_size=sum(survey.size for survey in surveys),
     )
 
@@ -105,8 +110,6 @@ def keyphrase_source(
 def _reconciled(files: Sequence[Location], chosen: dict[str, str | None]) -> dict[str, str | None]:
     """Fill in the options that the names of cached files tell, and refuse a contradiction."""
     for file in files:
-        if file.stat() is None:
-            raise DataError(f"{file} is not a file. Name the JSON Lines files of one split.")
         match = cached.FILE_NAME.match(file.name.lower())
         for option, value in match.groupdict().items() if match else ():
             if chosen[option] not in (None, value):
@@ -116,25 +119,6 @@ def _reconciled(files: Sequence[Location], chosen: dict[str, str | None]) -> dic
                 )
             chosen[option] = value
     return chosen
-
-
-def _chunks(files: Sequence[Location], size: int) -> Iterator[Lines]:
-    for file in files:
-        yield from read_lines(file, size)
-
-
-def _first_record(name: str, files: Sequence[Location]) -> tuple[str, dict[str, Any], _Stage]:
-    """Return the first record of a known stage. `--max-errors` may excuse those before it."""
-    problems = []
-    records = (each for chunk in _chunks(files, 1 << 16) for each in chunk.records())
-    for place, record in itertools.islice(records, 1000):
-        try:
-            if isinstance(record, DataError):
-                raise record
-            return place, record, _stage(place, record)
-        except DataError as error:
-            problems.append(error)
-    raise problems[0] if problems else DataError(f"{name} holds no records. Check the source.")
 
 
 def _stage(place: str, record: dict[str, Any]) -> _Stage:
@@ -182,15 +166,13 @@ class _Survey(NamedTuple):
     size: int
 
 
-def _survey(schema: _Schema, chunk: Lines) -> _Survey:
+def _survey(schema: _Schema, chunk: Chunk) -> _Survey:
     options, documents, size = schema.options, 0, 0
     widest = options.max_phrase_words if options.ranks_phrases else 0
     members = len({field.member for field in schema.fields.values()})
     for place, record in chunk.records():
         try:
-            if isinstance(record, DataError):
-                continue
-            words = _document(schema, place, record).doc_words
+            words = _document(schema, place, sound(record)).doc_words
         except (DataError, DroppedError, ValueError):
             continue  # the second pass reports it
         words = words[: options.max_token * 4 // 5 + 1]  # about five pieces to four words
@@ -199,28 +181,24 @@ def _survey(schema: _Schema, chunk: Lines) -> _Survey:
         size += letters * (1 + widest * (widest + 1) // 2) + len(words) * (6 + 4 * widest)
         size += members * (MEMBER_OVERHEAD + npy.HEADER_BYTES)
         documents += 1
-    return _Survey(chunk.stamp(), documents, size)
+    return _Survey(stamp(chunk), documents, size)
 
 
-def _pieces(name: str, chunks: Iterator[Lines], surveys: list[_Survey]) -> Iterator[Piece]:
+def _pieces(chunks: Iterator[Chunk], surveys: list[_Survey]) -> Iterator[Piece]:
     first = 0
-    for chunk, survey in itertools.zip_longest(chunks, surveys):
-        if chunk is None or survey is None or chunk.stamp() != survey.stamp:
-            raise changed_meanwhile(name)
+    for chunk, survey in zip(chunks, surveys, strict=True):
         yield Piece(survey.size, f"{first} {survey.stamp}", (first, chunk))
         first += survey.documents
 
 
 def _read(
-    schema: _Schema, tokenizer: Tokenizer, payload: tuple[int, Lines]
+    schema: _Schema, tokenizer: Tokenizer, payload: tuple[int, Chunk]
 ) -> Iterator[Record | Note | DataError]:
     first, chunk = payload
     numbers, options, pieces = itertools.count(first), schema.options, word_pieces(tokenizer)
-    for place, record in chunk.records():
+    for place, row in chunk.records():
         try:
-            if isinstance(record, DataError):
-                raise record
-            found = _document(schema, place, record)
+            found = _document(schema, place, record := sound(row))
             key = str(next(numbers) if found.url is None else found.url)
             if schema.stage == _CACHED:
                 made = cached.adopt(record, found, options, pieces)

@@ -22,9 +22,8 @@ from shardpipe.sources.classes import Classes
 from shardpipe.sources.media.cuts import Cut
 from shardpipe.sources.media.entries import Entry, File, Origin
 from shardpipe.storage import Location
-from shardpipe.tables.delimited import plain_name
+from shardpipe.tables.contract import TableFile, plain_name, sound
 from shardpipe.tables.files import resolve
-from shardpipe.tables.table import Table
 
 _NEMO = "audio_filepath"
 _OWN_MEDIA = ("file_name", _NEMO)  # these win over other columns that name media files
@@ -47,8 +46,8 @@ class Named(NamedTuple):
     label: str | None = None
 
     def likely(self) -> set[str]:
-        """Return the plain names that a header line is likely to contain."""
-        return _USUAL | {plain_name(name) for name in self if name}
+        """Return the names that a header line is likely to contain."""
+        return _USUAL | {name for name in self if name}
 
 
 class Home(NamedTuple):
@@ -96,12 +95,12 @@ class Roles:
         return Entry(place, key, {kind: each for kind, (_, each) in found.items()}, cut, values)
 
 
-def find_media(table: Table, named: Named) -> tuple[dict[media.Kind, str], list[dict[str, Any]]]:
+def find_media(
+    table: TableFile, named: Named
+) -> tuple[dict[media.Kind, str], list[dict[str, Any]]]:
     """Return the columns with the media, and the first rows."""
     found = [row for _, row in itertools.islice(table.rows({}), _ROWS_LOOKED_AT)]
-    rows = [row for row in found if isinstance(row, dict)]
-    if not rows:
-        raise next(iter(found), DataError(f"{table.file} has no rows. Check the source."))  # type: ignore[misc]
+    rows = [row for row in found if isinstance(row, dict)] or [sound(found[0])]
     names = list(dict.fromkeys(name for row in rows for name in row))
     given: dict[media.Kind, str | None] = {"audio": named.audio, "image": named.image}
     if any(given.values()):
@@ -123,7 +122,7 @@ def find_media(table: Table, named: Named) -> tuple[dict[media.Kind, str], list[
 
 
 def settle(
-    table: Table,
+    table: TableFile,
     names: Sequence[str],
     named: Named,
     found: Mapping[media.Kind, str],
@@ -164,7 +163,7 @@ def other_fields(
     return fields
 
 
-def check_alike(tables: Sequence[Table], text: str | None) -> None:
+def check_alike(tables: Sequence[TableFile], text: str | None) -> None:
     """Refuse tables that have their texts under different names."""
     for table in tables if text else ():
         names = next((row for _, row in table.rows({}) if isinstance(row, dict)), {})
@@ -176,7 +175,9 @@ def check_alike(tables: Sequence[Table], text: str | None) -> None:
             )
 
 
-def unused_times(table: Table, rows: list[dict[str, Any]], column: str, named: Named) -> list[str]:
+def unused_times(
+    table: TableFile, rows: list[dict[str, Any]], column: str, named: Named
+) -> list[str]:
     """Return the columns that look like those of cuts, or raise if the rows cannot be whole files."""
     times = [n for n in rows[0] if _TIME.fullmatch(plain_name(n)) and n not in named]
     paths = [path_of(row.get(column)) for row in rows]
@@ -188,7 +189,7 @@ def unused_times(table: Table, rows: list[dict[str, Any]], column: str, named: N
     return times if not named.offset or not (named.duration or named.end) else []
 
 
-def column(table: Table, names: Sequence[str], option: str, given: str) -> str:
+def column(table: TableFile, names: Sequence[str], option: str, given: str) -> str:
     """Return the column that an option names, in any letter case."""
     alike = [name for name in names if plain_name(name) == plain_name(given)]
     if given not in names and len(alike) != 1:

@@ -21,9 +21,9 @@ from shardpipe.sources.media.entries import gathered, media_source, read_entries
 from shardpipe.storage import Location
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables import arrow
-from shardpipe.tables.delimited import plain_name
+from shardpipe.tables.contract import TableFile, Types, common_type, plain_name
 from shardpipe.tables.files import resolve, watch
-from shardpipe.tables.table import Table, TextTable, Types, common_type, open_table, survey
+from shardpipe.tables.table import open_table, survey
 from shardpipe.writing.source import Found, Piece, Source
 
 _BATCH_BYTES = 8 << 20
@@ -44,7 +44,9 @@ def table_sources(
     notes: Counter[str] = Counter()
     files = splits.chosen(splits.table_splits(places, notes), wanted, first_and_more(places))
     watched = {split: watch(each) for split, each in files.items()}
-    opened = {s: [open_table(f, named.likely(), quotes) for f in each] for s, each in files.items()}
+    opened = {
+        s: [open_table(f, named.likely(), quotes=quotes) for f in each] for s, each in files.items()
+    }
     tables = {s: [t for t in each if next(t.rows({}), None)] for s, each in opened.items()}
     every = [table for each in tables.values() for table in each]
     if not every:
@@ -60,8 +62,6 @@ def table_sources(
         homes = [
             Home(root or _root(t, roles), t.class_names(roles.named.label or "")) for t in each
         ]
-        doubts = sum(isinstance(table, TextTable) and table.cells.in_doubt for table in each)
-        notes["tables whose quotes were kept as text; see --quotes"] = doubts
         pieces = (
             _stretches(each, shard_bytes // 32)
             if roles.embedded
@@ -91,7 +91,7 @@ def table_sources(
 
 
 def _roles(
-    tables: list[Table],
+    tables: list[TableFile],
     named: Named,
     channel: int | None,
     classes: Classes | None,
@@ -104,7 +104,7 @@ def _roles(
     # The first rows show every column of a CSV, the only format in which texts look like numbers.
     seen = Named(**{role: n for role, n in named._asdict().items() if n and role not in media})
     texts: set[str | None] = set(media.values())
-    if any(isinstance(table, TextTable) for table in tables):
+    if not all(table.has_types for table in tables):
         with contextlib.suppress(DataError):
             early = columns.settle(tables[0], list(rows[0]), seen, media, embedded)
             texts |= set(early._replace(label=None))
@@ -139,7 +139,7 @@ def _roles(
     return Roles(media, embedded, named, channel, classes, fields, indexed), types
 
 
-def _root(table: Table, roles: Roles) -> Location:
+def _root(table: TableFile, roles: Roles) -> Location:
     """Return the table's folder, or the one beside it where Common Voice has its files."""
     folder, name = table.file.parent, next(iter(roles.media.values()))
     for _, row in itertools.islice(table.rows({}), 0 if roles.embedded else 32):
@@ -154,12 +154,12 @@ def _root(table: Table, roles: Roles) -> Location:
 
 
 def _rows(
-    tables: list[Table], roles: Roles, types: Types, notes: Counter[str]
+    tables: list[TableFile], roles: Roles, types: Types, notes: Counter[str]
 ) -> Iterator[Piece | DataError]:
     """Make a piece of each row, or of all the cuts of a recording that must be decoded whole."""
     column = roles.media.get("audio") if roles.named.offset else None
 
-    def listed(table: Table) -> Iterator[tuple[str | None, tuple[str, Any]]]:
+    def listed(table: TableFile) -> Iterator[tuple[str | None, tuple[str, Any]]]:
         for place, row in table.rows(types):
             path = columns.path_of(row.get(column)) if column and isinstance(row, dict) else ""
             yield path if path and not path.lower().endswith(SEEKABLE) else None, (place, row)
@@ -175,11 +175,10 @@ def _rows(
             yield Piece(
                 len(rows), xxhash.xxh3_128_hexdigest(data, described), (number, places, data)
             )
-        if isinstance(table, TextTable):
-            notes.update(table.cells.notes())
+        notes.update(table.notes())
 
 
-def _stretches(tables: list[Table], size: int) -> list[Piece]:
+def _stretches(tables: list[TableFile], size: int) -> list[Piece]:
     return [
         Piece(
             each.size + each.rows * 3 * MEMBER_OVERHEAD,

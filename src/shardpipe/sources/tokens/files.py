@@ -1,4 +1,4 @@
-"""Find the files of token records, and read them in chunks.
+"""Find the files of token records.
 
 A folder's files are read in the order of their names, or as its state.json lists them. The
 cache-*.arrow files of Hugging Face `datasets` are not read, nor are zstd, bzip2 and xz files beside
@@ -8,7 +8,7 @@ summary says so if their names suggest several splits.
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.manifest import MANIFEST_NAME
@@ -16,12 +16,9 @@ from shardpipe.sources import splits
 from shardpipe.storage import Location
 from shardpipe.tables import arrow, lines
 from shardpipe.tables.files import is_litter
-from shardpipe.tables.lines import Lines, read_lines
 
 BINARY_SUFFIXES = (".bin", ".idx")
 _DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "README.md")
-
-Chunk = Lines | arrow.Rows
 
 
 def token_splits(
@@ -78,10 +75,3 @@ def _data_files(names: Iterable[str]) -> list[str]:
         if found := [name for name in names if name.lower().endswith(suffixes)]:
             return found
     return []
-
-
-def chunks_of(files: list[Location], size: int) -> Iterator[Chunk]:
-    """Yield the files' records in chunks of about `size` bytes."""
-    for file in files:
-        is_table = file.name.lower().endswith(arrow.SUFFIXES)
-        yield from arrow.read_rows(file, size) if is_table else read_lines(file, size)

@@ -1,7 +1,7 @@
 """Check token records, tokenize their text, and encode them."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +16,15 @@ from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.sources.tokens import chats
-from shardpipe.sources.tokens.files import Chunk
 from shardpipe.sources.tokens.lists import RemediedError, array_field, numbers, outside, range_of
+from shardpipe.tables.contract import Chunk, sound
 from shardpipe.tables.files import changed_meanwhile
 from shardpipe.writing.source import Note
 
 EMPTY = "empty documents"
 WIDER = "documents with larger ids than the first showed, which take less room with --tokenizer"
-
-_MOST_UNREADABLE = 1000  # records before the first good one
+#: The fields that can give the ids, in order of preference.
+ORIGINS = (IDS, "tokens", "text", "messages")
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,16 @@ class Schema:
 
 
 def first_schema(
-    name: str,
-    chunks: Iterable[Chunk],
+    place: str,
+    record: dict[str, Any],
     tokenizer: Tokenizer | None,
     *,
     text_field: str | None,
     fields: Collection[str] | None,
     dense: bool,
 ) -> Schema:
-    """Take the fields from the first record that parses."""
-    place, record = _first(name, chunks)
-    choices = [text_field] if text_field else [IDS, "tokens", "text", "messages"]
+    """Take the fields from the first record."""
+    choices = [text_field] if text_field else ORIGINS
     origin = next((each for each in choices if each in record), None)
     if origin is None:
         raise DataError(
@@ -97,10 +96,8 @@ def first_schema(
     )
 
 
-def checked(schema: Schema, place: str, found: dict[str, Any] | DataError) -> dict[str, Any]:
+def checked(schema: Schema, place: str, found: dict[str, Any]) -> dict[str, Any]:
     """Return a record's used fields, with any ids as an array; or raise what is wrong."""
-    if isinstance(found, DataError):
-        raise found
     if schema.chosen:
         record = {name: found[name] for name in schema.names if name in found}
     else:
@@ -143,10 +140,9 @@ def checked(schema: Schema, place: str, found: dict[str, Any] | DataError) -> di
 def read(schema: Schema, payload: tuple[int, Chunk]) -> Iterator[Record | Note | DataError]:
     """Yield the records of a chunk, which comes with the position of its first."""
     first, chunk = payload
-    for position, (place, found) in enumerate(chunk.records(), first):
+    for position, (place, row) in enumerate(chunk.records(), first):
         try:
-            record = checked(schema, place, found)
-            assert not isinstance(found, DataError)
+            record = checked(schema, place, found := sound(row))
             own = found.get("__key__", found.get("id"))
             key = str(own if isinstance(own, str | int) else position)
             made, notes = _tokenized(schema, record[schema.origin], found)
@@ -162,17 +158,6 @@ def read(schema: Schema, payload: tuple[int, Chunk]) -> Iterator[Record | Note |
             yield from map(
                 Note, notes + ([WIDER] if result.fields[IDS] != schema.arrays[IDS] else [])
             )
-
-
-def _first(name: str, chunks: Iterable[Chunk]) -> tuple[str, dict[str, Any]]:
-    problem = DataError(f"{name} holds no records. Check the source.")
-    for number, (place, record) in enumerate(each for chunk in chunks for each in chunk.records()):
-        if not isinstance(record, DataError):
-            return place, record
-        problem = problem if number else record
-        if number == _MOST_UNREADABLE:
-            break
-    raise problem
 
 
 def _single_labels(record: dict[str, Any]) -> dict[str, Any]:

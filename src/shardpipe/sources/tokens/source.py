@@ -33,12 +33,14 @@ from shardpipe.reading.sample import IGNORED_LABEL
 from shardpipe.sources import splits
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.sources.tokens import binary, chats, records
-from shardpipe.sources.tokens.files import BINARY_SUFFIXES, Chunk, chunks_of, files_of
+from shardpipe.sources.tokens.files import BINARY_SUFFIXES, files_of
 from shardpipe.sources.tokens.lists import Range, array_field, numbers, range_of
 from shardpipe.sources.tokens.records import Schema
 from shardpipe.storage import Location
-from shardpipe.tables.files import changed_meanwhile, watch
+from shardpipe.tables.contract import Chunk, sound
+from shardpipe.tables.files import watch
 from shardpipe.tables.lines import chunk_bytes
+from shardpipe.tables.table import Records, stamp
 from shardpipe.writing.source import Piece, Source, Workers
 
 #: A model needs these as tensors, so one odd record must not turn the field into JSON.
@@ -107,9 +109,10 @@ def _of_records(
     source: Source, files: list[Location], choices: Choices, shard_bytes: int, workers: Workers
 ) -> Source:
     tokenizer, size = choices.tokenizer, chunk_bytes(shard_bytes)
+    origins = [choices.text_field] if choices.text_field else records.ORIGINS
+    rows = Records(files, [*origins, "__key__", "id"], source.name)
     schema = records.first_schema(
-        source.name,
-        chunks_of(files, _FIRST_BYTES),
+        *rows.first(),
         tokenizer,
         text_field=choices.text_field,
         fields=choices.fields,
@@ -130,25 +133,34 @@ def _of_records(
 
     survey = functools.partial(_survey, replace(schema, tokenizer=None))
     if choices.dense:
-        found = [survey(next(_grouped(chunks_of(files, _FIRST_BYTES))))]
+        found = [survey(next(_grouped(rows.chunks(_FIRST_BYTES))))]
     else:
-        found = list(workers.map(survey, _grouped(chunks_of(files, size))))
+        found = list(workers.map(survey, _grouped(rows.chunks(size))))
     counts, ranges = [count for some, _ in found for count in some], dict[str, Range]()
     for name, values in (each for _, some in found for each in some.items()):
         ranges.setdefault(name, Range()).merge(values)
     schema.arrays.update(_arrays(schema, ranges, source.info["pad_id"], source.notes))
     source.read, types = functools.partial(records.read, schema), repr(schema.arrays)
+
+    def pieces(chunks: Iterator[Chunk], sizes: list[int]) -> Iterator[Piece]:
+        first = 0
+        for number, chunk in enumerate(chunks):
+            weight = sizes[number] if sizes else len(chunk.data)
+            yield Piece(weight, f"{first} {stamp(chunk)} {types}", (first, chunk))
+            first += chunk.record_count()
+        source.notes.update(rows.notes())
+
     if choices.dense:
         for name in schema.arrays:
             votes = sum(count.per_token[name] for count in counts)
             if name in _MODEL_LISTS or (schema.form == "ids" and votes >= 0):
                 schema.per_token.add(name)
         source.options["dense"] = True
-        source.pieces = _unsurveyed(chunks_of(files, size), types)
+        source.pieces = pieces(rows.chunks(size), [])
         source.sizes, source.computes, source.holds_input = "weights", True, True
     else:
         sizes = [_packed_size(count, schema) for count in counts]
-        source.pieces = _surveyed(source.name, chunks_of(files, size), counts, sizes, types)
+        source.pieces = pieces(rows.chunks_again(size, [each.stamp for each in counts]), sizes)
         source.total_size = sum(sizes)
     return source
 
@@ -191,11 +203,11 @@ def _survey(schema: Schema, chunks: list[Chunk]) -> tuple[list[_Count], dict[str
     counts: list[_Count] = []
     lists: dict[str, list[NDArray[Any] | None]] = {name: [] for name in schema.names}
     for chunk in chunks:
-        counts.append(count := _Count(chunk.stamp()))
+        counts.append(count := _Count(stamp(chunk)))
         for place, found in chunk.records():
             count.records += 1
             try:
-                record = records.checked(schema, place, found)
+                record = records.checked(schema, place, sound(found))
             except DataError:
                 continue  # it is reported when it is read
             for name, value in record.items():
@@ -215,24 +227,3 @@ def _packed_size(count: _Count, schema: Schema) -> int:
     members = len(schema.arrays) + bool(count.other_bytes)
     per_record = members * MEMBER_OVERHEAD + len(schema.arrays) * npy.HEADER_BYTES
     return math.ceil(arrays + count.other_bytes + count.records * per_record)
-
-
-def _surveyed(
-    name: str, chunks: Iterator[Chunk], counts: list[_Count], sizes: list[int], types: str
-) -> Iterator[Piece]:
-    first = 0
-    try:
-        for chunk, count, size in zip(chunks, counts, sizes, strict=True):
-            if chunk.stamp() != count.stamp:
-                raise changed_meanwhile(chunk.file)
-            yield Piece(size, f"{first} {count.stamp} {types}", (first, chunk))
-            first += count.records
-    except ValueError:
-        raise changed_meanwhile(name) from None
-
-
-def _unsurveyed(chunks: Iterator[Chunk], types: str) -> Iterator[Piece]:
-    first = 0
-    for chunk in chunks:
-        yield Piece(len(chunk.data), f"{first} {chunk.stamp()} {types}", (first, chunk))
-        first += chunk.record_count()
