@@ -23,7 +23,7 @@ from shardpipe.reading.opening import is_shard
 from shardpipe.storage import Location, locate
 from shardpipe.writing.append import graft
 from shardpipe.writing.revision import Revision, commit, latest
-from shardpipe.writing.sharding import count_error
+from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import Workers
 
 
@@ -81,7 +81,8 @@ def write_index(
             )
             for path, each in zip(paths, found, strict=True):
                 if each.fault:
-                    faults.append(count_error(DataError(each.fault), len(faults), max_errors))
+                    limit = Settings(max_errors=max_errors).error_limit
+                    faults.append(limit.admit(DataError(each.fault), len(faults)))
                 advance(each.size)
                 yield path, each
 
