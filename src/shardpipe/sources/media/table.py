@@ -44,9 +44,8 @@ def table_sources(
     notes: Counter[str] = Counter()
     files = splits.chosen(splits.table_splits(places, notes), wanted, first_and_more(places))
     watched = {split: watch(each) for split, each in files.items()}
-    opened = {
-        s: [open_table(f, named.likely(), quotes=quotes) for f in each] for s, each in files.items()
-    }
+    opener = functools.partial(open_table, wanted=named.likely(), quotes=quotes, has_flags=True)
+    opened = {split: list(map(opener, each)) for split, each in files.items()}
     tables = {s: [t for t in each if next(t.rows({}), None)] for s, each in opened.items()}
     every = [table for each in tables.values() for table in each]
     if not every:
