@@ -22,7 +22,16 @@ errors and examples, read the docstring: follow the link, or call `help(sp.Strea
 #: The sections of the top-level names. Each subpackage gets one of its own.
 SECTIONS = {
     "Datasets": ["open", "write", "update", "Dataset", "mix", "weighted", "Mixture"],
-    "Streaming": ["Stream", "Loader", "Collate", "context", "gather", "Skip", "ShardpipeError"],
+    "Streaming": [
+        "Stream",
+        "Loader",
+        "Collate",
+        "context",
+        "Encoded",
+        "gather",
+        "Skip",
+        "ShardpipeError",
+    ],
 }
 #: Classes whose members have a row each. Those of other classes are named in the class's row.
 EXPANDED = ["Dataset"]

@@ -34,7 +34,7 @@ from tests.text_corpora import jsonl
 
 FIXTURES = Path(__file__).parent / "fixtures"
 API = FIXTURES / "public_api.txt"
-SEAMS = {"lazy_fields"}  # between built-in stages and the pipeline, and not for users
+SEAMS = {"lazy_fields", "header"}  # between built-in stages and the pipeline
 FIRST, SECOND = FIXTURES / "format-1-plan-1", FIXTURES / "format-1-plan-2"
 #: More from the second set's release: turned and transparent pictures, and other loaders' states.
 THIRD = FIXTURES / "format-1-plan-2-more"

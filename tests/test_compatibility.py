@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardpipe as sp
+from shardpipe import codecs
 from shardpipe.format import index, manifest, pieces
 from shardpipe.plan import spans, state
 from shardpipe.plan.batches import Sizing
@@ -89,7 +90,7 @@ def test_every_feature_of_the_format_has_a_fixture():
         assert used == set(kind.__struct_fields__), kind
     assert {each["format_version"] for each in manifests} >= {manifest.FORMAT_VERSION}
     assert {name for each in manifests for name in each["requires"]} == manifest.KNOWN_FEATURES
-    assert {field["codec"] for field in fields} == manifest.CODECS
+    assert {field["codec"] for field in fields} == set(codecs.CODECS)
 
     tables = map(pq.read_table, compatibility.FIXTURES.rglob("index-*.parquet"))
     cells = (cell for table in tables for row in table.to_pylist() for cell in row.items())

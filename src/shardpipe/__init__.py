@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardpipe import recipes, speech, text, trainers, vision
     from shardpipe.errors import ShardpipeError, Skip
     from shardpipe.loader.loader import Loader
+    from shardpipe.reading.codecs import Encoded
     from shardpipe.reading.dataset import Dataset
     from shardpipe.reading.mixture import Mixture, mix, weighted
     from shardpipe.reading.opening import open
@@ -24,6 +25,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Collate",
     "Dataset",
+    "Encoded",
     "Loader",
     "Mixture",
     "ShardpipeError",
@@ -46,6 +48,7 @@ __all__ = [
 _HOMES = {
     "Collate": "stream.collate",
     "Dataset": "reading.dataset",
+    "Encoded": "reading.codecs",
     "Loader": "loader.loader",
     "Mixture": "reading.mixture",
     "ShardpipeError": "errors",

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import shardpipe as sp
 from shardpipe.format.walk import Walk
-from shardpipe.reading import members, shards
+from shardpipe.reading import shards
 from tests.helpers import numbered, plain, real_keys
 from tests.tars import array, labelled, picture, sound, stock, tar_bytes, write_tar
 from tests.webserver import WebServer
@@ -183,7 +183,7 @@ def test_pickles_stay_bytes_unless_the_user_trusts_them(tmp_path, run_cli):
     ids=range(6),
 )
 def test_a_member_that_does_not_decode_is_a_damaged_sample(tmp_path, monkeypatch, name, data):
-    monkeypatch.setattr(members, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("shardpipe.codecs.webdataset.MAX_UNPACKED_BYTES", 1000)
     opened = sp.open(write_tar(tmp_path / "0.tar", [(f"a.{name}", data), ("b.txt", b"")]))
     with pytest.raises(sp.ShardpipeError, match=r"0\.tar is damaged at sample 'a'"):
         opened[0]

@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.reading import codecs
 from tests.helpers import numbered, plain
 
 
@@ -58,7 +57,7 @@ def test_only_a_device_transform_with_a_device_runs_in_the_trainer(data, device,
 
 
 def test_a_batch_transform_keeps_the_gather_of_whole_batches(data, monkeypatch):
-    monkeypatch.delitem(codecs._CODECS, "array")
+    monkeypatch.setattr("shardpipe.codecs.array.Array.decode", None)
     stream = sp.Stream(data, batch_size=20, batch_transform=lambda batch: batch["input_ids"][:, 0])
 
     assert torch.cat(list(stream)).tolist() == list(range(40))

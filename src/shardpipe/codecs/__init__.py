@@ -1,1 +1,44 @@
-"""The kinds of value that a field can hold."""
+"""The kinds of value that a field can hold: one module for each, and the table that lists them.
+
+Other packages ask `of(field)` what they need to know, and never look at a codec's name. Nothing
+here imports torch, OpenCV, Pillow or an audio library before a value needs it.
+"""
+
+from typing import Any
+
+from shardpipe.codecs import array, audio, blob, column, image, images, plain, text, webdataset
+from shardpipe.codecs.base import Codec, Stored
+from shardpipe.codecs.field import Field
+
+#: The codecs that a manifest may name. A new value goes to the first that takes it.
+CODECS: dict[str, Codec] = {
+    codec.name: codec
+    for codec in (
+        text.Text(),
+        audio.Audio(),
+        image.Image(),
+        blob.Blob(),
+        array.Array(),
+        images.Images(),
+        plain.Json(),
+        column.Column(),
+        webdataset.WebDataset(),
+    )
+}
+# Only views have these: a manifest can neither cut segments nor grant trust.
+_OF_VIEWS = array.Segment(), array.PackedRow(), webdataset.Trusted()
+_ALL = CODECS | {codec.name: codec for codec in _OF_VIEWS}
+_UNKNOWN = Codec()
+
+
+def of(field: Field) -> Codec:
+    """Return a field's codec. One that only a later release knows can do nothing."""
+    return _ALL.get(field.codec, _UNKNOWN)
+
+
+def create(name: str, value: Any) -> Stored:
+    """Store the value of a new field, or raise ValueError."""
+    for codec in CODECS.values():
+        if codec.takes(name, value):
+            return codec.create(name, value)
+    return plain.Json().create(name, value)  # which says what in it cannot be stored

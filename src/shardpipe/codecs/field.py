@@ -1,11 +1,18 @@
-"""The description of a field, as a manifest holds it."""
+"""The description of a field, as a manifest holds it, and the name of its member."""
 
+import re
 import sys
 from typing import Annotated, Literal
 
 import msgspec
+import xxhash
 from msgspec import Meta, Struct
 
+#: Names that mean a sequence even where every sample happens to be equally long.
+SEQUENCES = ("input_ids", "features", "audio")
+MAX_EXTENSION = 36
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
 _Place = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Layout = Literal["stack", "pad", "list"]
 Pairs = tuple[tuple[_Place, _Place], ...]
@@ -32,3 +39,30 @@ class Field(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         # Defaults are omitted by identity, so an unpickled "stack" would change the fingerprint.
         msgspec.structs.force_setattr(self, "layout", sys.intern(self.layout))
+
+    @property
+    def suffix(self) -> str:
+        """The part of the member's extension that names its format."""
+        return self.member.rpartition(".")[2]
+
+
+def as_sequence(name: str, field: Field) -> Field:
+    """Return a field that batches pad, if its name is among `SEQUENCES`."""
+    if name in SEQUENCES and field.shape:
+        return msgspec.structs.replace(field, layout="pad", shape=(None, *field.shape[1:]))
+    return field
+
+
+def member_for(name: str, suffix: str) -> str:
+    """Return the extension of a member that holds one field in the format of this suffix."""
+    # WebDataset lower-cases extensions, so a name with capitals gets a hash to stay distinct.
+    stem = safe_name(name if name == name.lower() else f"{name}.", MAX_EXTENSION - 5).lower()
+    return f"{stem}.{suffix}"
+
+
+def safe_name(text: str, limit: int) -> str:
+    """Return the text if it is harmless in a file name, else a harmless form with its hash."""
+    if 0 < len(text) <= limit and not _UNSAFE.search(text) and not text.startswith(("-", "__")):
+        return text
+    readable = _UNSAFE.sub("_", text)[9 - limit :].lstrip("_-")
+    return f"{readable}_{xxhash.xxh32_hexdigest(text.encode())}"

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 from msgspec.structs import replace
 
+from shardpipe.codecs.webdataset import MEDIA, kind_of
 from shardpipe.errors import DataError
 from shardpipe.format import index
 from shardpipe.format.assemble import Assembler
@@ -15,9 +16,7 @@ from shardpipe.format.record import merge_field
 from shardpipe.format.scan import (
     MAX_EXTENSIONS,
     MEASURES,
-    MEDIA,
     Scan,
-    kind_of,
     too_many_extensions,
 )
 

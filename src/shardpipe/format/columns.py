@@ -7,13 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardpipe import codecs
+from shardpipe.codecs.column import Column
+from shardpipe.codecs.webdataset import INTEGERS, TEXTS
 from shardpipe.format.manifest import Field, is_dense
 from shardpipe.format.tar import BLOCK
 
-CODEC = "column"
 MAX_TEXT_BYTES = 1024  # longer strings are better off in members, as every rank holds a column
-INTEGERS = frozenset({"cls", "cls2", "index", "inx", "id"})
-TEXTS = frozenset({"txt", "text", "transcript"})
 
 
 def column_field(name: str, column: pa.ChunkedArray) -> Field:
@@ -25,20 +25,22 @@ def column_field(name: str, column: pa.ChunkedArray) -> Field:
     dtype = _dtype(kind.value_type if is_list else kind)
     if not is_list or dtype is None:
         layout: Any = "stack" if dtype else "list"
-        return Field(member, CODEC, layout, dtype, shape=() if dtype else None, partial=partial)
+        return Field(
+            member, Column.name, layout, dtype, shape=() if dtype else None, partial=partial
+        )
     import pyarrow.compute as pc
 
     if pc.list_flatten(column).null_count:
-        return Field(member, CODEC, "list", partial=partial)
+        return Field(member, Column.name, "list", partial=partial)
     sizes = pc.unique(pc.list_value_length(column).drop_null()).to_pylist()
     layout, size = ("stack", sizes[0]) if len(sizes) == 1 else ("pad", None)
     dtype = "float32" if pa.types.is_float32(kind.value_type) else dtype
-    return Field(member, CODEC, layout, dtype, shape=(size,), partial=partial)
+    return Field(member, Column.name, layout, dtype, shape=(size,), partial=partial)
 
 
 def stored_members(fields: Mapping[str, Field]) -> list[str]:
     """List the members that hold some fields, each once."""
-    return list(dict.fromkeys(field.member for field in fields.values() if field.codec != CODEC))
+    return list(dict.fromkeys(f.member for f in fields.values() if not codecs.of(f).in_index))
 
 
 def header_bytes(fields: Mapping[str, Field]) -> int:

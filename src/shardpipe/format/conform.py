@@ -3,18 +3,17 @@
 Stock readers need the same members in all samples, and decoders go by a file's content.
 """
 
+import contextlib
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-import msgspec
 from msgspec.structs import replace
 
+from shardpipe import codecs
 from shardpipe.format import columns
 from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record
-
-_FILES = ("audio", "image", "webdataset", "bytes")
 
 
 def settle(records: Iterable[Record]) -> dict[str, Field]:
@@ -52,15 +51,14 @@ def conform(
         wanted, stem = known.get(name), name.rpartition(".")[0]
         if wanted is None:
             continue
-        if own.codec == "json" and wanted.codec in ("images", "text") and "json" in members:
+        if codecs.of(own).in_json and codecs.of(wanted).takes_json and "json" in members:
             rest = json.loads(members["json"])
-            value = rest.pop(name, None)
-            if isinstance(value, str) if wanted.codec == "text" else value == []:
+            with contextlib.suppress(ValueError):  # merging the fields says how they differ
+                stored = codecs.of(wanted).encode(name, rest.pop(name, None), wanted)
                 del members["json"]
                 members |= {"json": to_json(rest)} if rest else {}
-                data = value.encode() if isinstance(value, str) else msgspec.msgpack.encode([])
-                members[wanted.member], fields[name] = data, wanted
-        elif own.codec == wanted.codec in _FILES and own.member != wanted.member:
+                members[wanted.member], fields[name] = stored.payload, wanted
+        elif own.codec == wanted.codec and codecs.of(own).is_file and own.member != wanted.member:
             if stem in known and stem not in fields:
                 raise ValueError(f"its {name!r} is not a readable audio or image file")
             if own.member in members:

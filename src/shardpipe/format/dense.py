@@ -15,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from shardpipe import codecs
 from shardpipe.codecs.files import npy
 from shardpipe.format.index import member_column
 from shardpipe.format.manifest import IDS, Field, is_dense
@@ -154,7 +155,7 @@ def _is_json(member: str) -> bool:
 def _member_type(record: Record, member: str) -> int:
     """Return the `type_code` of a member that is a flat array, and 0 for any other."""
     for field in record.fields.values():
-        if field.member == member and field.codec == "array" and len(field.shape or ()) == 1:
+        if field.member == member and codecs.of(field).is_array and len(field.shape or ()) == 1:
             return type_code(npy.dtype_in(record.members[member]))
     return 0
 

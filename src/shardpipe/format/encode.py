@@ -1,33 +1,20 @@
 """Turn a dict of arrays, media, numbers, strings and bytes into a record, inferring its fields."""
 
 import contextlib
-import functools
-import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import msgspec
-import numpy as np
-from msgspec.structs import replace
-
-from shardpipe.codecs.files import media, npy
-from shardpipe.codecs.files.media import Media
-from shardpipe.format.manifest import Field, Length
-from shardpipe.format.record import SEQUENCES, Record
-from shardpipe.format.tar import MAX_EXTENSION, safe_name
-
-MAX_NESTING = 64
-_MOST_CHANNELS = 64
+from shardpipe import codecs
+from shardpipe.codecs.array import length_of
+from shardpipe.codecs.base import Stored
+from shardpipe.codecs.field import SEQUENCES, Field, as_sequence
+from shardpipe.codecs.files import media
+from shardpipe.codecs.plain import JSON
+from shardpipe.format.manifest import Length
+from shardpipe.format.record import Record
 
 BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
-_SCALARS = {bool: "bool", int: "int64", float: "float64"}
-_TEXT = Field("txt", "text", layout="list")
-_PLAIN: dict[type, Field] = {
-    **{kind: Field("json", "json", dtype=dtype, shape=()) for kind, dtype in _SCALARS.items()},
-    str: Field("json", "json", layout="list"),
-}
 _MAIN_EXTENSIONS = media.AUDIO_EXTENSIONS | media.IMAGE_EXTENSIONS
-_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] = ()) -> Record:
@@ -35,10 +22,26 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
 
     Numbers, and the fields named in `columns`, are also put in the index.
     """
-    members: dict[str, bytes] = {}
-    fields: dict[str, Field] = {}
-    values: dict[str, Any] = {}
-    measured: dict[str, Any] = {}
+    stored = new_fields(sample)
+    if not stored:
+        raise ValueError("it has no fields")
+    values = {n: each.payload for n, each in stored.items() if codecs.of(each.field).in_json}
+    measured = {n: value for each in stored.values() for n, value in each.columns.items()}
+    # Budgets count these, so the sample's own numbers of the same names stay out of the index.
+    lengths = _lengths(stored, values) | {n: v for n, v in measured.items() if n == "duration"}
+    numbers = {name: value for name, value in values.items() if is_number(name, stored[name].field)}
+    for name in columns:
+        if name not in values and not isinstance(sample.get(name), str):
+            raise ValueError(f"it has no number or string {name!r} to put in the index")
+    named = {name: values.get(name, sample[name]) for name in columns}
+    for name in stored.keys() & SEQUENCES:
+        stored[name] = stored[name]._replace(field=as_sequence(name, stored[name].field))
+    return record_of(key, stored, measured | lengths | numbers | named | lengths)
+
+
+def new_fields(sample: Mapping[str, Any]) -> dict[str, Stored]:
+    """Store each value as a new field, or raise ValueError with the one that cannot be."""
+    stored: dict[str, Stored] = {}
     for name, value in sample.items():
         if name in BOOKKEEPING:
             continue
@@ -46,61 +49,37 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
             raise ValueError(f"the field name {name!r} is empty or not a string")
         try:
             name.encode()  # half of a surrogate pair fits in neither the manifest nor the index
-            columns_of: Mapping[str, Any] = {}
-            if name == "text" and isinstance(value, str):
-                new, payload = {name: _TEXT}, value.encode()
-            elif (field := _PLAIN.get(type(value))) and not (
-                field.dtype == "int64" and abs(value) >> 63
-            ):
-                values[name], fields[name] = value, field  # as below, but quickly
-                continue
-            elif isinstance(value, Media | bytes | bytearray | memoryview) or media.is_pil(value):
-                new, payload, columns_of = _file_fields(name, value, {*sample, *fields})
-            elif hasattr(value, "__array__") and not isinstance(value, np.generic):
-                field, payload = _array_field(name, value)
-                new = {name: field}
-            elif _is_image_list(value):
-                field, payload = _image_list(name, value)
-                new = {name: field}
+            if isinstance(value, bytes | bytearray | memoryview) or media.is_pil(value):
+                stored |= _file_fields(name, value, {*sample, *stored})
             else:
-                values[name] = _plain(value, MAX_NESTING)
-                fields[name] = _json_field(values[name])
-                continue
+                stored[name] = codecs.create(name, value)
         except (ValueError, TypeError, RuntimeError) as error:  # torch raises the last two
             raise ValueError(f"its field {name!r} cannot be stored: {error}") from None
-        member = next(iter(new.values())).member
-        if member in members:
-            raise ValueError(f"two of its fields need the member name {member!r}")
-        members[member] = payload
-        fields |= new
-        measured |= columns_of
-    if values:
-        members["json"] = to_json(values)
-    if not members:
-        raise ValueError("it has no fields")
+    return stored
 
-    # Budgets count these, so the sample's own numbers of the same names stay out of the index.
-    lengths = _lengths(fields, values) | {n: v for n, v in measured.items() if n == "duration"}
-    for name in SEQUENCES:
-        if name in fields and (shape := fields[name].shape):
-            fields[name] = replace(fields[name], layout="pad", shape=(None, *shape[1:]))
-    numbers = {
-        name: value
-        for name, value in values.items()
-        if fields[name].shape == () and name != "key" and not name.startswith("_")
-    }
-    for name in columns:
-        if name not in values and fields.get(name) != _TEXT:
-            raise ValueError(f"it has no number or string {name!r} to put in the index")
-    named = {name: values.get(name, sample[name]) for name in columns}
-    return Record(
-        key, dict(sorted(members.items())), fields, measured | lengths | numbers | named | lengths
-    )
+
+def record_of(key: str, stored: Mapping[str, Stored], columns: Mapping[str, Any]) -> Record:
+    """Put stored values into members, or raise ValueError if two need the same."""
+    members: dict[str, bytes] = {}
+    documents: dict[str, dict[str, Any]] = {}
+    for name, (field, payload, _) in stored.items():
+        if codecs.of(field).in_json:
+            documents.setdefault(field.member, {})[name] = payload
+        elif members.setdefault(field.member, payload) is not payload:
+            raise ValueError(f"two of its fields need the member name {field.member!r}")
+    members |= {member: to_json(each) for member, each in documents.items()}
+    fields = {name: each.field for name, each in stored.items()}
+    return Record(key, dict(sorted(members.items())), fields, columns)
 
 
 def to_json(values: Mapping[str, Any]) -> bytes:
     """Return the `json` member of these fields."""
-    return _JSON.encode(values).encode()
+    return JSON.encode(values).encode()
+
+
+def is_number(name: str, field: Field) -> bool:
+    """Tell whether an entry of a JSON member is a number that the index repeats."""
+    return field.shape == () and name != "key" and not name.startswith("_")
 
 
 def natural_length(record: Record) -> Length | None:
@@ -114,148 +93,42 @@ def natural_length(record: Record) -> Length | None:
     return Length("length", "rows") if "length" in usable else None
 
 
-def _lengths(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str, Any]:
-    shapes = {name: field.shape for name, field in fields.items() if field.shape}
+def _lengths(stored: Mapping[str, Stored], values: Mapping[str, Any]) -> dict[str, Any]:
+    shapes = {name: each.field.shape for name, each in stored.items() if each.field.shape}
     if not shapes:
         return {}
-    rows = {name: shape[0] or 0 for name, shape in shapes.items()}
     lengths: dict[str, Any] = {}
-    if "audio" in shapes:
-        if len(shapes["audio"]) == 2 and rows["audio"] <= _MOST_CHANNELS:  # [channels, N]
-            rows["audio"] = max(size or 0 for size in shapes["audio"])
-        if isinstance(rate := values.get("sample_rate"), int | float) and rate > 0:
-            lengths["duration"] = rows["audio"] / rate
-    main = next(name for name in (*SEQUENCES, *sorted(rows)) if name in rows)
+    rate = values.get("sample_rate")
+    if "audio" in shapes and isinstance(rate, int | float) and rate > 0:
+        lengths["duration"] = length_of("audio", shapes["audio"]) / rate
+    main = next(name for name in (*SEQUENCES, *sorted(shapes)) if name in shapes)
     shape, own = shapes[main], values.get("length")
-    if main == "input_ids" and shape[:-1] == (1,):  # as a tokenizer returns tensors
-        rows[main] = shape[1] or 0
     # The sample's own `length` stays if it equals the longest axis, or if the main field is only a
     # JSON list, an embedding or an image, whose size is probably not what `length` means.
-    is_vector = len(shape) == 1 and "float" in str(fields[main].dtype)
-    is_aside = main not in SEQUENCES and (
-        is_vector or len(shape) > 2 or fields[main].codec == "json"
-    )
+    is_vector = len(shape) == 1 and "float" in str(stored[main].field.dtype)
+    is_aside = main not in SEQUENCES and (is_vector or len(shape) > 2 or main in values)
     if not (type(own) in (int, float) and (is_aside or own == max(size or 0 for size in shape))):
-        lengths["length"] = rows[main]
+        lengths["length"] = length_of(main, shape)
     return lengths
 
 
-def array_member(name: str) -> str:
-    """Return the extension of the member that holds an array field."""
-    return member_for(name, "npy")
-
-
-def member_for(name: str, suffix: str) -> str:
-    """Return the extension of a member that holds one field in the format of this suffix."""
-    # WebDataset lower-cases extensions, so a name with capitals gets a hash to stay distinct.
-    stem = safe_name(name if name == name.lower() else f"{name}.", MAX_EXTENSION - 5).lower()
-    return f"{stem}.{suffix}"
-
-
-def _file_fields(
-    name: str, value: Any, taken: Collection[str]
-) -> tuple[dict[str, Field], bytes, Mapping[str, Any]]:
-    """Return the fields that a file or a Pillow image gives, its bytes, and its index columns."""
+def _file_fields(name: str, value: Any, taken: Collection[str]) -> dict[str, Stored]:
+    """Store bytes or a Pillow image. A name such as `jpg` or `noisy.flac` says what they are."""
     stem, _, suffix = name.rpartition(".")
     kind = media.KINDS.get(suffix)
+    is_named = (stem or kind) not in taken and bool(stem or suffix in _MAIN_EXTENSIONS)
     if media.is_pil(value):
         value = media.from_pil(value, suffix if kind == "image" else None)
-        if kind != "image" or (stem or kind) in taken or not (stem or suffix in _MAIN_EXTENSIONS):
-            value = media.measure("image", value)
-    if isinstance(value, Media):
-        columns = value.columns if name == value.kind else {}
-        return {name: _media_field(name, value.kind, value.extension)}, value.data, columns
+        if not (kind == "image" and is_named):
+            return {name: codecs.create(name, media.measure("image", value))}
     data = bytes(value)
-    if kind and name in _MAIN_EXTENSIONS and kind not in taken:
-        return (
-            {kind: _media_field(kind, kind, name)},
-            data,
-            media.measure(kind, data, whole=True).columns,
-        )
-    if kind and stem and stem not in taken:
+    if kind and name in _MAIN_EXTENSIONS and is_named:
+        file = media.measure(kind, data, whole=True)._replace(extension=name)
+        return {kind: codecs.create(kind, file)}
+    if kind and stem and is_named:
         with contextlib.suppress(ValueError):
-            media.measure(kind, data)
-            field = _media_field(stem, kind, suffix)
             # The first release gave only the bytes, under the whole name, and measured nothing.
-            return {stem: field, name: Field(field.member, "bytes", layout="list")}, data, {}
-    return {name: Field(member_for(name, "bin"), "bytes", layout="list")}, data, {}
-
-
-@functools.lru_cache(maxsize=256)
-def _media_field(name: str, kind: str, extension: str) -> Field:
-    member = extension if name == kind else member_for(name, extension)
-    if kind == "audio":
-        return Field(member, "audio", layout="pad")
-    return Field(member, "image" if name == kind else "webdataset", "list", upright=True)
-
-
-def _is_image_list(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and bool(value)
-        and (media.is_pil(value[0]) or isinstance(value[0], bytes))
-    )
-
-
-def _image_list(name: str, images: Sequence[Any]) -> tuple[Field, bytes]:
-    files = [media.from_pil(each) if media.is_pil(each) else each for each in images]
-    for number, data in enumerate(files):
-        try:
-            media.measure("image", data if isinstance(data, bytes) else b"?")
-        except ValueError:
-            raise ValueError(
-                f"it looks like a list of images, but entry {number} is not one"
-            ) from None
-    field = Field(member_for(name, "msg"), "images", "list", upright=True)
-    return field, msgspec.msgpack.encode(list(map(bytes, files)))
-
-
-def _array_field(name: str, value: Any) -> tuple[Field, bytes]:
-    dtype = stored = None
-    if hasattr(value, "detach"):  # a tensor
-        value = value.detach().cpu().resolve_conj().resolve_neg()
-        if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type; float32 holds it exactly
-            value, dtype, stored = value.float(), "bfloat16", "float32"
-        value = value.numpy()
-    if np.ma.is_masked(value):
-        raise ValueError("its mask would be lost")
-    array = np.asarray(value)
-    if array.dtype.kind not in "biufc":
-        raise ValueError(f"it is an array of {array.dtype}, not of numbers")
-    if array.dtype.char in "gG":
-        raise ValueError(f"torch has no {array.dtype}")
-    member = array_member(name)
-    field = Field(
-        member, "array", dtype=dtype or array.dtype.name, stored=stored, shape=array.shape
-    )
-    return field, npy.encode(array)
-
-
-def _json_field(value: Any) -> Field:
-    numbers, shape = (value, (len(value),)) if isinstance(value, list) else ([value], ())
-    types = {_SCALARS.get(type(number)) for number in numbers} or {"int64"}
-    dtype = "float64" if types == {"int64", "float64"} else types.pop() if len(types) == 1 else None
-    whole = [number for number in numbers if type(number) is int and abs(number) >> 53]
-    if dtype is None or any(
-        abs(n) >> 1023 or (abs(n) >> 63 if dtype == "int64" else float(n) != n) for n in whole
-    ):
-        return Field("json", "json", layout="list")
-    return Field("json", "json", dtype=dtype, shape=shape)
-
-
-def _plain(value: Any, depth: int) -> Any:
-    """Return the value in JSON's types, refusing what would not come back the same."""
-    if depth < 0:
-        raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING}")
-    if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # which would become numbers
-        value = value.item()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        return [_plain(each, depth - 1) for each in value]
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _plain(each, depth - 1) for key, each in value.items()}
-    raise ValueError(
-        f"it holds a {type(value).__name__}, and only arrays, bytes, images, lists of images, "
-        "numbers, strings, and lists and string-keyed dicts of the last two are supported"
-    )
+            file = media.measure(kind, data)._replace(extension=suffix, columns={})
+            own = codecs.create(stem, file)
+            return {stem: own, name: Stored(Field(own.field.member, "bytes", "list"), data)}
+    return {name: codecs.create(name, data)}

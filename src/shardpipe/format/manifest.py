@@ -18,10 +18,6 @@ WORK_FOLDER = ".unfinished"  # exists while a conversion is under way
 ATTACHMENT_NAME = r"attached-\w+\.json"
 TOKENIZER_NAME = "attached-tokenizer.json"
 FORMAT_VERSION = 1
-CODECS = frozenset(
-    {"array", "audio", "bytes", "column", "image", "images", "json", "text", "webdataset"}
-)
-TRUSTED_CODEC = "webdataset+pickle"  # not among them: only the user can grant trust, not a manifest
 KNOWN_FEATURES = frozenset({"dense", "items", "upright", "varied", "versions"})
 IDS = "input_ids"  # the field that makes a sample a document of tokens
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards

@@ -4,15 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
+from shardpipe import codecs
 from shardpipe.codecs.files import npy
 from shardpipe.format.manifest import Field, is_dense
 from shardpipe.format.tar import packed_size
-
-#: Names that mean a sequence even where every sample happens to be equally long.
-SEQUENCES = ("input_ids", "features", "audio")
 
 
 @dataclass(slots=True)
@@ -53,46 +50,13 @@ def merge_field(name: str, known: Field, new: Field) -> Field:
     """Return a field that describes both, or raise ValueError with how `new` differs."""
     if known == new:
         return known
-    known = replace(known, adjusted=known.adjusted or new.adjusted)
+    codec = codecs.of(known)
     if known.swap != new.swap:
         raise ValueError(f"its field {name!r} has other left and right keypoints")
-    if known.codec == new.codec == "json":
-        partial = known.partial or new.partial
-        return replace(_merge_json(known, new), partial=partial, swap=known.swap)
-    if known.codec == new.codec == "array" and known.dtype == new.dtype:
-        types = [np.dtype(each.stored or each.dtype) for each in (known, new)]
-        if types[0] != types[1] or new.mixed:
-            known = replace(known, stored=np.promote_types(*types).name, mixed=True)
-    if _type(known) != _type(new):
-        raise ValueError(f"its field {name!r} is {_type(new)}, but earlier it is {_type(known)}")
-    if known.shape is new.shape is None and known.layout == new.layout:
-        return replace(known, partial=known.partial or new.partial)
-    return replace(_merge_shapes(known, new), partial=known.partial or new.partial)
-
-
-def _merge_json(known: Field, new: Field) -> Field:
-    """Widen the type. The stored text is the same whichever wins."""
-    types = {each.dtype for each in (known, new) if each.shape != (0,)}  # [] fits any type
-    dtype = "float64" if types == {"int64", "float64"} else types.pop() if len(types) == 1 else None
-    if dtype is None or len(known.shape or ()) != len(new.shape or ()):
-        return Field(known.member, "json", layout="list")
-    return replace(_merge_shapes(known, new), dtype=dtype)
-
-
-def _merge_shapes(known: Field, new: Field) -> Field:
-    if known.shape is None or new.shape is None or len(known.shape) != len(new.shape):
-        return replace(known, shape=None, layout="list")
-    shape = tuple(a if a == b else None for a, b in zip(known.shape, new.shape, strict=True))
-    layouts = {known.layout, new.layout}
-    if None in shape[1:] or "list" in layouts:
-        return replace(known, shape=shape, layout="list")
-    return replace(known, shape=shape, layout="pad" if None in shape else known.layout)
-
-
-def _type(field: Field) -> str:
-    if field.codec == "array":
-        return f"an array of {field.dtype}"
-    return {"json": "a JSON value", "text": "a string"}.get(field.codec, field.codec)
+    if (own := codecs.of(new).describe(new)) != codec.describe(known):
+        raise ValueError(f"its field {name!r} is {own}, but earlier it is {codec.describe(known)}")
+    flags = {"adjusted": known.adjusted or new.adjusted, "partial": known.partial or new.partial}
+    return replace(codec.merge(known, new), **flags)
 
 
 def _names(names: list[str]) -> str:

@@ -13,14 +13,15 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardpipe.codecs.files.media import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS, Kind, measure
+from shardpipe.codecs.files import npy
+from shardpipe.codecs.files.media import Kind, measure
+from shardpipe.codecs.webdataset import INTEGERS, MEDIA, kind_of
 from shardpipe.errors import DataError
 from shardpipe.format import index
-from shardpipe.format.columns import INTEGERS, lifted
+from shardpipe.format.columns import lifted
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import merge_field
 from shardpipe.format.tar import BLOCK
@@ -28,10 +29,6 @@ from shardpipe.format.walk import HashedWalk, Walk, compression
 from shardpipe.storage import Location
 
 MAX_EXTENSIONS = 256
-MEDIA = {
-    **dict.fromkeys(AUDIO_EXTENSIONS, "audio"),
-    **dict.fromkeys(IMAGE_EXTENSIONS | {"bmp", "ppm", "pgm", "pbm", "tif", "tiff"}, "image"),
-}
 #: What headers give, by the kind of member. A scan names these columns like a member's own.
 MEASURES = {
     "audio": {"duration": pa.float64(), "sample_rate": pa.int64(), "channels": pa.int64()},
@@ -54,12 +51,6 @@ class Scan:
     crowded: set[str] = field(default_factory=set)  # media of which one sample has several
     rows: bytes = b""  # Parquet
     fault: str = ""  # why not all of it was read
-
-
-def kind_of(extension: str) -> str:
-    """Return "audio", "image", or else the part of an extension that names its format."""
-    suffix = extension.rpartition(".")[2]
-    return "" if suffix in ("audio", "image") else MEDIA.get(suffix, suffix)
 
 
 def scan_file(file: Location, columns: Collection[str] = (), *, salvage: bool = False) -> Scan:
@@ -230,7 +221,7 @@ class _Samples:
             if kind in ("audio", "image"):
                 return tuple(measure(cast(Kind, kind), data, upright=False).columns.values())
             if kind == "npy":
-                shape, dtype = npy_header(data)
+                shape, dtype = npy.read_header(data)
                 numbers = dtype.kind in "biufc"
                 new = Field(extension, "webdataset", "stack" if numbers else "list", shape=shape)
                 fields = self.result.fields
@@ -239,16 +230,3 @@ class _Samples:
         except ValueError:
             self.result.notes[f"{extension!r} members whose header is unreadable"] += 1
         return ()
-
-
-def npy_header(data: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """Return the shape and type of any writer's `.npy` file."""
-    file, npy = io.BytesIO(data), np.lib.format
-    try:
-        first = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
-    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
-        raise ValueError(f"it is no .npy file ({error})") from None
-    if not all(0 <= size < 1 << 62 for size in shape):
-        raise ValueError(f"its header gives the shape {shape}")
-    return shape, dtype

@@ -1,18 +1,17 @@
 """Write samples as a plain ustar archive whose bytes depend on the samples alone."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import xxhash
 
+from shardpipe.codecs.field import safe_name
+
 BLOCK = 512
 MAX_MEMBER_BYTES = (2 << 30) - 4096  # the most that one read returns on Linux
 MEMBER_OVERHEAD = BLOCK + BLOCK // 2  # its header and, on average, its padding
-MAX_EXTENSION = 36
 
 _MAX_STEM = 52  # with a repeat count and an extension, this fits ustar's 100 bytes
-_UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
 _OWNER = b"0000644\0" + b"0000000\0" * 2
 _TIME = b"00000000000\0"
 _TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")
@@ -32,14 +31,6 @@ def packed_size(*payload_sizes: int) -> int:
     return sum(BLOCK + size + -size % BLOCK for size in payload_sizes)
 
 
-def safe_name(text: str, limit: int = _MAX_STEM) -> str:
-    """Return the text if it is harmless in a file name, else a harmless form with its hash."""
-    if 0 < len(text) <= limit and not _UNSAFE.search(text) and not text.startswith(("-", "__")):
-        return text
-    readable = _UNSAFE.sub("_", text)[9 - limit :].lstrip("_-")
-    return f"{readable}_{xxhash.xxh32_hexdigest(text.encode())}"
-
-
 class TarWriter:
     """Appends samples to one shard, and keeps its size and hash."""
 
@@ -51,7 +42,7 @@ class TarWriter:
 
     def add(self, key: str, members: Mapping[str, bytes]) -> dict[str, Placed]:
         """Write one sample's members next to each other."""
-        stem = safe_name(key)
+        stem = safe_name(key, _MAX_STEM)
         if stem in self._stems:  # WebDataset readers would merge or refuse equal names
             stem = f"{stem}~{len(self._stems)}"
         self._stems.add(stem)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardpipe import codecs
 from shardpipe.format.adopt import KIND
 from shardpipe.format.manifest import is_dense
 from shardpipe.reading.dataset import Dataset, view_of
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _ROW_LENGTH = 2048
 _MODEL = "model = None  # put your transformers model here, so that its documents are kept apart"
 _MELS, _RATE, _IMAGE_SIZE = 80, 16000, (300, 300)
-#: By the name and codec of the field that they take.
+#: By the name and medium of the field that they take.
 _TRANSFORMS = {
     "audio": f"sp.speech.LogMel(n_mels={_MELS})",
     "image": f"sp.vision.Resize({_IMAGE_SIZE})",
@@ -36,8 +37,8 @@ class Starter:
         self._keyphrases = len(modes) == len(manifests) and all(modes)
         self._train = set(modes) == {"train"}
         self._uniform = _is_uniform(view)
-        codecs = {name: field.codec for name, field in view.parts[0].fields.items()}
-        self._medium = next((n for n in _TRANSFORMS if self._uniform and codecs.get(n) == n), "")
+        media = {name: codecs.of(field).medium for name, field in view.parts[0].fields.items()}
+        self._medium = next((n for n in _TRANSFORMS if self._uniform and media.get(n) == n), "")
         self._packs = self._uniform and all(is_dense(each.fields) for each in manifests)
         self.batch_size = 8 if self._keyphrases or self._packs else 32
         #: The default transform as Python, if there is one.

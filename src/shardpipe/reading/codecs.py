@@ -2,72 +2,83 @@
 
 import json
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from shardpipe.codecs.field import Pairs
-from shardpipe.codecs.files import image, npy
+from shardpipe import codecs
+from shardpipe.codecs.base import Header, Recording
+from shardpipe.codecs.field import Field
+from shardpipe.codecs.files import image
 from shardpipe.codecs.files.media import is_pil, rate_key
+from shardpipe.codecs.image import look, mask_name
 from shardpipe.errors import ShardpipeError, Skip, UndecodableError
-from shardpipe.format import pictures
-from shardpipe.format.manifest import TRUSTED_CODEC, Field
-from shardpipe.reading.members import decode_member, decode_mono
 from shardpipe.reading.view import Decoder
 
+_BAD_DATA = ValueError, TypeError, KeyError, RecursionError
 
-class Encoded(NamedTuple):
-    """A field whose decoding is put off, for a stage that can do with less than all of it."""
 
-    data: Any
-    field: Field
+class Encoded:
+    """An array, a recording or an image that is decoded only as far as it is sliced.
+
+    A stream's first transform gets these for the fields that its attribute `lazy_fields` names,
+    wherever that can save work. They have the tensor's `shape`, and indexing gives what indexing
+    the tensor would, so the transform need not know which of the two it has.
+
+    Example:
+        >>> def head(sample):
+        ...     return {**sample, "input_ids": sample["input_ids"][:2]}
+        >>> head.lazy_fields = ["input_ids"]
+        >>> next(iter(sp.Stream(data.take([9]), transform=head)))["input_ids"]
+        tensor([1, 2])
+    """
+
+    def __init__(self, data: Any, field: Field) -> None:
+        self.data, self.field = data, field
+        self._known: Header | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of an array, an image or a recording, which its header gives."""
-        try:
-            if self.field.codec == "image":
-                return 3, *image.read_size(self.data, upright=self.field.adjusted)[::-1]
-            if self.field.codec == "audio":
-                from shardpipe.codecs.files import audio
+        """The shape of the whole tensor, which the stored header gives."""
+        return self.header.shape
 
-                return (audio.read_header(self.data).frames,)
-            return npy.decode(self.data, self.field).shape
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        spans, parts = _spans(index, self.shape), codecs.of(self.field).parts
+        if spans and "block" in parts:
+            return self.decode(block=tuple(spans))
+        if spans and "rows" in parts:
+            return self.decode(rows=spans[0])[(slice(None), *spans[1:])]
+        if len(spans) == 3 and "area" in parts:
+            channels, rows, columns = spans
+            return self.decode(area=(columns.start, rows.start, columns.stop, rows.stop))[channels]
+        return self.decode()[index]
+
+    def decode(self, **part: Any) -> Any:
+        """Return the whole tensor, or a part in the terms of the field's codec."""
+        try:
+            value = codecs.of(self.field).decode(self.data, self.field, **part)
         except _BAD_DATA as error:
             raise _undecodable(self.field, str(error)) from None
+        return value.samples if type(value) is Recording else value
 
-    def decode(self, **request: Any) -> Any:
-        """Return the value, or only what the field's codec is asked for, such as some `rows`."""
+    @property
+    def header(self) -> Header:
+        """What is known of the value without decoding it."""
         try:
-            return _CODECS[self.field.codec](self.data, self.field, **request)
+            self._known = self._known or codecs.of(self.field).header(self.data, self.field)
         except _BAD_DATA as error:
             raise _undecodable(self.field, str(error)) from None
-
-    def fields(self, name: str, **request: Any) -> dict[str, Any]:
-        """As `decode`, but as a sample's fields, where a recording has its rate beside it."""
-        value = self.decode(**request)
-        if type(value) is _Recording:
-            return {name: value.samples, rate_key(name): value.rate}
-        return {name: value}
+        return self._known
 
 
 class AdjustedFile(bytes):
     """An image file's bytes as they are stored, and what its dataset does to their pixels."""
 
     look: image.Look
-
-
-class RawKeypoints(list[Any]):
-    """COCO's `keypoints`, from a dataset that knows which are left and right."""
-
-    swap: Pairs | None
-
-
-class _Recording(NamedTuple):
-    samples: torch.Tensor
-    rate: int
 
 
 def decode_fields(
@@ -77,7 +88,7 @@ def decode_fields(
     decoders: Mapping[str, Decoder] = {},
     lazy: Container[str] = (),
 ) -> None:
-    """Add the fields to a sample, those in `lazy` as `Encoded`.
+    """Add the fields to a sample, those in `lazy` as `Encoded` if their codecs can decode parts.
 
     Raises:
         UndecodableError: If a member does not decode.
@@ -88,24 +99,30 @@ def decode_fields(
         data = payload_of(field.member)
         if data is None:
             continue
-        decoder = decoders.get(name, field.codec)
-        if name in lazy and _decodes_in_part(data, field):
-            sample[name] = Encoded(data, field)
-        elif not isinstance(decoder, str):
+        codec, decoder = codecs.of(field), decoders.get(name)
+        if callable(decoder):
             sample[name] = _call_users(decoder, data, field)
-        else:
-            try:
-                if decoder != "json":
-                    value = _CODECS[decoder](data, field)
-                else:
-                    if field.member not in documents:
-                        documents[field.member] = json.loads(data)
-                    value = _typed(documents[field.member][name], field)
-            except _BAD_DATA as error:
-                raise _undecodable(field, str(error)) from None
-            if type(value) is _Recording:
-                value, sample[rate_key(name)] = value
-            sample[name] = value
+            continue
+        try:
+            if decoder:
+                value = _DECODERS[decoder](data, field)
+            elif codec.in_json:
+                if field.member not in documents:
+                    documents[field.member] = json.loads(data)
+                value = codec.decode(documents[field.member][name], field)
+            elif name in lazy and codec.defers(data):
+                value = Encoded(data, field)
+                if codec.medium == "audio":
+                    sample[rate_key(name)] = value.header.sample_rate
+            else:
+                value = codec.decode(data, field)
+        except UndecodableError:
+            raise
+        except _BAD_DATA as error:
+            raise _undecodable(field, str(error)) from None
+        if type(value) is Recording:
+            value, sample[rate_key(name)] = value
+        sample[name] = value
     if (photo := fields.get("image")) is None or "image" not in sample:
         return
     if photo.adjusted and decoders.get("image") in (None, "pil"):
@@ -118,13 +135,27 @@ def decode_fields(
             sample["image"] = torch.from_numpy(image.decode_turned(data)).permute(2, 0, 1)
 
 
-def as_tensor(array: NDArray[Any], field: Field) -> torch.Tensor:
-    """Return a tensor of the field's type, which shares memory with a writable array of it."""
-    if field.dtype == "bfloat16":
-        return torch.from_numpy(array.copy()).bfloat16()
-    return torch.from_numpy(
-        array.astype(field.dtype or array.dtype, copy=not array.flags.writeable)
-    )
+def finish_decoding(sample: Any) -> Any:
+    """Decode what is still `Encoded` in a dict."""
+    if isinstance(sample, dict):
+        sample.update({n: each.decode() for n, each in sample.items() if type(each) is Encoded})
+    return sample
+
+
+def _spans(index: Any, shape: tuple[int, ...]) -> list[slice]:
+    """Return the start and stop on the axes, if an index cuts out one block that is not empty."""
+    if type(index) is slice and shape:  # as below, but quickly
+        start, stop, step = index.indices(shape[0])
+        return [slice(start, stop)] if start < stop and step == 1 else []
+    given = list(index) if isinstance(index, tuple) else [index]
+    at = next((n for n, each in enumerate(given) if each is ...), len(given))
+    before, after = given[:at], given[at + 1 :]
+    given = before + [slice(None)] * (len(shape) - len(before) - len(after)) + after
+    if len(given) != len(shape) or not all(type(each) is slice for each in given):
+        return []
+    spans = [each.indices(size) for each, size in zip(given, shape, strict=True)]
+    is_block = all(start < stop and step == 1 for start, stop, step in spans)
+    return [slice(start, stop) for start, stop, _ in spans] if is_block else []
 
 
 def _align_masks(sample: dict[str, Any], photo: bytes, names: list[str]) -> None:
@@ -132,6 +163,7 @@ def _align_masks(sample: dict[str, Any], photo: bytes, names: list[str]) -> None
     orientation, (width, height) = image.read_orientation(photo), image.read_size(photo)
 
     def aligned(mask: Any) -> Any:
+        mask = mask.decode() if isinstance(mask, Encoded) else mask
         if isinstance(mask, list):
             return list(map(aligned, mask))
         shape = (mask.height, mask.width) if is_pil(mask) else tuple(getattr(mask, "shape", ()))
@@ -141,14 +173,7 @@ def _align_masks(sample: dict[str, Any], photo: bytes, names: list[str]) -> None
         return aligned(mask.permute(2, 0, 1)).permute(1, 2, 0) if is_interleaved else mask
 
     if orientation > 4 and width != height:
-        sample |= {n: aligned(sample[n]) for n in names if n in sample and pictures.mask_name(n)}
-
-
-def _decodes_in_part(data: bytes, field: Field) -> bool:
-    """Tell whether to put off a member's decoding, where a stage has offered to do it."""
-    if field.codec == "audio":  # MP3 and Ogg decoders carry state from the start of the file
-        return data[:4] in (b"fLaC", b"RIFF")
-    return field.codec != "image" or data[:2] not in (b"II", b"MM")  # a TIFF may have to be turned
+        sample |= {n: aligned(sample[n]) for n in names if n in sample and mask_name(n)}
 
 
 def _call_users(decoder: Callable[[bytes], Any], data: bytes, field: Field) -> Any:
@@ -164,78 +189,34 @@ def _undecodable(field: Field, cause: str) -> UndecodableError:
     return UndecodableError(f"its {field.member!r} does not decode: {cause}")
 
 
-def _typed(value: Any, field: Field) -> Any:
-    if field.swap is not None and isinstance(value, list):
-        value = RawKeypoints(value)
-        value.swap = field.swap
-    if field.dtype is None or field.shape is None:
-        return value
-    if not field.shape:
-        return float(value) if field.dtype.startswith("float") else value
-    row = [size or 0 for size in field.shape[1:]]
-    return torch.from_numpy(np.array(value, field.dtype).reshape(len(value), *row))
-
-
-def _array(data: bytes, field: Field, rows: Any = ...) -> torch.Tensor:
-    return as_tensor(npy.decode(data, field)[rows], field)
-
-
-def _image(data: bytes, field: Field, **request: Any) -> torch.Tensor:
-    pixels = image.decode(data, pictures.look(data, field), **request)
-    return torch.from_numpy(pixels).permute(2, 0, 1)
-
-
 def _bytes(data: bytes, field: Field) -> bytes:
-    if field.codec != "image" or (look := pictures.look(data, field)) == image.AS_STORED:
+    if codecs.of(field).medium != "image" or (own := look(data, field)) == image.AS_STORED:
         return data
     file = AdjustedFile(data)
-    file.look = look
+    file.look = own
     return file
 
 
-def _member(data: bytes, field: Field) -> Any:
-    value = decode_member(data, field.member, trusted=field.codec == TRUSTED_CODEC)
-    return image.turned(value, image.read_orientation(data)) if field.adjusted else value
-
-
-def _raw(data: bytes, field: Field) -> torch.Tensor | _Recording:
+def _raw(data: bytes, field: Field) -> torch.Tensor | Recording:
     try:
         image.read_size(data)
     except ValueError:
-        if field.codec == "image":
+        if codecs.of(field).medium == "image":
             raise
         from shardpipe.codecs.files import (
             audio,  # its libraries would delay a first batch of images
         )
 
         samples, rate = audio.decode(data)
-        return _Recording(torch.from_numpy(np.atleast_2d(samples)), rate)
+        return Recording(torch.from_numpy(np.atleast_2d(samples)), rate)
     return torch.from_numpy(image.decode_raw(data)).permute(2, 0, 1)
 
 
 def _pil(data: bytes, field: Field) -> Any:
-    rgb, files = field.codec in ("image", "images"), pictures.files(data, field)
-    images = [image.decode_pil(each, pictures.look(each, field), rgb=rgb) for each in files]
-    return images if field.codec == "images" else images[0]
+    codec = codecs.of(field)
+    rgb = codec.has_pictures(field) and not codec.is_foreign
+    images = [image.decode_pil(each, look(each, field), rgb=rgb) for each in codec.files(data)]
+    return codec.of_files(images)
 
 
-def _image_list(data: bytes, field: Field) -> list[torch.Tensor]:
-    return [_image(each, field) for each in pictures.files(data, field)]
-
-
-_BAD_DATA = ValueError, TypeError, KeyError, RecursionError
-_CODECS: dict[str, Callable[..., Any]] = {
-    "array": _array,
-    "audio": lambda data, _, rows=None: _Recording(*decode_mono(data, rows)),
-    "bytes": _bytes,
-    "column": _typed,
-    "image": _image,
-    "images": _image_list,
-    "pil": _pil,
-    "raw": _raw,
-    "text": lambda data, _: data.decode(),
-    "webdataset": _member,
-    TRUSTED_CODEC: _member,
-    npy.ROWS_CODEC: as_tensor,
-    npy.PACKED_CODEC: lambda data, field: as_tensor(data, field) if field.shape else int(data),
-}
+_DECODERS: dict[str, Callable[[bytes, Field], Any]] = {"bytes": _bytes, "raw": _raw, "pil": _pil}

@@ -11,12 +11,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardpipe import system
+from shardpipe import codecs, system
 from shardpipe.codecs.files import npy
 from shardpipe.errors import Skip, UndecodableError, UsageError
 from shardpipe.format import columns, index
-from shardpipe.format.manifest import TRUSTED_CODEC, Field
-from shardpipe.format.scan import kind_of
+from shardpipe.format.manifest import Field
 from shardpipe.options import whole_number
 from shardpipe.plan.draws import compact
 from shardpipe.reading.packed import MAX_ROW_TOKENS, packed
@@ -24,7 +23,6 @@ from shardpipe.reading.view import Decoder, View
 
 _READ_AT_ONCE = 16
 _DECODERS = ["bytes", "raw", "pil"]
-_TAKES = {"raw": ("image", "audio", "bytes", "array"), "pil": ("image", "images", "bytes")}
 
 
 class Dataset:
@@ -349,7 +347,10 @@ class Dataset:
         """
         wanted = {names} if isinstance(names, str) else set(names)
         implied = {"__key__", "__index__", "__filler__"}
-        if any(name in wanted and field.codec == "audio" for name, field in self._fields().items()):
+        if any(
+            name in wanted and codecs.of(field).medium == "audio"
+            for name, field in self._fields().items()
+        ):
             implied.add("sample_rate")
         parts = []
         for part in self._view.parts:
@@ -482,16 +483,14 @@ def _checked_decoder(name: str, field: Field, decoder: Any) -> Decoder:
         raise UsageError(
             f"The decoder of {name!r} is {decoder!r}. Use one of {_DECODERS}, or a function."
         )
-    if field.codec == columns.CODEC:
-        raise UsageError(f"{name!r} is an index column, which has no bytes. Use a transform.")
-    if field.codec in (npy.ROWS_CODEC, npy.PACKED_CODEC) and decoder != "raw":
-        raise UsageError(
-            f"{name!r} holds segments or rows, which are always arrays. Use a transform."
-        )
-    kind = "array" if npy.holds_array(field) else field.codec
-    if kind in ("webdataset", TRUSTED_CODEC):
-        kind = kind_of(field.member)
-    if decoder in ("raw", "pil") and kind not in _TAKES[decoder]:
+    codec = codecs.of(field)
+    if ("bytes" if callable(decoder) else decoder) not in codec.decoders(field):
+        if codec.in_index:
+            raise UsageError(f"{name!r} is an index column, which has no bytes. Use a transform.")
+        if codec.is_segment or codec.is_packed:
+            raise UsageError(
+                f"{name!r} holds segments or rows, which are always arrays. Use a transform."
+            )
         raise UsageError(
             f"The field {name!r} is stored as {field.member!r}, which {decoder!r} cannot decode. "
             "Use 'bytes' or a function."

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardpipe import codecs
+from shardpipe.codecs.array import as_tensor
 from shardpipe.codecs.files import npy
 from shardpipe.errors import DamagedSampleError, UndecodableError
-from shardpipe.format.columns import CODEC as COLUMN
 from shardpipe.format.manifest import Field
 from shardpipe.plan.draws import Ints
-from shardpipe.reading.codecs import as_tensor, decode_fields
+from shardpipe.reading.codecs import decode_fields
 from shardpipe.reading.sample import Allocate, Sample
 from shardpipe.reading.store import Damage
 from shardpipe.reading.view import Part, View
@@ -73,9 +74,9 @@ class Fetched:
         for name in arrays:
             field = first.fields[name]
             payloads = self._payloads[field.member][run]
-            if field.codec == npy.ROWS_CODEC:
+            if codecs.of(field).is_segment:
                 columns[name] = as_tensor(payloads, field)
-            elif field.codec == npy.PACKED_CODEC:  # widened only now, straight into the batch
+            elif codecs.of(field).is_packed:  # widened only now, straight into the batch
                 shape: Any = (len(payloads), *(field.shape or ()))
                 columns[name] = self._allocate(shape, npy.stored_dtype(field))
                 columns[name][...] = payloads
@@ -91,10 +92,10 @@ class Fetched:
         self._parts = self._put(self._parts, places, [part] * len(own))
         damage: Damage = {}
         for member, field in {field.member: field for field in part.fields.values()}.items():
-            if field.codec == npy.ROWS_CODEC:
+            if codecs.of(field).is_segment:
                 store.read(own, member, damage, into=self._targets(field, places))
                 continue
-            if field.codec == COLUMN:
+            if codecs.of(field).in_index:
                 values = store.values(own, member[1:])
                 self._payloads[member] = self._put(self._payloads.get(member), places, values)
                 continue

@@ -12,11 +12,11 @@ from typing import Any
 import braceexpand
 from msgspec.structs import replace
 
+from shardpipe import codecs
+from shardpipe.codecs.webdataset import Trusted
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format.manifest import (
-    CODECS,
     MANIFEST_NAME,
-    TRUSTED_CODEC,
     Field,
 )
 from shardpipe.format.versions import read_version
@@ -196,7 +196,7 @@ def folder_of(place: Location) -> Location:
 def check_codecs(store: Store) -> None:
     """Refuse a dataset that this version cannot decode."""
     for name, field in store.manifest.fields.items():
-        if field.codec not in CODECS:
+        if field.codec not in codecs.CODECS:
             raise DataError(
                 f"{store.folder} stores {name!r} with the codec {field.codec!r}, which this "
                 "version does not know. Upgrade shardpipe."
@@ -206,7 +206,7 @@ def check_codecs(store: Store) -> None:
 def trusting(fields: Mapping[str, Field]) -> dict[str, Field]:
     """Return fields that unpickle what is pickled."""
     return {
-        name: replace(field, codec=TRUSTED_CODEC) if field.codec == "webdataset" else field
+        name: replace(field, codec=Trusted.name) if codecs.of(field).is_foreign else field
         for name, field in fields.items()
     }
 

@@ -11,11 +11,10 @@ import pyarrow as pa
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardpipe import system
+from shardpipe import codecs, system
 from shardpipe.codecs.files import npy
 from shardpipe.errors import DamagedSampleError, DataError
 from shardpipe.format import dense
-from shardpipe.format.columns import CODEC as COLUMN
 from shardpipe.format.columns import header_bytes, stored_members
 from shardpipe.format.index import (
     FIRST_BYTES,
@@ -165,7 +164,7 @@ class Store:
         """Tell for each position whether its sample has a field."""
         if name not in self.fields:
             return np.zeros(self.size, bool)
-        if self.fields[name].codec == COLUMN:
+        if codecs.of(self.fields[name]).in_index:
             valid = self.columns.values(name).is_valid().to_numpy(zero_copy_only=False)
             return np.asarray(valid[self.rows(slice(None))])
         return self.numbers(member_column(self.fields[name].member, "size")) >= 0

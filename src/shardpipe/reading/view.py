@@ -9,10 +9,9 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from shardpipe import system
+from shardpipe import codecs, system
 from shardpipe.codecs.files import npy
 from shardpipe.errors import UsageError
-from shardpipe.format.columns import CODEC as COLUMN
 from shardpipe.format.columns import stored_members
 from shardpipe.format.manifest import Field, Length
 from shardpipe.plan import spans
@@ -260,7 +259,7 @@ class View:
             field = part.fields.get(name)
             if field is None or name in part.decoders or field.dtype == "bfloat16" or field.partial:
                 return None
-            row = field.shape if field.codec == npy.PACKED_CODEC else npy.row_shape(field)
+            row = field.shape if codecs.of(field).is_packed else npy.row_shape(field)
             return None if row is None else (field.member, field.dtype, field.stored, row)
 
         kinds = {name: {storage(part, name) for part in self.parts} for name in self.batching}
@@ -352,7 +351,7 @@ class View:
         """Bring into memory all that reading needs, so that workers share one copy."""
         for part in (part for part in self.parts if not (self.is_lazy and part.store.is_lazy)):
             part.store.load(part.members)
-            for name in (name for name, field in part.fields.items() if field.codec == COLUMN):
+            for name in (name for name, field in part.fields.items() if codecs.of(field).in_index):
                 part.store.columns.values(name)
 
     @system.cached_property

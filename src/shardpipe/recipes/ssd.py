@@ -108,8 +108,8 @@ class _Resampling:
     reduce: bool
 
     @property
-    def lazy_fields(self) -> dict[str, list[str]]:
-        return {"image": ["image"]} if self.reduce else {}
+    def lazy_fields(self) -> list[str]:
+        return ["image"] if self.reduce else []
 
 
 @dataclass(frozen=True)

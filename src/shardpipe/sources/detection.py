@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import xxhash
 
+from shardpipe import codecs
 from shardpipe.codecs.field import Pairs
 from shardpipe.codecs.files import image, media
 from shardpipe.errors import DataError
@@ -230,7 +231,7 @@ def _turned(
 def _documents(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str, bytes]:
     documents: dict[str, dict[str, Any]] = {}
     for name, field in fields.items():
-        if field.codec == "json":
+        if codecs.of(field).in_json:
             documents.setdefault(field.member, {})[name] = values[name]
     return {member: _compact(document) for member, document in documents.items()}
 

@@ -20,11 +20,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardpipe import codecs
+from shardpipe.codecs.field import SEQUENCES
 from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError
 from shardpipe.format.encode import encode_sample
 from shardpipe.format.manifest import Field
-from shardpipe.format.record import SEQUENCES, merge_fields
+from shardpipe.format.record import merge_fields
 from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources import splits, unpickle
 from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
@@ -224,7 +226,7 @@ def _check(
             key.encode()  # a pickle can hold half of a surrogate pair
             record = encode_sample(key, sample)
             own = record.fields.get(FEATURES)
-            if segments and not (own and own.codec == "array"):
+            if segments and not (own and codecs.of(own).is_array):
                 raise ValueError(f"it has no array named {FEATURES!r} for --index to cut")
             if own and FEATURES in known and _form(own) != _form(known[FEATURES]):
                 raise ValueError(f"it is {_form(own)}, but {first!r} is {_form(known[FEATURES])}")
@@ -300,7 +302,7 @@ def _statistics(file: Location, trust: bool) -> dict[str, Any]:
 
 
 def _form(field: Field) -> str:
-    if field.codec != "array":
+    if not codecs.of(field).is_array:
         return "no array"
     return f"{field.dtype} [{', '.join(['T', *map(str, (field.shape or ())[1:])])}]"
 

@@ -12,11 +12,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+from shardpipe import codecs
+from shardpipe.codecs.field import MAX_EXTENSION
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.adopt import adopt
 from shardpipe.format.manifest import Field
 from shardpipe.format.scan import Scan, scan_file
-from shardpipe.format.tar import BLOCK, MAX_EXTENSION
+from shardpipe.format.tar import BLOCK
 from shardpipe.format.walk import compression
 from shardpipe.reading import opening, shards
 from shardpipe.reading.store import Store
@@ -159,7 +161,7 @@ def _chosen(store: Store, names: Collection[str], *, copied: bool) -> dict[str, 
     for name, field in fields.items():
         if (
             copied
-            and field.codec != "column"
+            and not codecs.of(field).in_index
             and (len(field.member.encode()) > MAX_EXTENSION or "/" in field.member)
         ):
             raise DataError(

@@ -40,9 +40,9 @@ class RandomCrop:
         whole_number("length", self.length, 1)
 
     @property
-    def lazy_fields(self) -> dict[str, list[str]]:
+    def lazy_fields(self) -> list[str]:
         """Only the crop is decoded."""
-        return {self.field: ["array", "audio"]}
+        return [self.field]
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         check_single(sample, self)
@@ -63,6 +63,4 @@ class RandomCrop:
         start = int(context().rng.integers(shape[axis] - self.length, endpoint=True))
         stretch = slice(start, start + self.length)
         rows = (..., stretch) if axis else stretch
-        if isinstance(values, Encoded):
-            return updated(sample, values.fields(self.field, rows=rows), {self.field: STACK})
         return updated(sample, {self.field: values[rows]}, {self.field: STACK})

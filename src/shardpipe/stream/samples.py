@@ -15,7 +15,7 @@ from shardpipe.errors import DamagedSampleError, DataError, Skip, UndecodableErr
 from shardpipe.plan.draws import derive
 from shardpipe.plan.planner import Step
 from shardpipe.reading import calls
-from shardpipe.reading.codecs import Encoded
+from shardpipe.reading.codecs import finish_decoding
 from shardpipe.reading.fetching import Fetched
 from shardpipe.reading.sample import Batching, Context
 from shardpipe.stream.meter import Meter
@@ -93,7 +93,7 @@ class SampleMaker:
         fillers = iter(self._fillers([each for each in members if each], len(members), damage))
         batch = [each for member in members if (each := member or next(fillers, None))]
         for each in batch if self._stages.keeps_columns else ():
-            _decode_arrays(each.sample)
+            finish_decoding(each.sample)  # an intact batch would copy their stored bytes
         samples, keys, _, _, marks = map(list, zip(*batch, strict=True))
         return Samples(samples, keys, marks, lost, [*map(str, damage)], intact=False)
 
@@ -198,8 +198,3 @@ def too_damaged(error: DamagedSampleError, max_errors: int) -> DamagedSampleErro
     if max_errors:
         error.args = (f"{error} This epoch has more damaged samples than max_errors={max_errors}.",)
     return error
-
-
-def _decode_arrays(sample: dict[str, Any]) -> None:
-    """Decode the arrays that an intact batch would have copied straight from their stored bytes."""
-    sample.update({n: each.decode() for n, each in sample.items() if isinstance(each, Encoded)})

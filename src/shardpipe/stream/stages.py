@@ -1,11 +1,12 @@
 """The functions that a stream applies to each sample, and then to each batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from shardpipe.errors import UsageError
 from shardpipe.options import Function
 from shardpipe.reading import calls
+from shardpipe.reading.codecs import finish_decoding
 from shardpipe.reading.sample import context
 from shardpipe.reading.view import View
 from shardpipe.stream.collate import Collate, unshared_fields
@@ -78,7 +79,9 @@ class Stages:
         #: Whether there is anything to do for each sample.
         self.by_sample = not self.keeps_columns or len(self.arrays) < len(view.batching)
         #: The fields that stay `Encoded` in a sample, because a later stage decodes them.
-        self.lazy = frozenset(_decoded_by(transforms[0], view) if transforms else self.arrays)
+        self.lazy = frozenset(_lazy_fields(transforms[0]) if transforms else self.arrays)
+        is_users = self.lazy and transforms and calls.is_users(transforms[0])
+        self._lazy_users = transforms[0] if is_users else None  # it may leave some fields encoded
 
     def transform(self, sample: Any) -> Any:
         """Apply the transforms to a sample."""
@@ -89,6 +92,8 @@ class Stages:
                 raise UsageError(
                     "it returned None. Return the sample or, to leave it out, raise shardpipe.Skip."
                 )
+            if function is self._lazy_users:
+                finish_decoding(sample)
         return sample
 
 
@@ -107,18 +112,13 @@ def check_same_fields(view: View, collate: Callable[[Any], Any]) -> None:
             )
 
 
-def _decoded_by(transform: Function, view: View) -> list[str]:
-    """List the fields that the first transform decodes itself, as a crop does to decode less.
-
-    A built-in transform declares them in `lazy_fields`, which maps fields to the codecs it can read.
-    """
-    offered = {} if calls.is_users(transform) else getattr(transform, "lazy_fields", {})
-    return [
-        name
-        for name, codecs in offered.items()
-        if all(
-            p.decoders.get(name, field.codec) == field.codec and field.codec in codecs
-            for p in view.parts
-            if (field := p.fields.get(name))
-        )
-    ]
+def _lazy_fields(transform: Function) -> Collection[str]:
+    """Return the fields that a transform takes `Encoded`, as a crop does to decode less."""
+    for owner in (transform, *type(transform).__mro__):
+        own = getattr(owner, "__dict__", {})
+        if "lazy_fields" in own:
+            names = getattr(transform, "lazy_fields", ())
+            return [names] if isinstance(names, str) else names
+        if "__call__" in own and not owner.__module__.startswith("shardpipe."):
+            break  # a subclass with a call of its own may need tensors, whatever its base takes
+    return ()

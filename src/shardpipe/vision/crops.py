@@ -64,9 +64,9 @@ class RandomResizedCrop:
         check_range("ratio", self.ratio)
 
     @property
-    def lazy_fields(self) -> dict[str, list[str]]:
+    def lazy_fields(self) -> list[str]:
         """The fields that it receives still encoded: `image`."""
-        return {"image": ["image"]}
+        return ["image"]
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         source, size = source_of(sample, self), sides(self.size)
@@ -116,9 +116,9 @@ class CenterCrop:
             object.__setattr__(self, "resize", whole_number("resize", self.resize, 1))
 
     @property
-    def lazy_fields(self) -> dict[str, list[str]]:
+    def lazy_fields(self) -> list[str]:
         """The fields that it receives still encoded: `image`, with `reduce`."""
-        return {"image": ["image"]} if self.reduce else {}
+        return ["image"] if self.reduce else []
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         source, size = source_of(sample, self), sides(self.size)

@@ -56,9 +56,9 @@ class Resize:
         object.__setattr__(self, "size", tuple(whole_number("size", n, 1) for n in self.size))
 
     @property
-    def lazy_fields(self) -> dict[str, list[str]]:
+    def lazy_fields(self) -> list[str]:
         """The fields that it receives still encoded: `image`, with `reduce`."""
-        return {"image": ["image"]} if self.reduce else {}
+        return ["image"] if self.reduce else []
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         image = source_of(sample, self)

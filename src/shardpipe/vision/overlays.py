@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe.codecs.field import Pairs
+from shardpipe.codecs.image import mask_name
 from shardpipe.errors import UsageError
-from shardpipe.format.pictures import mask_name
 from shardpipe.reading.sample import LIST, Batching, updated
 
 Kind = Literal["mask", "points", "boxes", "image"]

@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from shardpipe import codecs
 from shardpipe.codecs.files.image import opencv, possible_reduction
+from shardpipe.codecs.image import look
 from shardpipe.errors import UsageError
-from shardpipe.format import pictures
 from shardpipe.reading.codecs import Encoded
 from shardpipe.vision.draws import Window
 
@@ -52,7 +53,9 @@ def planar(pixels: Pixels) -> torch.Tensor:
 def source_of(sample: Mapping[str, Any], user: object) -> torch.Tensor | Encoded:
     """Return the image for a transform that has it in its `lazy_fields`."""
     image = sample.get("image")
-    return image if isinstance(image, Encoded) else image_of(sample, user)
+    if isinstance(image, Encoded) and len(image.shape) == 3:
+        return image
+    return image_of(sample, user)
 
 
 def reduction_for(shrinking: float) -> int:
@@ -64,9 +67,9 @@ def decoded(
     image: torch.Tensor | Encoded, reduction: int, window: Window
 ) -> tuple[torch.Tensor, int]:
     """Return a window within an image, and the reduction that it really got."""
-    if not isinstance(image, Encoded):
-        return window.of(image), 1
-    reduction = possible_reduction(image.data, reduction, pictures.look(*image))
+    if not (isinstance(image, Encoded) and "area" in codecs.of(image.field).parts):
+        return window.of(image[:]), 1
+    reduction = possible_reduction(image.data, reduction, look(image.data, image.field))
     left, top, width, height = window
     return image.decode(
         reduction=reduction, area=(left, top, left + width, top + height)

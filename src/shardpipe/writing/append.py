@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from shardpipe import codecs
 from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format import columns, index
@@ -155,7 +156,7 @@ def graft(
         schema = pa.unify_schemas([old, tables[0].schema], promote_options="permissive")
         tables = [index.with_schema(table, schema) for table in tables]
         for name, field in fields.items():
-            if field.codec == columns.CODEC:
+            if codecs.of(field).in_index:
                 partial = field.partial or any(table[name].null_count for table in tables)
                 fields[name] = replace(columns.column_field(name, tables[0][name]), partial=partial)
         parts = list(base.index)
@@ -194,7 +195,9 @@ def graft(
 def _fitted(source: Source, out: Location, first: Manifest, base: Manifest) -> Source:
     """Return a source whose samples have the dataset's extensions, index columns and labels."""
     info = dict(source.info)
-    fields = {n: each for n, each in base.fields.items() if each.codec == "text"} | first.fields
+    fields = {
+        n: each for n, each in base.fields.items() if codecs.of(each).takes_json
+    } | first.fields
     fit = functools.partial(conform, known=fields, across_rules=source.across_rules)
     adapters: list[Adapter] = [*source.adapters, fit]
     known, own = classes_of(base.info), classes_of(info)
@@ -225,12 +228,14 @@ def _relabelled(numbers: list[int], record: Record) -> Record:
 
     members, values = dict(record.members), dict(record.columns)
     found = {name: record.fields[name] for name in _LABELS if name in record.fields}
-    if not found or any(field.codec not in ("json", "array") for field in found.values()):
+    if not found or any(
+        not (codecs.of(field).in_json or codecs.of(field).is_array) for field in found.values()
+    ):
         raise ValueError(
             "its classes are not in the dataset's order, and it has no `label` to change"
         )
     for name, field in found.items():
-        if field.codec == "json":
+        if codecs.of(field).in_json:
             document = json.loads(members[field.member])
             members[field.member] = to_json(document | {name: new(document[name])})
         else:
@@ -292,7 +297,7 @@ def _merged_fields(
             raise ValueError(f"they lack the field {lacking[0]!r}")
     fields = {}
     for name, field in {**new, **old}.items():
-        if field.codec == columns.CODEC:
+        if codecs.of(field).in_index:
             if name in new and name not in schemas[1].names:
                 raise ValueError(f"their {name!r} is not a single value")
             fields[name] = field
@@ -306,7 +311,7 @@ def _merged_fields(
                 for each, schema in zip((field, new[name]), schemas, strict=True)
             ]
             if (
-                field.codec == "json"
+                codecs.of(field).in_json
                 and numeric[0] != numeric[1]
                 and (0,) not in (field.shape, new[name].shape)
             ):
@@ -335,7 +340,7 @@ def _renamed(
     for name, field in own.items():
         for what in (*index.MEMBER_COLUMNS, *index.DOCUMENT_COLUMNS):
             column = index.member_column(field.member, what)
-            if fields[name].codec != columns.CODEC and column in table.column_names:
+            if not codecs.of(fields[name]).in_index and column in table.column_names:
                 result[index.member_column(fields[name].member, what)] = table[column]
     if index.FIRST_BYTES in schema.names:
         result[index.FIRST_BYTES] = first_bytes(table, own)

@@ -12,11 +12,12 @@ import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from shardpipe import codecs
+from shardpipe.codecs.field import member_for
 from shardpipe.format import columns, index, versions
-from shardpipe.format.encode import member_for, to_json
+from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import Field, Manifest, Shard
 from shardpipe.format.record import merge_field
-from shardpipe.format.refit import refit
 from shardpipe.format.tar import BLOCK, TarWriter
 from shardpipe.reading.store import Store
 from shardpipe.writing.append import first_bytes
@@ -41,7 +42,7 @@ class Patch(NamedTuple):
 
 def own_member(name: str, field: Field) -> str:
     """Name the member for new values of a field. One that shares a JSON member moves out of it."""
-    return member_for(name, "json") if field.codec == "json" else field.member
+    return member_for(name, "json") if codecs.of(field).in_json else field.member
 
 
 class Patching:
@@ -93,7 +94,7 @@ class Patching:
         if name in known and name in self._types and name not in MEASURED:
             raise ValueError(f"{name!r} is an index column, which holds single values")
         lifted = sorted(set(self._base.options.get("columns", ())) - known.keys())
-        if lifted and name in known and field.codec == "webdataset" and name.endswith("json"):
+        if lifted and name in known and codecs.of(field).is_foreign and name.endswith("json"):
             raise ValueError(f"the columns {lifted} come from {name!r}. Update them by name")
 
     def _add_member(self, name: str, field: Field) -> None:
@@ -122,7 +123,7 @@ class Patching:
         is_length = self._base.length and name == self._base.length.column
         if name in MEASURED and kind is not None and (known is None or is_length):
             raise ValueError(f"{name!r} is measured from the samples. Give the column another name")
-        if known is not None and known.codec != columns.CODEC:
+        if known is not None and not codecs.of(known).in_index:
             self._check_fits(name, known, _example(values))
             self._add_member(name, replace(known, member=own_member(name, known)))
             self._packed.append(name)
@@ -142,12 +143,12 @@ class Patching:
 
     def _check_fits(self, name: str, field: Field, value: Any) -> None:
         try:
-            refit(name, value, field)
+            codecs.of(field).encode(name, value, field)
         except ValueError as error:
             raise ValueError(
                 f"the new {name!r}, such as {value!r:.40}, does not fit: {error}"
             ) from None
-        if field.codec == "json" and field.dtype is None:
+        if codecs.of(field).in_json and field.dtype is None:
             (data,), _ = self._store.read(np.zeros(1, int), field.member, damage := {})  # type: ignore[var-annotated]
             old = json.loads(data).get(name) if data and not damage else None
             if old is not None and isinstance(old, str) != isinstance(value, str):
@@ -192,7 +193,7 @@ class Patching:
     def _pack(self, name: str, values: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
         """Store short values end to end in one member, where a member each would take 1 kB."""
         field, present = self._fields[name], values.drop_null()
-        if field.codec == "json":
+        if codecs.of(field).in_json:
             present = pa.chunked_array(
                 [
                     pa.array(

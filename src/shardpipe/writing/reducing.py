@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardpipe.codecs.files import audio, image, media
-from shardpipe.codecs.files.transcoding import Target, lossless_container
+from shardpipe import codecs
+from shardpipe.codecs.files import image, media, transcoding
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.encode import to_json
 from shardpipe.format.record import Record
@@ -69,13 +69,12 @@ def _check_can_shrink(record: Record, kind: str) -> None:
     Only in detection sets is their form known, so that they can be scaled too.
     """
     own = record.fields.get("image")
-    if own is None or own.codec != "image":
+    if own is None or codecs.of(own).medium != "image":
         raise UsageError("The samples have no `image` file. Leave out --max-side.")
     for name, field in record.fields.items() if kind != "detection" else ():
-        suffix = field.member.rpartition(".")[2]
-        if suffix == "json" and (key := _POSITION_KEY.search(record.members[field.member])):
+        if field.suffix == "json" and (key := _POSITION_KEY.search(record.members[field.member])):
             name = key[1].decode()
-        is_image = field.codec == "images" or media.KINDS.get(suffix) == "image"
+        is_image = codecs.of(field).has_pictures(field) or media.KINDS.get(field.suffix) == "image"
         if field.member != own.member and (is_image or re.fullmatch(_POSITIONS, name.lower())):
             raise UsageError(
                 f"The field {name!r} would not follow a smaller image. Leave out --max-side."
@@ -83,51 +82,43 @@ def _check_can_shrink(record: Record, kind: str) -> None:
 
 
 def _shrunk(record: Record, side: int) -> Record:
-    data, upright = record.members[record.fields["image"].member], record.fields["image"].upright
-    if max(old := image.read_size(data, upright=upright)) <= side:
+    field = record.fields["image"]
+    old = image.read_size(data := record.members[field.member], upright=field.upright)
+    if max(old) <= side:
         return record
-    picture, extension = image.shrunk(data, side), media.measure("image", data).extension
-    kept = {name: picture.info[name] for name in ("exif", "icc_profile") if picture.info.get(name)}
-    kept = image.orientation_option(image.read_orientation(data)) | kept  # a TIFF has no "exif"
-    if picture.mode == "CMYK":
-        kept.pop("icc_profile", None)
-    data = media.from_pil(picture, extension if extension in ("jpg", "webp") else None, **kept)
-    new = media.measure("image", data, upright=upright)
-    size = new.columns["width"], new.columns["height"]
-    return _replaced(record, "image", new, lambda values: moved(values, old, size))
+    data = transcoding.shrunk(data, side)
+    new = image.read_size(data, upright=field.upright)
+    return _replaced(record, "image", field.member, data, lambda values: moved(values, old, new))
 
 
 def _resampled(record: Record, rate: int) -> Record:
-    names = [name for name, field in record.fields.items() if field.codec == "audio"]
+    names = [name for name, field in record.fields.items() if codecs.of(field).medium == "audio"]
     if not names:
         raise UsageError("The samples have no audio file. Leave out --sample-rate.")
     for name in names:
-        data = record.members[record.fields[name].member]
-        if (form := audio.read_form(data)).header.sample_rate != rate:
-            if form.extension in ("mp3", "ogg", "opus"):  # 16 bits are enough for lossy audio
-                form = form._replace(depth=16)
-            data = Target(lossless_container([form], rate), rate).rewrite(data, form)
-            record = _replaced(record, name, media.measure("audio", data), dict)
+        old = record.fields[name].member
+        if new := transcoding.resampled(record.members[old], rate):
+            member = "".join([*old.rpartition(".")[:2], new[1]])
+            record = _replaced(record, name, old if member in record.members else member, new[0])
     return record
 
 
 def _replaced(
     record: Record,
     name: str,
-    new: media.Media,
-    follow: Callable[[Mapping[str, Any]], dict[str, Any]],
+    member: str,
+    data: bytes,
+    follow: Callable[[Mapping[str, Any]], dict[str, Any]] = dict,
 ) -> Record:
     """Return a record with another file in a field, and with all that describes it up to date."""
-    old, members = record.fields[name].member, dict(record.members)
-    member = "".join([*old.rpartition(".")[:2], new.extension])
-    member = old if member in members or new.kind == "image" else member
-    del members[old]
-    members[member] = new.data
+    old = record.fields[name]
+    members = {m: each for m, each in record.members.items() if m != old.member} | {member: data}
     fields = {
-        n: replace(f, member=member) if f.member == old else f for n, f in record.fields.items()
+        n: replace(f, member=member) if f.member == old.member else f
+        for n, f in record.fields.items()
     }
-    measured = new.columns if name == new.kind else {}
-    for each in {field.member for field in fields.values() if field.codec == "json"}:
+    measured = codecs.of(old).measure(name, data, old)
+    for each in {field.member for field in fields.values() if codecs.of(field).in_json}:
         document = json.loads(members[each])
         current = {n: value for n, value in measured.items() if n in document and n != "duration"}
         members[each] = to_json(follow(document) | current)

@@ -14,8 +14,9 @@ import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
 
+from shardpipe import codecs
 from shardpipe.errors import DataError, StorageError
-from shardpipe.format import columns, index, versions
+from shardpipe.format import index, versions
 from shardpipe.format.manifest import (
     Change,
     Manifest,
@@ -99,9 +100,7 @@ class Revision:
             name: replace(
                 each,
                 partial=(
-                    name
-                    if each.codec == columns.CODEC
-                    else index.member_column(each.member, "size")
+                    name if codecs.of(each).in_index else index.member_column(each.member, "size")
                 )
                 in with_nulls,
             )

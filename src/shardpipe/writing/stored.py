@@ -14,11 +14,13 @@ import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
 
+from shardpipe import codecs
+from shardpipe.codecs.field import member_for
 from shardpipe.errors import DataError
-from shardpipe.format import columns, dense, index, pictures
+from shardpipe.format import dense, index, pictures
 from shardpipe.format.adopt import KIND
 from shardpipe.format.conform import conform
-from shardpipe.format.encode import member_for, to_json
+from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment
 from shardpipe.format.record import Record, stored_size
 from shardpipe.reading.store import SegmentStore, Store
@@ -276,11 +278,11 @@ def _read(run: _Run, transform: RecordTransform | None) -> Iterator[Found]:
 
 def _folded_fields(fields: Mapping[str, Field]) -> Mapping[str, Field]:
     """Move fields from updates and joins into the JSON member, where other readers find them."""
-    foreign = any(each.member == "json" and each.codec != "json" for each in fields.values())
+    foreign = any(each.member == "json" and not codecs.of(each).in_json for each in fields.values())
     folded = dict(fields)
     for name, field in fields.items():
-        if field.codec == columns.CODEC or (
-            field.codec == "json" and field.member.endswith(".json")
+        if codecs.of(field).in_index or (
+            codecs.of(field).in_json and field.member.endswith(".json")
         ):
             shared = "columns.json" if foreign else "json"
             folded[name] = replace(
@@ -297,9 +299,9 @@ def _folded(
     stored = functools.cache(lambda member: json.loads(members.get(member, b"{}")))
     documents: dict[str, dict[str, Any]] = {}
     for name, field in fields.items():
-        if field.codec == "json":
+        if codecs.of(field).in_json:
             old = run.fields[name]
-            source = sample.columns if old.codec == columns.CODEC else stored(old.member)
+            source = sample.columns if codecs.of(old).in_index else stored(old.member)
             if source.get(name) is not None or not field.partial:
                 documents.setdefault(field.member, {})[name] = source[name]
     result = {f.member: members[f.member] for f in fields.values() if f.member in members}

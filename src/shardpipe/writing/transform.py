@@ -17,21 +17,21 @@ from typing import Any, NamedTuple, Self
 import xxhash
 from msgspec.structs import replace
 
+from shardpipe import codecs
+from shardpipe.codecs.base import Stored
+from shardpipe.codecs.field import SEQUENCES
 from shardpipe.codecs.files.media import rate_key
+from shardpipe.codecs.image import mask_name
 from shardpipe.errors import Skip, TransformError, UsageError
-from shardpipe.format.encode import BOOKKEEPING, encode_sample, to_json
+from shardpipe.format.encode import BOOKKEEPING, encode_sample, is_number, record_of, to_json
 from shardpipe.format.index import DERIVED_COLUMNS
 from shardpipe.format.manifest import Field
-from shardpipe.format.pictures import mask_name
-from shardpipe.format.record import SEQUENCES, Record
-from shardpipe.format.refit import Refitted, refit, same
+from shardpipe.format.record import Record
 from shardpipe.plan.draws import derive
 from shardpipe.reading import calls
 from shardpipe.reading.codecs import decode_fields
 from shardpipe.reading.opening import trusting
 from shardpipe.reading.sample import Batching, Context, Sample
-
-_SECOND = ("webdataset", "bytes")
 
 
 class Given(NamedTuple):
@@ -52,7 +52,7 @@ class Given(NamedTuple):
         photo = self.record.fields.get("image")
         if photo and photo.adjusted and mask_name(name) and hasattr(result.get(name), "shape"):
             names += ["image"] if "image" in result else []  # whose orientation may have turned it
-        return all(each in self.sample and same(self.sample[each], result[each]) for each in names)
+        return all(each in self.sample and _same(self.sample[each], result[each]) for each in names)
 
 
 class OfflineTransform:
@@ -129,7 +129,7 @@ def _encoded(result: Mapping[str, Any], given: Given, *, copies: bool = True) ->
     source, key = given.record, str(result.get("__key__", given.record.key))
     kept = _in_old_forms(result, given) if copies else Record(key, {}, {})
     rest = {name: value for name, value in result.items() if name not in kept.fields}
-    for name in (name for name, field in kept.fields.items() if field.codec == "audio"):
+    for name in (name for name, field in kept.fields.items() if codecs.of(field).medium == "audio"):
         rest.pop(rate_key(name), None)
     made = (
         encode_sample(key, rest)
@@ -138,7 +138,9 @@ def _encoded(result: Mapping[str, Any], given: Given, *, copies: bool = True) ->
     )
     members, fields = dict(kept.members), {**kept.fields, **made.fields}
     for member, data in made.members.items():
-        if member == "json" and any(f.codec == "json" == f.member for f in kept.fields.values()):
+        if member == "json" and any(
+            f.member == "json" and codecs.of(f).in_json for f in kept.fields.values()
+        ):
             data = to_json(json.loads(members[member]) | json.loads(data))
         elif member in members:  # such as another writer's `json`
             fields |= {
@@ -167,47 +169,43 @@ def _encoded(result: Mapping[str, Any], given: Given, *, copies: bool = True) ->
 def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
     """Encode those of a result's fields that the source has too, and that still fit their forms."""
     source = given.record
-    members: dict[str, bytes] = {}
-    fields: dict[str, Field] = {}
+    kept: dict[str, Stored] = {}
     columns: dict[str, Any] = {}
-    documents: dict[str, dict[str, Any]] = {}
+    touched = {
+        name for name in source.fields if name not in result or not given.is_untouched(name, result)
+    }
     # Where two fields share a member, as `text` and `txt` do, only one can decide its bytes.
-    owned = {field.member for field in source.fields.values() if field.codec not in _SECOND}
+    owned = {field.member for field in source.fields.values() if not _is_second(field)}
     for name, field in source.fields.items():
-        if name not in result or (field.codec in _SECOND and field.member in owned):
+        if name not in result or (_is_second(field) and field.member in owned):
             continue
+        codec, old = codecs.of(field), source.members.get(field.member)
         try:
-            if field.codec not in ("json", "array") and given.is_untouched(name, result):
-                fitted = Refitted(field, source.members[field.member])
-            else:
-                fitted = refit(name, result[name], field, result.get(rate_key(name)))
+            is_copied = name not in touched and not (codec.in_json or codec.is_array)
+            rate = result.get(rate_key(name))
+            new = Stored(field, old) if is_copied else codec.encode(name, result[name], field, rate)
         except ValueError:
             continue
-        fields[name], is_main = (
-            fitted.field,
-            name in (*SEQUENCES, "image") or "length" not in columns,
-        )
-        columns |= fitted.columns if is_main else {}
-        if field.codec == "json":
-            documents.setdefault(field.member, {})[name] = fitted.payload
-            if (
-                fitted.field.shape == ()
-                and name != "key"
-                and name[0] != "_"
-                and name not in ("length", "duration")
-            ):
-                columns[name] = fitted.payload
-        elif given.is_untouched(name, result):  # `mask.png` must not undo a change of `mask`
-            members.setdefault(field.member, source.members[field.member])
-        else:
-            members[field.member] = fitted.payload
-    for member, document in documents.items():
-        names = {name for name, field in source.fields.items() if field.member == member}
-        intact = document.keys() == names and all(
-            given.is_untouched(name, result) for name in names
-        )
-        members[member] = source.members[member] if intact else to_json(document)
-    return Record(source.key, members, fields, columns)
+        if name in (*SEQUENCES, "image") or "length" not in columns:
+            columns |= new.columns
+        if codec.in_json and is_number(name, new.field) and name not in ("length", "duration"):
+            columns[name] = new.payload
+        kept[name] = new if codec.in_json or name in touched else new._replace(payload=old)
+    # Of the fields that share a file, a changed one decides: `mask.png` must not undo `mask`.
+    changed = {each.field.member: each.payload for name, each in kept.items() if name in touched}
+    for name, each in kept.items():
+        if not codecs.of(each.field).in_json:
+            kept[name] = each._replace(payload=changed.get(each.field.member, each.payload))
+    record = record_of(source.key, kept, columns)
+    edited = {f.member for n, f in source.fields.items() if n in touched or n not in kept}
+    intact = {member: source.members[member] for member in record.members.keys() - edited}
+    return Record(source.key, {**record.members, **intact}, record.fields, columns)
+
+
+def _is_second(field: Field) -> bool:
+    """Tell whether a field may be no more than another name for a member."""
+    codec = codecs.of(field)
+    return codec.is_file and not codec.medium
 
 
 def load_transform(name: str, folder: str, *, for_stream: bool = False) -> Any:
@@ -242,7 +240,7 @@ def _declared(field: Field, value: Any, batching: Batching | None, old: Field | 
     """Give a field the layout that it would have in a `Stream` with this transform."""
     if old is not None:
         field = replace(field, optional=old.optional, partial=old.partial, dense=old.dense)
-    if batching is not None and field.codec == "image":
+    if batching is not None and codecs.of(field).medium == "image":
         return replace(field, layout=batching.layout)
     if batching is None or not field.shape:
         return field
@@ -259,3 +257,17 @@ def _measured(sample: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, 
     if hasattr(sample.get("boxes"), "shape"):
         columns["num_boxes"] = len(sample["boxes"])
     return {name: value for name, value in columns.items() if name in known}
+
+
+def _same(old: Any, new: Any) -> bool:
+    """Tell whether two decoded values are equal in type, shape and every bit."""
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, list | tuple):
+        return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, dict):
+        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+    if hasattr(old, "shape"):
+        alike = (old.dtype, old.shape) == (new.dtype, new.shape)
+        return alike and bool(((old == new) | ((old != old) & (new != new))).all())
+    return bool(old == new or (old != old and new != new))

@@ -8,13 +8,15 @@ import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
 
+from shardpipe import codecs
+from shardpipe.codecs.base import Stored
+from shardpipe.codecs.field import SEQUENCES, as_sequence
 from shardpipe.codecs.files import media
 from shardpipe.errors import DataError
-from shardpipe.format import columns, pictures
-from shardpipe.format.encode import BOOKKEEPING, encode_sample, to_json
+from shardpipe.format import pictures
+from shardpipe.format.encode import BOOKKEEPING, new_fields, record_of
 from shardpipe.format.manifest import Field
-from shardpipe.format.record import SEQUENCES, Record
-from shardpipe.format.refit import refit
+from shardpipe.format.record import Record
 from shardpipe.writing.patch import MEASURED, VALUE, own_member
 from shardpipe.writing.source import Piece, encoded_piece
 
@@ -55,7 +57,9 @@ def changed_by_transform(
     changed = {
         name: value for name, value in result.items() if not given.is_untouched(name, result)
     }
-    for name in [name for name in changed if name in known and known[name].codec == "audio"]:
+    for name in [
+        name for name in changed if name in known and codecs.of(known[name]).medium == "audio"
+    ]:
         rate = media.rate_key(name)
         changed[rate] = result.get(rate, given.sample.get(rate))
     record = _record(given.record.key, changed, known)
@@ -64,10 +68,11 @@ def changed_by_transform(
 
 
 def _record(key: str, values: Mapping[str, Any], known: Mapping[str, Field]) -> Record:
-    members: dict[str, bytes] = {}
-    fields: dict[str, Field] = {}
+    stored: dict[str, Stored] = {}
     cells: dict[str, Any] = {}
-    rates = {media.rate_key(name) for name, field in known.items() if field.codec == "audio"}
+    rates = {
+        media.rate_key(name) for name, field in known.items() if codecs.of(field).medium == "audio"
+    }
     for name, value in values.items():
         if value is None or name in BOOKKEEPING or name in rates:
             continue
@@ -80,34 +85,27 @@ def _record(key: str, values: Mapping[str, Any], known: Mapping[str, Field]) -> 
             continue
         if name not in known and media.KINDS.get(name) in known:  # such as `jpg` for `image`
             name = media.KINDS[name]
-        made = _member(name, value, known.get(name), values.get(media.rate_key(name)))
-        if members.keys() & made.members:
-            raise ValueError(
-                f"{name!r} shares its member with another of the fields. Give only one"
-            )
-        members |= made.members
-        for each, field in made.fields.items():
-            fields[each] = replace(pictures.inherited(field, known), partial=True)
+        made = _stored(name, value, known.get(name), values.get(media.rate_key(name)))
+        members = {each.field.member for each in stored.values()}
+        for each, new in made.items():
+            field = replace(new.field, member=own_member(each, new.field), partial=True)
+            if field.member in members:
+                raise ValueError(
+                    f"{name!r} shares its member with another of the fields. Give only one"
+                )
+            stored[each] = new._replace(field=pictures.inherited(field, known))
         if name in (*SEQUENCES, "image") and name in known:
-            cells |= {each: made.columns[each] for each in MEASURED if each in made.columns}
+            cells |= {each: n for each, n in made[name].columns.items() if each in MEASURED}
         if name == "boxes" and name in known:
             cells["num_boxes"] = len(value)
-    return Record(key, dict(sorted(members.items())), fields, cells)
+    return record_of(key, stored, cells)
 
 
-def _member(name: str, value: Any, known: Field | None, rate: Any) -> Record:
+def _stored(name: str, value: Any, known: Field | None, rate: Any) -> Mapping[str, Stored]:
     if known is None:
-        made = encode_sample("", {name: value})
-        if "json" not in made.members:
-            return made
-        field = replace(made.fields[name], member=own_member(name, made.fields[name]))
-        return Record("", {field.member: made.members["json"]}, {name: field})
+        made = new_fields({name: value})
+        return {n: each._replace(field=as_sequence(n, each.field)) for n, each in made.items()}
     try:
-        if known.codec == columns.CODEC:
-            raise ValueError("the field holds single values")
-        field, payload, measured = refit(name, value, known, rate)
-    except ValueError as error:
+        return {name: codecs.of(known).encode(name, value, known, rate)}
+    except (ValueError, TypeError, RuntimeError) as error:  # torch raises the last two
         raise ValueError(f"its new {name!r} does not fit: {error}") from None
-    field = replace(field, member=own_member(name, field))
-    data = to_json({name: payload}) if field.codec == "json" else payload
-    return Record("", {field.member: data}, {name: field}, measured)

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from shardpipe import codecs
 from shardpipe.errors import UsageError
-from shardpipe.format.manifest import TRUSTED_CODEC
 from shardpipe.options import whole_number
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.opening import open as open_dataset
@@ -178,6 +178,6 @@ def write(
 
 def _can_be_copied(view: View) -> bool:
     """Tell whether samples equal their members, unlike segments, rows and custom decodings."""
-    trusted = any(f.codec == TRUSTED_CODEC for part in view.parts for f in part.fields.values())
+    trusted = any(codecs.of(f).runs_code for part in view.parts for f in part.fields.values())
     derived = view.manifest.items or view.parts[0].store.row_length
     return not (derived or trusted or any(part.decoders for part in view.parts))

@@ -84,3 +84,16 @@ def decode(data: bytes, field: Field) -> NDArray[Any]:
         return array
     data = widened(data, field) if field.mixed else data
     return np.frombuffer(data, stored_dtype(field), offset=HEADER_BYTES).reshape(-1, *row)
+
+
+def read_header(data: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Return the shape and type of any writer's `.npy` file."""
+    file, npy = io.BytesIO(data), np.lib.format
+    try:
+        first = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
+        raise ValueError(f"it is no .npy file ({error})") from None
+    if not all(0 <= size < 1 << 62 for size in shape):
+        raise ValueError(f"its header gives the shape {shape}")
+    return shape, dtype

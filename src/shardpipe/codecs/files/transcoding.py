@@ -1,4 +1,4 @@
-"""Choose a container for audio that must be encoded again, and convert recordings to it."""
+"""Encode a file again: a recording in another container or at another rate, a picture smaller."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import soxr
 
-from shardpipe.codecs.files import audio
+from shardpipe.codecs.files import audio, image, media
 from shardpipe.codecs.files.audio import AudioForm, AudioHeader
 
 _RESAMPLED_RATES = range(1000, 768_001)  # others are damaged headers, on which soxr takes very long
@@ -61,6 +61,26 @@ class Target(NamedTuple):
     def _plain_size(self, form: AudioForm) -> int:
         frames, _, channels = self.header(form)
         return 64 + frames * channels * self.depth(form) // 8
+
+
+def resampled(data: bytes, rate: int) -> tuple[bytes, str] | None:
+    """Return a recording at a rate, and its extension; None if it has that rate already."""
+    if (form := audio.read_form(data)).header.sample_rate == rate:
+        return None
+    if form.extension in ("mp3", "ogg", "opus"):  # 16 bits are enough for lossy audio
+        form = form._replace(depth=16)
+    target = Target(lossless_container([form], rate), rate)
+    return target.rewrite(data, form), target.extension
+
+
+def shrunk(data: bytes, side: int) -> bytes:
+    """Return an image with no side longer than `side`, in its own format if that is lossy."""
+    picture, extension = image.shrunk(data, side), media.measure("image", data).extension
+    kept = {name: picture.info[name] for name in ("exif", "icc_profile") if picture.info.get(name)}
+    kept = image.orientation_option(image.read_orientation(data)) | kept  # a TIFF has no "exif"
+    if picture.mode == "CMYK":
+        kept.pop("icc_profile", None)
+    return media.from_pil(picture, extension if extension in ("jpg", "webp") else None, **kept)
 
 
 def choose_target(forms: Sequence[AudioForm], wanted: str, sample_rate: int | None) -> Target:

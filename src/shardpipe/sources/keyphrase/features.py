@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe import codecs
+from shardpipe.codecs.field import member_for
 from shardpipe.codecs.files import npy
-from shardpipe.format.encode import array_member
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.sources.keyphrase.document import Document, DroppedError, Span
@@ -50,7 +51,9 @@ def describe(options: Options, tokenizer: Tokenizer, *, keyphrases: bool) -> dic
 
     def array(name: str, bound: int, pad: int = 0, row: tuple[int, ...] = ()) -> dict[str, Field]:
         stored = np.min_scalar_type(bound).name
-        return {name: Field(array_member(name), "array", "pad", "int64", stored, (None, *row), pad)}
+        return {
+            name: Field(member_for(name, "npy"), "array", "pad", "int64", stored, (None, *row), pad)
+        }
 
     fields = array("input_ids", tokenizer.vocab_size - 1, tokenizer.pad_id) | array("valid_ids", 1)
     texts = ["doc_words", *(["keyphrases"] if keyphrases else [])]
@@ -75,9 +78,9 @@ def encode(key: str, features: Features, fields: dict[str, Field]) -> Record:
     members = {
         field.member: npy.encode(np.array(features[name], npy.stored_dtype(field)))
         for name, field in fields.items()
-        if field.codec == "array"
+        if codecs.of(field).is_array
     }
-    texts = {name: features[name] for name, field in fields.items() if field.codec == "json"}
+    texts = {name: features[name] for name, field in fields.items() if codecs.of(field).in_json}
     members["json"] = json.dumps(texts, separators=(",", ":"), ensure_ascii=False).encode()
     key.encode()  # refuses half of a surrogate pair
     columns = {"length": len(features["input_ids"]), "words": len(features["doc_words"])}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.format.encode import array_member
+from shardpipe.codecs.field import member_for
 from shardpipe.format.manifest import Field
 
 _INTEGERS: tuple[Any, ...] = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.int64)
@@ -78,7 +78,7 @@ def array_field(name: str, values: Range, pad: int) -> Field:
             "int64",
             next(k.dtype.name for k in kinds if k.min <= values.low and values.high <= k.max),
         )
-    return Field(array_member(name), "array", "pad", dtype, stored, (None,), pad)
+    return Field(member_for(name, "npy"), "array", "pad", dtype, stored, (None,), pad)
 
 
 def outside(ids: NDArray[Any], vocab_size: int | None) -> tuple[int, str] | None:

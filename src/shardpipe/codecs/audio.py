@@ -1,0 +1,58 @@
+"""A recording, stored as its file. Audio libraries load slowly, so they are imported late."""
+
+from typing import Any
+
+import numpy as np
+
+from shardpipe.codecs.base import Codec, Header, Recording, Stored, to_numpy, to_tensor
+from shardpipe.codecs.field import Field, member_for
+from shardpipe.codecs.files import media
+
+
+class Audio(Codec):
+    """It decodes to the mean of its channels, and its rate."""
+
+    name = medium = "audio"
+    parts = ("rows",)
+    is_file = True
+
+    def takes(self, name: str, value: Any) -> bool:
+        return isinstance(value, media.Media) and value.kind == self.medium
+
+    def create(self, name: str, value: Any) -> Stored:
+        if name == self.medium:
+            return Stored(Field(value.extension, self.name, "pad"), value.data, value.columns)
+        return Stored(Field(member_for(name, value.extension), self.name, "pad"), value.data)
+
+    def encode(self, name: str, value: Any, field: Field, sample_rate: Any = None) -> Stored:
+        from shardpipe.codecs.files import audio
+
+        data = value.data if isinstance(value, media.Media) else value
+        if not isinstance(data, bytes):
+            array = to_numpy(value) if hasattr(value, "shape") else np.empty(())
+            if array.dtype != np.float32 or array.ndim != 1 or type(sample_rate) is not int:
+                raise ValueError("it is neither an audio file nor a decoded one")
+            data = audio.encode(array, sample_rate, "wav", 32)
+        media.checked("audio", data)
+        return Stored(field, data, self.measure(name, data, field))
+
+    def measure(self, name: str, data: bytes, field: Field) -> dict[str, Any]:
+        return media.measure("audio", data).columns if name == self.medium else {}
+
+    def decode(self, data: Any, field: Field, **part: Any) -> Any:
+        from shardpipe.codecs.files import audio
+
+        values, rate = audio.decode_stretch(data, part["rows"]) if part else audio.decode(data)
+        return Recording(to_tensor(values if values.ndim == 1 else values.mean(axis=0)), rate)
+
+    def defers(self, data: Any) -> bool:
+        return data[:4] in (b"fLaC", b"RIFF")  # MP3 and Ogg decoders carry state from the start
+
+    def header(self, data: Any, field: Field) -> Header:
+        from shardpipe.codecs.files import audio
+
+        frames, rate, _ = audio.read_header(data)
+        return Header((frames,), rate)
+
+    def decoders(self, field: Field) -> tuple[str, ...]:
+        return "bytes", "raw"
