@@ -107,7 +107,7 @@ def test_every_feature_of_the_plan_has_a_state():
         state.Identity: [msgspec.convert(each, state.Identity) for each in saved],
         state.Position: positions,
         Sizing: [each.sizing for each in positions] + [s for p in positions for s, _ in p.history],
-        state.Source: [source for each in positions for source in each.sources],
+        state.SourceProgress: [source for each in positions for source in each.sources],
     }
     unvaried = [
         name

@@ -25,12 +25,12 @@ def web_lengths(count):
 def test_every_token_is_in_one_row(layout, lengths, length):
     rows = layout(lengths, length)
     every = np.arange(rows.size)
-    pieces = rows.pieces(every)
+    fragments = rows.fragments(every)
 
-    tokens = [(d, s + n) for _, d, s, count in zip(*pieces, strict=True) for n in range(count)]
+    tokens = [(d, s + n) for _, d, s, count in zip(*fragments, strict=True) for n in range(count)]
     expected = [(d, n) for d, count in enumerate(lengths) for n in range(count)]
     assert (tokens if layout is CutRows else sorted(tokens)) == expected
-    filled = np.bincount(pieces.rows, pieces.counts)
+    filled = np.bincount(fragments.rows, fragments.counts)
     assert (filled == rows.num_tokens(every)).all() and 0 < filled.min() <= filled.max() <= length
     assert layout is FittedRows or (filled[:-1] == length).all()
 
@@ -38,7 +38,7 @@ def test_every_token_is_in_one_row(layout, lengths, length):
 @given(lengths=LENGTHS, length=st.integers(1, 100))
 def test_a_document_is_split_only_as_often_as_its_length_demands(lengths, length):
     rows = FittedRows(lengths, length)
-    parts = np.bincount(rows.pieces(np.arange(rows.size)).documents, minlength=len(lengths))
+    parts = np.bincount(rows.fragments(np.arange(rows.size)).documents, minlength=len(lengths))
 
     assert (parts == -(-lengths // length)).all()
 
@@ -46,10 +46,12 @@ def test_a_document_is_split_only_as_often_as_its_length_demands(lengths, length
 def test_whole_documents_fill_their_rows_from_their_neighbours():
     lengths = web_lengths(20_000)
     rows = FittedRows(lengths, 2048)
-    pieces = rows.pieces(every := np.arange(rows.size))
+    fragments = rows.fragments(every := np.arange(rows.size))
 
     assert lengths.sum() / rows.size / 2048 > 0.995
-    by_stretch = [pieces.documents[rows.stretches(every)[pieces.rows] == n] for n in range(1, 5)]
+    by_stretch = [
+        fragments.documents[rows.stretches(every)[fragments.rows] == n] for n in range(1, 5)
+    ]
     assert all(a.max() <= b.min() for a, b in itertools.pairwise(by_stretch))
 
 
@@ -60,7 +62,7 @@ def test_whole_documents_fill_their_rows_from_their_neighbours():
 def test_the_fitting_never_changes(length, digest):
     """Saved states refer to it."""
     rows = FittedRows(web_lengths(6000), length)
-    layout = np.stack([*rows.pieces(every := np.arange(rows.size))]).astype("<i8")
+    layout = np.stack([*rows.fragments(every := np.arange(rows.size))]).astype("<i8")
     stretches = rows.stretches(every).astype("<i8")
 
     assert xxhash.xxh3_64_hexdigest(layout.tobytes() + stretches.tobytes()) == digest

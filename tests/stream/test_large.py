@@ -16,7 +16,7 @@ import shardpipe as sp
 from shardpipe.format import pieces
 from shardpipe.format.parts import StoredTable
 from shardpipe.plan import spans
-from shardpipe.reading import columns
+from shardpipe.reading import index
 from tests import commands
 from tests.helpers import loaders, numbered, plain, real_keys
 from tests.text_corpora import converted, counting
@@ -260,7 +260,7 @@ def _hold(folder, results, done):
 
 
 def test_ranks_on_a_node_map_one_copy_of_a_column(folder, monkeypatch):
-    monkeypatch.setattr(columns, "_SHARED_ROWS", 1)
+    monkeypatch.setattr(index, "_SHARED_ROWS", 1)
     context = multiprocessing.get_context("fork")
     results, done = context.Queue(), context.Event()
     ranks = [context.Process(target=_hold, args=(folder, results, done)) for _ in range(3)]

@@ -7,6 +7,7 @@ within the member; for a list of numbers, those are the bare values without a he
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -91,6 +92,13 @@ def dtype_of(code: int) -> np.dtype[Any]:
 def with_header(data: bytes, code: int) -> bytes:
     """Return a document's bytes as they would be in a member of their own."""
     return _header(code, len(data)) + data if code > 0 else data
+
+
+def with_headers(data: list[bytes], codes: NDArray[Any]) -> list[bytes]:
+    """Do as `with_header` does for many documents; where all are bare, without a Python call each."""
+    if codes.min() <= 0:
+        return list(map(with_header, data, codes.tolist()))
+    return list(map(operator.add, map(_header, codes.tolist(), map(len, data)), data))
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -41,9 +41,9 @@ def html_of(dataset: Dataset) -> str:
 
 def _card(view: View, position: int, meanings: Meanings) -> Element:
     part, _, own = next(view.locate(np.array([position])))
-    if part.store.is_lazy:
-        one = View([part._replace(store=part.store.excerpt(own))])
-    elif part.store.index_rows <= _MOST_INDEX_ROWS:
+    if part.samples.is_lazy:
+        one = View([part._replace(samples=part.samples.take(own))])
+    elif part.samples.index_rows <= _MOST_INDEX_ROWS:
         one = View([part], own)
     else:
         return tag("article", note(f"Not read, as the index is large. Look at data[{position}]."))

@@ -66,7 +66,7 @@ def write_preview(
         None if transform is None else load_transform(transform, os.getcwd(), for_stream=True)
     )
     data = opening.open(url, index=index, version=version)
-    fields = {name for part in view_of(data).parts for name in part.store.manifest.fields}
+    fields = {name for part in view_of(data).parts for name in part.samples.fields}
     count = min(count, len(data))
     positions = _spread(count, len(data))
     # A transform gets no optional fields, as in training.

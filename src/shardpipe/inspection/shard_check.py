@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
-import xxhash
 from msgspec import Struct
 
-from shardpipe.format.dense import with_header
 from shardpipe.format.index import MEMBER_COLUMNS, decode_table, member_column
 from shardpipe.format.manifest import Field, Shard
 from shardpipe.format.walk import HashedWalk
+from shardpipe.reading.tars import check_member
 from shardpipe.storage import Location
 
 
@@ -136,17 +135,12 @@ class _Members:
         return [DamagedSample(self._keys[row].as_py(), cause) for row, cause in faults]
 
     def _check(self, expected: list[_Member], data: bytes) -> None:
-        found = xxhash.xxh3_64_intdigest(data)
         for row, extension, size, xxh3, code in expected:
-            if len(data) < size:
-                self._faults.setdefault(row, f"its {extension!r} is cut short or cut off")
-            elif found != xxh3:
-                self._faults.setdefault(row, f"the checksum of its {extension!r} is wrong")
-            elif self._decode:
-                from shardpipe.reading.codecs import decode_fields
+            try:
+                members = {extension: check_member(extension, data, size, xxh3, code)}
+                if self._decode:
+                    from shardpipe.reading.codecs import decode_fields
 
-                try:
-                    members = {extension: with_header(data, code)}
                     decode_fields(self._fields[extension], members.get, {})
-                except ValueError as error:
-                    self._faults.setdefault(row, str(error))
+            except ValueError as error:
+                self._faults.setdefault(row, str(error))

@@ -121,9 +121,9 @@ def sample_rates(view: View) -> dict[int, int]:
     """Count the stored recordings at each rate, as far as their indexes say."""
     counts: Counter[int] = Counter()
     for store in (part.store for part in view.parts if "audio" in part.fields):
-        schema = store.columns.table.schema
+        schema = store.index.schema
         if "sample_rate" in schema.names and schema.field("sample_rate").type == "int64":
-            rates, found = np.unique(store.columns["sample_rate"], return_counts=True)
+            rates, found = np.unique(store.index["sample_rate"], return_counts=True)
             counts.update({int(r): int(n) for r, n in zip(rates, found, strict=True) if r > 0})
     return dict(counts.most_common())
 
@@ -139,7 +139,7 @@ def _is_uniform(view: View) -> bool:
         part.fields.keys() == view.parts[0].fields.keys()
         and (
             all(
-                part.store.has_field(name).all()
+                part.samples.has_field(name).all()
                 for name, field in part.fields.items()
                 if field.partial or part.store.manifest.kind == KIND
             )

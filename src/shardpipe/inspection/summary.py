@@ -13,6 +13,7 @@ from shardpipe.inspection.starter import Starter, sample_rates
 from shardpipe.plan.packing import FittedRows
 from shardpipe.reading import opening
 from shardpipe.reading.dataset import view_of
+from shardpipe.reading.samples import samples_of
 from shardpipe.reading.store import Store
 from shardpipe.reading.view import View
 
@@ -119,7 +120,7 @@ def summarize(urls: Sequence[str], index: str | None, version: int | None = None
     shards = [shard for store in stores for shard in store.manifest.shards]
     total = round(math.fsum(shard.total_length or 0 for shard in shards), 6)
     arrays = sum(store.manifest.samples for store in stores)
-    names = (name for store in stores for name in store.columns.table.schema.names)
+    names = (name for store in stores for name in store.index.schema.names)
     classes = view.info.get("classes")
     return Summary(
         datasets=datasets,
@@ -169,7 +170,7 @@ def _one(store: Store) -> OneDataset:
     return OneDataset(
         path,
         manifest.kind,
-        store.size,
+        samples_of(store).size,
         shards,
         size,
         manifest.fingerprint,
@@ -182,7 +183,7 @@ def _fields(stores: list[Store], layouts: dict[str, Any]) -> dict[str, FieldSumm
     fields: dict[str, FieldSummary] = {}
     for store in stores:
         for name, field in store.manifest.fields.items():
-            shape, layout = store.fields[name].shape, layouts.get(name, field.layout)
+            shape, layout = samples_of(store).fields[name].shape, layouts.get(name, field.layout)
             own = FieldSummary(
                 field.codec, field.dtype, shape, layout, field.optional, field.partial
             )
@@ -200,7 +201,7 @@ def _histogram(stores: list[Store]) -> Histogram | None:
     for column, unit in [(length.column, length.unit)] if length else _OTHER_MEASURES.items():
         if not all(_has_numbers(store, column) for store in stores):
             continue
-        values = np.concatenate([store.columns[column] for store in stores])
+        values = np.concatenate([store.index[column] for store in stores])
         values = values[np.isfinite(values) & (values >= 0)]  # the others are unknown
         if len(values):
             low, high, edges = values.min().item(), values.max().item(), _edges(values)
@@ -211,7 +212,7 @@ def _histogram(stores: list[Store]) -> Histogram | None:
 
 
 def _has_numbers(store: Store, column: str) -> bool:
-    schema = store.columns.table.schema
+    schema = store.index.schema
     kinds = ("int", "uint", "float", "double")
     return column in schema.names and str(schema.field(column).type).startswith(kinds)
 

@@ -26,7 +26,8 @@ from shardpipe.format.versions import read_version
 from shardpipe.inspection.shard_check import DamagedFile, ShardTask, check_shard
 from shardpipe.reading import opening, shards
 from shardpipe.reading.dataset import view_of
-from shardpipe.reading.store import Store, open_store
+from shardpipe.reading.store import Store
+from shardpipe.reading.tars import open_store
 from shardpipe.storage import Location, locate
 from shardpipe.writing.engines import LocalWorkers
 from shardpipe.writing.source import Progress
@@ -161,7 +162,7 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
             file = str(store.folder / attachment.path)
             damaged.append(DamagedFile(file, "it is missing, or its checksum is wrong", []))
 
-    table = store.columns.table
+    table = store.index.table
     with contextlib.suppress(DataError):  # damage to the index is listed below
         columns = ["key", *store.locating(members)]
     parts: Iterator[tuple[int, pa.Table | None]]

@@ -18,8 +18,8 @@ _STRETCH_TOKENS, _STRETCH_ROWS = 1 << 20, (256, 4096)
 _ROW_BITS = 24  # enough bits for a row's number within a stretch
 
 
-class Pieces(NamedTuple):
-    """The parts of documents that make up some rows, in order. No piece is empty."""
+class Fragments(NamedTuple):
+    """The parts of documents that make up some rows, in order. No fragment is empty."""
 
     rows: Ints  # the row's index among the requested rows
     documents: Ints
@@ -36,21 +36,21 @@ class CutRows:
         np.cumsum(lengths, dtype=np.int64, out=self._edges[1:])
         self.size = -(-int(self._edges[-1]) // length)
 
-    def pieces(self, rows: Ints) -> Pieces:
-        """Return the pieces of these rows."""
+    def fragments(self, rows: Ints) -> Fragments:
+        """Return the fragments of these rows."""
         low = rows.astype(np.int64) * self._length
         return self.between(low, low + self.num_tokens(rows))
 
-    def between(self, low: Ints, high: Ints) -> Pieces:
-        """Return the pieces of rows that begin and end at these tokens."""
+    def between(self, low: Ints, high: Ints) -> Fragments:
+        """Return the fragments of rows that begin and end at these tokens."""
         first = self._edges.searchsorted(low, "right") - 1
         places, within = numbered(self._edges.searchsorted(high) - first)
         documents = first[places] + within
         begins = self._edges[documents]
         starts = np.maximum(begins, low[places])
         counts = np.minimum(self._edges[documents + 1], high[places]) - starts
-        pieces = Pieces(places, documents, starts - begins, counts)
-        return pieces if counts.all() else Pieces(*(each[counts > 0] for each in pieces))
+        fragments = Fragments(places, documents, starts - begins, counts)
+        return fragments if counts.all() else Fragments(*(each[counts > 0] for each in fragments))
 
     def num_tokens(self, rows: Ints) -> Ints:
         """Return how many tokens each row has without its padding."""
@@ -59,23 +59,23 @@ class CutRows:
 
 
 class ListedRows:
-    """Rows made from an explicit list of pieces, sorted by row."""
+    """Rows made from an explicit list of fragments, sorted by row."""
 
-    def __init__(self, pieces: Pieces) -> None:
-        firsts = np.flatnonzero(np.diff(pieces.rows, prepend=-1))
-        self.size, self._edges = len(firsts), np.append(firsts, len(pieces.rows))
+    def __init__(self, fragments: Fragments) -> None:
+        firsts = np.flatnonzero(np.diff(fragments.rows, prepend=-1))
+        self.size, self._edges = len(firsts), np.append(firsts, len(fragments.rows))
         self._documents, self._starts, self._counts = (
-            compact(each, int(each.max(initial=0))) for each in pieces[1:]
+            compact(each, int(each.max(initial=0))) for each in fragments[1:]
         )
         self._num_tokens = np.add.reduceat(self._counts, firsts)
 
-    def pieces(self, rows: Ints) -> Pieces:
-        """Return the pieces of these rows."""
+    def fragments(self, rows: Ints) -> Fragments:
+        """Return the fragments of these rows."""
         first = self._edges[rows]
         places, within = numbered(self._edges[1:][rows] - first)
         at = first[places] + within
         columns = (self._documents, self._starts, self._counts)
-        return Pieces(places, *(column[at].astype(np.int64) for column in columns))
+        return Fragments(places, *(column[at].astype(np.int64) for column in columns))
 
     def num_tokens(self, rows: Ints) -> Ints:
         """Return how many tokens each row has without its padding."""
@@ -93,13 +93,13 @@ class FittedRows(ListedRows):
         low, high = (rows * length for rows in _STRETCH_ROWS)
         stretch = (counts.cumsum() - counts) // min(max(_STRETCH_TOKENS, low), high)
         cuts = [*np.flatnonzero(np.diff(stretch, prepend=-1)).tolist(), len(counts)]
-        # Each piece gets the number of its row's first piece, so that rows keep the stored order.
+        # Each fragment gets the number of its row's first fragment, so that rows keep the stored order.
         leaders = np.empty(len(counts), np.int64)
         for start, stop in itertools.pairwise(cuts):
             rows = _best_fit(counts[start:stop], length)
             leaders[start:stop] = np.unique(rows, return_index=True)[1][rows] + start
         order = np.argsort(leaders, kind="stable")
-        super().__init__(Pieces(leaders[order], documents[order], starts[order], counts[order]))
+        super().__init__(Fragments(leaders[order], documents[order], starts[order], counts[order]))
         self._stretch_edges = self._edges.searchsorted(cuts)
 
     def stretches(self, rows: Ints) -> Ints:
@@ -108,7 +108,7 @@ class FittedRows(ListedRows):
 
 
 def _best_fit(counts: Ints, length: int) -> Ints:
-    """Put each piece, the longest first, in the fullest row that has room. Return their rows."""
+    """Put each fragment, the longest first, in the fullest row that has room. Return their rows."""
     order = np.argsort(-counts, kind="stable")
     unfilled: list[int] = []  # sorted; high bits are a row's free room, low bits its number
     chosen, fresh, one = [], length << _ROW_BITS, 1 << _ROW_BITS

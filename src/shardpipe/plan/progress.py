@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shardpipe.errors import StateError
 from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.mixing import Blend
-from shardpipe.plan.state import Source, Sources
+from shardpipe.plan.state import SourceProgress, Sources
 
 _ID_DIGITS = 10
 
@@ -26,7 +26,7 @@ class Progress:
         if blend:
             patterns = blend.patterns(buckets)
             self._unchanged = tuple(
-                Source(each[:_ID_DIGITS], n, 0, patterns[n]) for n, each in enumerate(ids)
+                SourceProgress(each[:_ID_DIGITS], n, 0, patterns[n]) for n, each in enumerate(ids)
             )
 
     def saved(self, sources: Sources, epoch: int) -> Sources:

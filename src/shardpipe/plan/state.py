@@ -20,7 +20,7 @@ Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 History = tuple[tuple[Sizing, Count], ...]
 
 
-class Source(Struct, frozen=True, array_like=True):
+class SourceProgress(Struct, frozen=True, array_like=True):
     """How far a mixture has read one dataset, which may have been removed from it since."""
 
     id: str
@@ -32,7 +32,7 @@ class Source(Struct, frozen=True, array_like=True):
 
 
 #: The mixture's sources in order, then any that were removed. Empty if the mixture never changed.
-Sources = tuple[Source, ...]
+Sources = tuple[SourceProgress, ...]
 
 
 class Position(Struct, frozen=True):

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardpipe.errors import UsageError
-from shardpipe.reading.store import Store
+from shardpipe.reading.samples import Samples
 
 
 def concatenated(tables: list[pa.Table]) -> pa.Table:
@@ -38,32 +38,32 @@ def _as_text(table: pa.Table, name: str) -> pa.Table:
     return table.set_column(table.column_names.index(name), name, pa.array(values, pa.string()))
 
 
-def check_compatible(first: Store, other: Store) -> None:
+def check_compatible(first: Samples, other: Samples) -> None:
     """Refuse two datasets that differ in their classes, tokenizers, segments or row lengths."""
     if first.row_length != other.row_length:
         ours, theirs = (
             f"rows of {s.row_length:,}" if s.row_length else "documents" for s in (first, other)
         )
         raise UsageError(
-            f"{first.folder} gives {ours} and {other.folder} gives {theirs}, so they cannot be read "
-            "together. Pack both to the same length."
+            f"{first.store.folder} gives {ours} and {other.store.folder} gives {theirs}, so they "
+            "cannot be read together. Pack both to the same length."
         )
     for what, (ours, theirs) in _meanings(first, other):
         if ours != theirs:
             raise UsageError(
-                f"{first.folder} and {other.folder} cannot be read together: they have different "
-                f"{what} ({_brief(ours)} and {_brief(theirs)}). Convert them with the same "
-                f"{what}, or stream them apart."
+                f"{first.store.folder} and {other.store.folder} cannot be read together: they "
+                f"have different {what} ({_brief(ours)} and {_brief(theirs)}). Convert them with "
+                f"the same {what}, or stream them apart."
             )
 
 
-def _meanings(*stores: Store) -> Iterator[tuple[str, list[Any]]]:
-    manifests = [store.manifest for store in stores]
+def _meanings(*both: Samples) -> Iterator[tuple[str, list[Any]]]:
+    manifests = [each.manifest for each in both]
     classes = [each.info.get("classes") for each in manifests]
     shared = min(len(classes_of(each.info)) for each in manifests)  # appending adds classes
     yield "classes", [each[:shared] for each in classes] if shared else classes  # type: ignore[index]
     yield "tokenizers", [meaning(each.info.get("tokenizer")) for each in manifests]
-    yield "segments", [store.segment_form for store in stores]
+    yield "segments", [each.segment_form for each in both]
 
 
 def classes_of(info: Mapping[str, Any]) -> list[Any]:

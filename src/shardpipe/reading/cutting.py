@@ -7,7 +7,7 @@ import numpy as np
 from shardpipe.format.dense import numbered
 from shardpipe.format.parts import StoredTable
 from shardpipe.plan.draws import Ints
-from shardpipe.plan.packing import CutRows, Pieces
+from shardpipe.plan.packing import CutRows, Fragments
 from shardpipe.reading.view import View
 
 _INDEX_PIECES_AT_ONCE = 128
@@ -18,7 +18,7 @@ class CutIndex:
 
     def __init__(self, documents: View, length: int) -> None:
         self._documents, self._length = documents, length
-        tables = [part.store.columns.table for part in documents.parts]
+        tables = [part.samples.index.table for part in documents.parts]
         found = [table.piece_lengths() for table in tables if isinstance(table, StoredTable)]
         counts, self._tokens = (np.concatenate(each) for each in zip(*found, strict=True))
         self._firsts = np.append(0, counts.cumsum())  # the first document of each index piece
@@ -28,19 +28,19 @@ class CutIndex:
     @staticmethod
     def fits(documents: View) -> bool:
         """Tell whether these are all the documents of stored indexes."""
-        stored = all(isinstance(part.store.columns.table, StoredTable) for part in documents.parts)
+        stored = all(isinstance(part.samples.index.table, StoredTable) for part in documents.parts)
         return stored and documents.positions is None
 
-    def pieces(self, rows: Ints) -> Pieces:
-        """Return the pieces of these rows."""
-        coarse = self._coarse.pieces(rows)
+    def fragments(self, rows: Ints) -> Fragments:
+        """Return the fragments of these rows."""
+        coarse = self._coarse.fragments(rows)
         touched = np.cumsum(np.diff(coarse.documents, prepend=-1) != 0) // _INDEX_PIECES_AT_ONCE
         cuts = np.unique([0, *coarse.rows[np.flatnonzero(np.diff(touched))]]).tolist()
-        some = (self._pieces(rows[a:b], a) for a, b in itertools.pairwise([*cuts, len(rows)]))
-        return Pieces(*map(np.concatenate, zip(*some, strict=True)))
+        some = (self._fragments(rows[a:b], a) for a, b in itertools.pairwise([*cuts, len(rows)]))
+        return Fragments(*map(np.concatenate, zip(*some, strict=True)))
 
-    def _pieces(self, rows: Ints, first_place: int) -> Pieces:
-        coarse = self._coarse.pieces(rows)
+    def _fragments(self, rows: Ints, first_place: int) -> Fragments:
+        coarse = self._coarse.fragments(rows)
         used = np.unique(coarse.documents)
         owners, within = numbered(self._firsts[used + 1] - self._firsts[used])
         documents = self._firsts[used][owners] + within

@@ -354,12 +354,10 @@ class Dataset:
             implied.add("sample_rate")
         parts = []
         for part in self._view.parts:
-            store, fields = part.store, {n: f for n, f in part.store.fields.items() if n in wanted}
+            fields = {n: f for n, f in part.samples.fields.items() if n in wanted}
             others = sorted(wanted - implied - fields.keys() - {"key"})
-            for name in (
-                n for n in others if n[:1] != "_" and n in store.columns.table.schema.names
-            ):
-                fields[name] = columns.column_field(name, store.columns.values(name))
+            for name in (n for n in others if n[:1] != "_" and part.samples.index.has(n)):
+                fields[name] = columns.column_field(name, part.samples.index.values(name))
             parts.append(part._replace(fields=fields))
         self._check_fields(sorted(wanted.difference(implied, *(part.fields for part in parts))))
         return Dataset(View(parts, self._view.positions))
@@ -415,7 +413,7 @@ class Dataset:
         parts = []
         for part in self._view.parts:
             chosen = dict(part.decoders)
-            for name, field in part.store.fields.items():
+            for name, field in part.samples.fields.items():
                 if name in mapping:
                     chosen[name] = _checked_decoder(name, field, mapping[name])
                     if chosen[name] == "raw" and npy.holds_array(field):
@@ -424,7 +422,7 @@ class Dataset:
         return Dataset(View(parts, self._view.positions))
 
     def _fields(self) -> dict[str, Field]:
-        return {n: field for part in self._view.parts for n, field in part.store.fields.items()}
+        return {n: field for part in self._view.parts for n, field in part.samples.fields.items()}
 
     def _check_fields(self, names: Iterable[str]) -> None:
         known = list(self._fields())
@@ -454,9 +452,7 @@ def _matching(view: View, condition: Any) -> np.ndarray:
         return True
 
     every = view.column_names
-    types = {
-        each.name: each.type for part in view.parts for each in part.store.columns.table.schema
-    }
+    types = {each.name: each.type for part in view.parts for each in part.samples.index.schema}
     types = dict.fromkeys(every, pa.int64()) | types  # segments' columns are not stored
     used = [name for name in every if not compiles_with([n for n in every if n != name])]
     by_place = "FieldPath(" in str(condition)  # as in `pc.field(1)`

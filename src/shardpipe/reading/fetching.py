@@ -58,7 +58,8 @@ class Fetched:
 
     def undecodable(self, place: int, error: UndecodableError) -> DamagedSampleError:
         """Return the error for a sample that did not decode."""
-        damage = self._parts[place].store.damaged(int(self._own[place]), str(error))
+        samples = self._parts[place].samples
+        damage = samples.store.damaged(samples.rows(self._own[place]), str(error))
         damage.__cause__ = error.__cause__
         return damage
 
@@ -85,31 +86,29 @@ class Fetched:
         return columns
 
     def _read(self, part: Part, places: Ints | slice, own: Ints) -> None:
-        store = part.store
-        store.load(part.members)
+        samples = part.samples
+        samples.load(part.members)
         self._own[places] = own
-        self.keys = self._put(self.keys, places, store.keys(own))
+        self.keys = self._put(self.keys, places, samples.keys(own))
         self._parts = self._put(self._parts, places, [part] * len(own))
         damage: Damage = {}
         for member, field in {field.member: field for field in part.fields.values()}.items():
             if codecs.of(field).is_segment:
-                store.read(own, member, damage, into=self._targets(field, places))
+                samples.read(own, member, damage, into=self._targets(field, places))
                 continue
             if codecs.of(field).in_index:
-                values = store.values(own, member[1:])
+                values = samples.values(own, member[1:])
                 self._payloads[member] = self._put(self._payloads.get(member), places, values)
                 continue
-            payloads, sizes = store.read(own, member, damage)
+            payloads, sizes = samples.read(own, member, damage)
             if npy.row_shape(field) is not None and not field.partial:
                 if field.mixed:
                     payloads = [
                         d if n in damage else npy.widened(d, field) for n, d in enumerate(payloads)
                     ]
-                    sizes = np.array(list(map(len, payloads)))
+                    sizes = np.fromiter(map(len, payloads), np.int64, len(own))
                 lengths = self._lengths.setdefault(member, np.empty(self._count, np.int64))
-                lengths[places] = (sizes.astype(np.int64) - npy.HEADER_BYTES) // npy.row_bytes(
-                    field
-                )
+                lengths[places] = (sizes - npy.HEADER_BYTES) // npy.row_bytes(field)
             self._payloads[member] = self._put(self._payloads.get(member), places, payloads)
         for place, error in damage.items():
             self.damage[int(np.arange(self._count)[places][place])] = error

@@ -12,15 +12,16 @@ from shardpipe.codecs.files.media import KINDS
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.columns import column_field
 from shardpipe.reading import keyed
-from shardpipe.reading.columns import Table
-from shardpipe.reading.store import open_store
+from shardpipe.reading.index import IndexTable
+from shardpipe.reading.samples import samples_of
+from shardpipe.reading.tars import open_store
 from shardpipe.reading.view import View
 
 
 class _Widened:
     """A table with further columns, which take the place of its own of the same names."""
 
-    def __init__(self, table: Table, more: pa.Table) -> None:
+    def __init__(self, table: IndexTable, more: pa.Table) -> None:
         self.rows, self._table, self._more = table.rows, table, more
         own = [each for each in table.schema if each.name not in more.column_names]
         self.schema = pa.schema([*own, *more.schema])
@@ -38,7 +39,7 @@ def joined(view: View, given: Any, on: str, missing: str) -> View:
     if missing not in ("error", "drop"):
         raise UsageError(f"missing is {missing!r}. Choose 'error' or 'drop'.")
     stores = [part.store for part in view.parts]
-    if stores[0].row_length:
+    if view.row_length:
         raise UsageError("A table cannot be joined to packed rows. Call join() before pack().")
     table, column = keyed.load(given, on, stores)
     keys, table = (
@@ -52,17 +53,17 @@ def joined(view: View, given: Any, on: str, missing: str) -> View:
         raise UsageError(
             "The field that segments are cut from cannot be replaced. Rename the column."
         )
-    own = on if all(on in store.columns.table.schema.names for store in stores) else "key"
+    own = on if all(on in store.index.schema.names for store in stores) else "key"
     if own != on:
         keys = pc.replace_substring_regex(
             keys.cast(pa.large_string()), rf"\.({'|'.join(KINDS)})$", ""
         )
-    values = pa.concat_tables(t for store in stores for t in store.columns.table.scan([own]))[own]
-    edges = np.cumsum([store.columns.table.rows for store in stores])[:-1]
+    values = pa.concat_tables(t for store in stores for t in store.index.table.scan([own]))[own]
+    edges = np.cumsum([store.index.table.rows for store in stores])[:-1]
     found = np.split(keyed.matches(values, keys), edges)
 
     has_row = np.concatenate(
-        [rows[s.rows(slice(None))] >= 0 for s, rows in zip(stores, found, strict=True)]
+        [rows[p.samples.rows(slice(None))] >= 0 for p, rows in zip(view.parts, found, strict=True)]
     )
     has_row = has_row[view.resolve(np.arange(view.size))]
     if missing == "error" and not has_row.all():
@@ -76,11 +77,13 @@ def joined(view: View, given: Any, on: str, missing: str) -> View:
         fields = {name: column_field(name, more[name]) for name in more.column_names}
         manifest = replace(store.manifest, fields=store.manifest.fields | fields)
         wider = open_store(
-            store.folder, manifest, store.shard_folder, _Widened(store.columns.table, more)
+            store.folder, manifest, store.shard_folder, _Widened(store.index.table, more)
         )
         decoders = {name: each for name, each in part.decoders.items() if name not in fields}
         parts.append(
-            part._replace(store=wider, fields={**part.fields, **fields}, decoders=decoders)
+            part._replace(
+                samples=samples_of(wider), fields={**part.fields, **fields}, decoders=decoders
+            )
         )
     result = View(parts, view.positions)
     return result if has_row.all() else result.take(np.flatnonzero(has_row))

@@ -109,7 +109,7 @@ def _is_text(stores: Sequence[Store]) -> dict[str, bool]:
     found: dict[str, bool] = {}
     for store in stores:
         found |= {n: not f.dtype and f.member != "cls" for n, f in store.manifest.fields.items()}
-        found |= {each.name: "string" in str(each.type) for each in store.columns.table.schema}
+        found |= {each.name: "string" in str(each.type) for each in store.index.schema}
     return found
 
 

@@ -23,7 +23,9 @@ from shardpipe.format.versions import read_version
 from shardpipe.options import whole_number
 from shardpipe.reading import shards
 from shardpipe.reading.dataset import Dataset
-from shardpipe.reading.store import Store, open_store
+from shardpipe.reading.samples import samples_of
+from shardpipe.reading.store import Store
+from shardpipe.reading.tars import open_store
 from shardpipe.reading.view import Part, View
 from shardpipe.storage import Location, locate
 
@@ -99,10 +101,10 @@ def open(
 def view_of_stores(stores: list[Store]) -> View:
     """Return a view of all samples and of the fields that are not optional."""
     parts, first = [], 0
-    for store in stores:
-        fields = {name: each for name, each in store.fields.items() if not each.optional}
-        parts.append(Part(store, fields, first))
-        first += store.size
+    for samples in map(samples_of, stores):
+        fields = {name: each for name, each in samples.fields.items() if not each.optional}
+        parts.append(Part(samples, fields, first))
+        first += samples.size
     return View(parts)
 
 

@@ -1,4 +1,4 @@
-"""`Dataset.pack`: a store whose samples are rows of tokens, put together from a view's documents."""
+"""`Dataset.pack`: rows of tokens, put together from slices of a view's documents."""
 
 import copy
 from collections.abc import Collection, Iterator, Sequence
@@ -15,12 +15,13 @@ from shardpipe.errors import DataError, Skip, UndecodableError, UsageError
 from shardpipe.format import dense, index
 from shardpipe.format.manifest import IDS, Field, Length
 from shardpipe.plan.draws import Ints
-from shardpipe.plan.packing import CutRows, FittedRows, ListedRows, Pieces
-from shardpipe.reading.columns import Columns
+from shardpipe.plan.packing import CutRows, FittedRows, Fragments, ListedRows
 from shardpipe.reading.cutting import CutIndex
-from shardpipe.reading.rows import Chunks, Positions, Values, take
-from shardpipe.reading.slices import Runs, Slicer, can_slice
-from shardpipe.reading.store import Damage, Store
+from shardpipe.reading.index import Index
+from shardpipe.reading.row_values import Positions, TypedChunks, Values, take
+from shardpipe.reading.runs import Runs, array_lengths, can_slice, request_for
+from shardpipe.reading.samples import Samples
+from shardpipe.reading.store import Damage
 from shardpipe.reading.view import Part, View
 
 MAX_ROW_TOKENS = 1 << 26
@@ -34,8 +35,8 @@ _Layout = CutRows | CutIndex | ListedRows
 
 def packed(documents: View, length: int, whole: bool) -> View:
     """Return a view of the rows that some documents make."""
-    store = PackedStore(documents, length, whole)
-    return View([Part(store, store.fields, 0)])
+    rows = PackedRows(documents, length, whole)
+    return View([Part(rows, rows.fields, 0)])
 
 
 def _check_documents(documents: View) -> None:
@@ -44,10 +45,10 @@ def _check_documents(documents: View) -> None:
         if (
             store.manifest.items
             or part.fields.keys() >= {_POSITIONS, _NUM_TOKENS}
-            or store.row_length
+            or part.samples.row_length
         ):
             raise UsageError("These samples are rows or segments already. Pack whole documents.")
-        if ids is None or "length" not in store.columns.table.schema.names:
+        if ids is None or not store.index.has("length"):
             raise UsageError(
                 f"pack() needs {IDS!r} and their lengths, but {store.folder} is read with the "
                 f"fields {list(part.fields)}. Make a dataset with `shardpipe convert tokens`."
@@ -63,7 +64,7 @@ def _token_counts(documents: View) -> Ints:
     return documents.numbers("length").clip(0).astype(np.int64, copy=False)
 
 
-class PackedStore(Store):
+class PackedRows(Samples):
     """Rows of `row_length` tokens. Each field's member is its own name."""
 
     def __init__(self, documents: View, length: int, whole: bool) -> None:
@@ -88,7 +89,9 @@ class PackedStore(Store):
         }
         fields[_POSITIONS] = Field(_POSITIONS, npy.PACKED_CODEC, dtype="int64", shape=(length,))
         fields[_NUM_TOKENS] = Field(_NUM_TOKENS, npy.PACKED_CODEC, dtype="int64", shape=())
-        manifest = replace(
+        super().__init__(parts[0].store)
+        self.fields = fields
+        self.manifest = replace(
             documents.manifest,
             fingerprint=xxhash.xxh3_128_hexdigest(identity.encode()),
             fields=fields,
@@ -97,21 +100,19 @@ class PackedStore(Store):
             shards=[],
             added=[],
         )
-        super().__init__(parts[0].store.folder, manifest, table=_RowTable(layout, length, None))
         self.row_length, self.is_lazy, self.has_pieces = length, is_lazy, not whole
         self.versions = documents.versions
         self.prefetch_bytes = documents.prefetch_bytes
         stored = int(first.sample_bytes(np.arange(first.size)).sum())
         self._row_bytes = max(stored * length // max(int(first_lengths.sum()), 1), length)
-        self.use(documents, layout, lengths)
+        self.use(documents, layout, lengths, None)
 
-    def excerpt(self, positions: Ints) -> Self:
-        pieces, other = self._layout.pieces(positions), copy.copy(self)
-        documents, renumbered = np.unique(pieces.documents, return_inverse=True)
-        other.is_lazy, other.held = False, positions
-        other.use(
-            self._documents.narrowed(documents), ListedRows(pieces._replace(documents=renumbered))
-        )
+    def take(self, positions: Ints) -> Self:
+        fragments, other = self._layout.fragments(positions), copy.copy(self)
+        documents, renumbered = np.unique(fragments.documents, return_inverse=True)
+        other.is_lazy = False
+        layout = ListedRows(fragments._replace(documents=renumbered))
+        other.use(self._documents.narrowed(documents), layout, None, positions)
         return other
 
     def eager(self) -> Self:
@@ -119,35 +120,34 @@ class PackedStore(Store):
         if self.is_lazy:
             documents = self._documents.eager()
             lengths = _token_counts(documents)
-            other.use(documents, CutRows(lengths, self.row_length), lengths)
+            other.use(documents, CutRows(lengths, self.row_length), lengths, None)
         return other
 
-    def use(self, documents: View, layout: _Layout, lengths: Ints | None = None) -> None:
-        """Give a new store its documents, with their `lengths` if those are already known."""
+    def use(
+        self, documents: View, layout: _Layout, lengths: Ints | None, origins: Ints | None
+    ) -> None:
+        """Give new rows their documents, with their `lengths` if those are already known."""
         self._documents, self._layout, self.size = documents, layout, layout.size
         self.index_rows = max(self.size, documents.size)
-        self.columns = Columns(_RowTable(layout, self.row_length, self.held))
-        self.tables = [
-            self.columns,
-            *(each for part in documents.parts for each in part.store.tables),
-        ]
+        self.index = Index(_RowTable(layout, self.row_length, origins), origins)
+        self.indexes = [self.index, *documents.indexes]
         self._loaded = {_POSITIONS, _NUM_TOKENS}
-        self._last: tuple[Ints, Pieces] | None = None
+        self._last: tuple[Ints, Fragments] | None = None
         if not self.is_lazy:
             names = self.fields.keys() - self._loaded
-            #: The fields that are read as ranges of values, by store. The others are decoded whole.
-            self._slicers = {part.store: _slicers(part, names) for part in documents.used_parts()}
+            #: The fields that are read as slices. The others are decoded whole.
+            self._sliced = {part.samples: _sliced(part, names) for part in documents.used_parts()}
             self._lengths = _token_counts(documents) if lengths is None else lengths
             self._check_lengths()
 
     def keys(self, positions: Ints) -> list[str]:
-        return list(map(str, self.origins(positions).tolist()))
+        return list(map(str, self.index.origins(positions).tolist()))
 
     def load(self, members: Collection[str]) -> None:
         for name in set(members) - self._loaded:
             for part in self._documents.used_parts():
-                if slicer := self._slicers[part.store].get(name):
-                    slicer.load()
+                if name in self._sliced[part.samples]:
+                    _load_for_slices(part, name)
                 else:
                     _alone(part, name).load()
         self._loaded.update(members)
@@ -162,12 +162,12 @@ class PackedStore(Store):
         return self._layout.stretches(positions) if isinstance(self._layout, FittedRows) else None
 
     def prefetch(self, positions: Ints, members: Sequence[str]) -> None:
-        for part, _, runs in self._by_part(self._layout.pieces(positions)):
+        for part, _, runs in self._by_part(self._layout.fragments(positions)):
             for name in (name for name in members if name not in (_POSITIONS, _NUM_TOKENS)):
-                if slicer := self._slicers[part.store].get(name):
-                    slicer.prefetch(runs)
+                if name in self._sliced[part.samples]:
+                    part.store.prefetch([request_for(part.store, part.fields[name], runs)[0]])
                 else:
-                    _alone(part, name).prefetch(runs.positions)
+                    _alone(part, name).prefetch(runs.rows)
 
     def read(
         self, positions: Ints, member: str, damage: Damage, into: Sequence[memoryview] = ()
@@ -178,52 +178,61 @@ class PackedStore(Store):
             return filled, filled
         last = self._last
         if last is None or last[0] is not positions:  # the fields are read one after the other
-            last = self._last = positions, self._layout.pieces(positions)
-        pieces, field = last[1], self.fields[member]
+            last = self._last = positions, self._layout.fragments(positions)
+        fragments, field = last[1], self.fields[member]
         short = np.flatnonzero(filled < self.row_length)
         lasts, missing = (
-            pieces.rows.searchsorted(short, "right") - 1,
+            fragments.rows.searchsorted(short, "right") - 1,
             self.row_length - filled[short],
         )
         if member == _POSITIONS:  # the padding counts as one more document
-            counts = np.insert(pieces.counts, lasts + 1, missing) if len(short) else pieces.counts
+            counts = (
+                np.insert(fragments.counts, lasts + 1, missing) if len(short) else fragments.counts
+            )
             return Positions(counts, self.row_length), filled
-        chunks = list(self._read_pieces(member, pieces, damage))
+        chunks = list(self._read_fragments(member, fragments, damage))
         dtype, shape = np.result_type(*(each.dtype for each in chunks)), cast(_Shape, field.shape)
         if len(short):
             if np.array(field.pad).astype(dtype) != field.pad:
                 dtype = np.promote_types(dtype, np.min_scalar_type(field.pad))
             pad = np.full(shape[1:], field.pad, dtype).tobytes()
-            chunks.append(Chunks(lasts, [pad * count for count in missing.tolist()], dtype))
-        return Values(chunks, pieces.rows, dtype, shape), filled
+            chunks.append(TypedChunks(lasts, [pad * count for count in missing.tolist()], dtype))
+        return Values(chunks, fragments.rows, dtype, shape), filled
 
-    def _by_part(self, pieces: Pieces) -> Iterator[tuple[Part, Ints, Runs]]:
-        """Yield each part that has some of the pieces, their numbers, and where they are in it."""
-        for part, places, own in self._documents.locate(pieces.documents):
-            numbers = np.arange(len(pieces.rows))[places]
-            # This rises with each row, and with each piece of another part that comes between.
-            chains = pieces.rows[places] + numbers - np.arange(len(numbers))
-            yield part, numbers, Runs(own, pieces.starts[places], pieces.counts[places], chains)
+    def _by_part(self, fragments: Fragments) -> Iterator[tuple[Part, Ints, Runs]]:
+        """Yield each part that has some of the fragments, their numbers, and where they are in it."""
+        for part, places, own in self._documents.locate(fragments.documents):
+            numbers = np.arange(len(fragments.rows))[places]
+            # This rises with each row, and with each fragment of another part that comes between.
+            chains = fragments.rows[places] + numbers - np.arange(len(numbers))
+            yield (
+                part,
+                numbers,
+                Runs(own, fragments.starts[places], fragments.counts[places], chains),
+            )
 
-    def _read_pieces(self, name: str, pieces: Pieces, damage: Damage) -> Iterator[Chunks]:
-        for part, numbers, runs in self._by_part(pieces):
+    def _read_fragments(
+        self, name: str, fragments: Fragments, damage: Damage
+    ) -> Iterator[TypedChunks]:
+        for part, numbers, runs in self._by_part(fragments):
             faults: Damage = {}
-            if slicer := self._slicers[part.store].get(name):
-                data, owners, types = slicer.read(runs, faults)
+            if name in self._sliced[part.samples]:
+                request, types = request_for(part.store, part.fields[name], runs)
+                data, _, owners = part.store.fetch(request, faults)
                 codes = np.unique(types).tolist() if part.fields[name].mixed else [int(types[0])]
                 for code in codes:
-                    some = np.flatnonzero(types[owners] == code)
-                    own = data if len(codes) == 1 else take(data, some)
-                    yield Chunks(numbers[owners[some]], own, dense.dtype_of(code))
+                    some = np.flatnonzero(types[owners] == code) if codes[1:] else slice(None)
+                    own = data if isinstance(some, slice) else take(data, some)
+                    yield TypedChunks(numbers[owners[some]], own, dense.dtype_of(code))
             else:
-                yield self._decoded(part, name, runs.positions, numbers, pieces, faults)
+                yield self._decoded(part, name, runs.rows, numbers, fragments, faults)
             for place, error in faults.items():
-                damage.setdefault(int(pieces.rows[numbers[place]]), error)
+                damage.setdefault(int(fragments.rows[numbers[place]]), error)
 
     def _decoded(
-        self, part: Part, name: str, own: Ints, numbers: Ints, pieces: Pieces, faults: Damage
-    ) -> Chunks:
-        """Cut pieces from a field that must be decoded first, such as a list in JSON."""
+        self, part: Part, name: str, own: Ints, numbers: Ints, fragments: Fragments, faults: Damage
+    ) -> TypedChunks:
+        """Cut fragments from a field that must be decoded first, such as a list in JSON."""
         from shardpipe.reading.fetching import Fetched  # imports torch
 
         field = self.fields[name]
@@ -231,7 +240,9 @@ class PackedStore(Store):
         unique, firsts, which = np.unique(own, return_index=True, return_inverse=True)
         fetched = Fetched(_alone(part, name), unique)
         arrays = []
-        for place, length in enumerate(self._lengths[pieces.documents[numbers[firsts]]].tolist()):
+        for place, length in enumerate(
+            self._lengths[fragments.documents[numbers[firsts]]].tolist()
+        ):
             array = np.zeros((length, *row), dtype)
             try:
                 if place not in fetched.damage:
@@ -248,18 +259,20 @@ class PackedStore(Store):
                     "the documents with where() before pack()."
                 ) from None
             arrays.append(array)
-        spans = zip(which, pieces.starts[numbers], pieces.counts[numbers], strict=True)
+        spans = zip(which, fragments.starts[numbers], fragments.counts[numbers], strict=True)
         faults |= {
             n: fetched.damage[at] for n, at in enumerate(which.tolist()) if at in fetched.damage
         }
-        return Chunks(numbers, [arrays[at][start:][:count] for at, start, count in spans], dtype)
+        return TypedChunks(
+            numbers, [arrays[at][start:][:count] for at, start, count in spans], dtype
+        )
 
     def _check_lengths(self) -> None:
         """Refuse now what the index shows: a field with more or fewer values than tokens."""
         for part, places, own in self._documents.locate(np.arange(len(self._lengths))):
-            for name, slicer in self._slicers.get(part.store, {}).items():
-                slicer.load()
-                counts = slicer.counts(own)
+            for name in self._sliced.get(part.samples, ()):
+                _load_for_slices(part, name)
+                counts = array_lengths(part.store, part.fields[name], own)
                 if (wrong := np.flatnonzero(counts != self._lengths[places])).size:
                     at = wrong[0]
                     raise _unequal(
@@ -316,11 +329,12 @@ def _row_field(parts: list[Part], name: str, length: int, pad: float) -> Field:
     return Field(name, npy.PACKED_CODEC, "stack", dtype, stored, shape, pad)
 
 
-def _slicers(part: Part, names: Collection[str]) -> dict[str, Slicer]:
-    fields = {name: part.fields[name] for name in names if name not in part.decoders}
-    return {
-        n: Slicer(part.store, each) for n, each in fields.items() if can_slice(part.store, each)
-    }
+def _sliced(part: Part, names: Collection[str]) -> list[str]:
+    return [n for n in names if n not in part.decoders and can_slice(part.store, part.fields[n])]
+
+
+def _load_for_slices(part: Part, name: str) -> None:
+    part.store.index.load(part.store.locating([part.fields[name].member], sliced=True))
 
 
 def _alone(part: Part, name: str) -> View:
@@ -328,7 +342,7 @@ def _alone(part: Part, name: str) -> View:
 
 
 def _unequal(part: Part, position: int, name: str, count: int, length: int) -> DataError:
-    key = part.store.keys(np.array([position]))[0]
+    key = part.samples.keys(np.array([position]))[0]
     return DataError(
         f"{part.store.folder}, sample {key!r}: it has {length:,} tokens, but {count:,} values in "
         f"{name!r}. Only fields with a value for each token can be packed; leave the others out "

@@ -19,7 +19,8 @@ from shardpipe.format.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest, Shar
 from shardpipe.format.parts import StoredTable
 from shardpipe.format.scan import LINKS_LEFT_OUT, compressed, scan_file
 from shardpipe.format.versions import APPENDED_SHARD, read_version
-from shardpipe.reading.store import Store, open_store
+from shardpipe.reading.store import Store
+from shardpipe.reading.tars import open_store
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 

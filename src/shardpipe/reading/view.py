@@ -16,9 +16,10 @@ from shardpipe.format.columns import stored_members
 from shardpipe.format.manifest import Field, Length
 from shardpipe.plan import spans
 from shardpipe.plan.draws import Ints, compact
-from shardpipe.reading import columns
 from shardpipe.reading.combining import check_compatible, classes_of, concatenated
+from shardpipe.reading.index import Index
 from shardpipe.reading.sample import IGNORED_LABEL, LIST, STACK, Batching
+from shardpipe.reading.samples import Samples
 from shardpipe.reading.store import Store
 
 _CHUNK = 1 << 18
@@ -31,13 +32,18 @@ Decoder = str | Callable[[bytes], Any]
 
 
 class Part(NamedTuple):
-    """A store as one view reads it."""
+    """Some samples as one view reads them."""
 
-    store: Store
+    samples: Samples
     fields: Mapping[str, Field]  # those selected
     first_index: int  # the `__index__` of its first sample
     source: int | None = None  # its `__source__` in a mixture
     decoders: Mapping[str, Decoder] = {}  # chosen by the user, in place of the fields' own codecs
+
+    @property
+    def store(self) -> Store:
+        """The stored dataset behind the samples; for packed rows, the first of them."""
+        return self.samples.store
 
     @property
     def members(self) -> list[str]:
@@ -49,7 +55,7 @@ class Part(NamedTuple):
         if decoder is None:
             if name == "labels" and field.dtype in ("int32", "int64") and field.layout == "pad":
                 is_text = (
-                    "input_ids" in self.store.fields and self.store.manifest.kind != "keyphrase"
+                    "input_ids" in self.samples.fields and self.samples.manifest.kind != "keyphrase"
                 )
                 return Batching("pad", IGNORED_LABEL if is_text else field.pad)
             return Batching(field.layout, field.pad)
@@ -64,15 +70,15 @@ class View:
 
     def __init__(self, parts: Sequence[Part], positions: Ints | None = None) -> None:
         self.parts = list(parts)
-        self.edges = np.cumsum([0, *(part.store.size for part in parts)])
+        self.edges = np.cumsum([0, *(part.samples.size for part in parts)])
         self.positions = None if positions is None else compact(positions, int(self.edges[-1]))
         self.size = int(self.edges[-1]) if positions is None else len(positions)
-        self.manifest = parts[0].store.manifest
+        self.manifest = parts[0].samples.manifest
         fullest = max(
-            (part.store for part in parts), key=lambda store: len(classes_of(store.manifest.info))
+            (part.samples for part in parts), key=lambda each: len(classes_of(each.manifest.info))
         )
         for part in parts if len(parts) > 1 else ():
-            check_compatible(fullest, part.store)
+            check_compatible(fullest, part.samples)
         if parts[0].source is None:
             self.check_one_unit("Reading them as one dataset", "Stream them apart, or use mix().")
         #: The first dataset's facts, with the longest list of classes.
@@ -85,8 +91,18 @@ class View:
 
     def __getstate__(self) -> dict[str, Any]:
         if system.is_spawning():
-            columns.share(each for part in self.parts for each in part.store.tables)
+            Index.share(self.indexes)
         return self.__dict__
+
+    @property
+    def indexes(self) -> list[Index]:
+        """Every index that reading uses."""
+        return [index for part in self.parts for index in part.samples.indexes]
+
+    @property
+    def row_length(self) -> int:
+        """The tokens in each sample, if the samples are packed rows, and otherwise 0."""
+        return self.parts[0].samples.row_length
 
     @property
     def length(self) -> Length | None:
@@ -95,7 +111,9 @@ class View:
 
     def check_one_unit(self, what: str, remedy: str) -> None:
         """Refuse parts whose lengths are in different units."""
-        stores = {(s.manifest.length and s.manifest.length.unit): s for s, *_ in self.parts[::-1]}
+        stores = {
+            (s.manifest.length and s.manifest.length.unit): s.store for s, *_ in self.parts[::-1]
+        }
         if len(stores) > 1:
             (theirs, other), (ours, first) = list(stores.items())[-2:]
             raise UsageError(
@@ -105,27 +123,27 @@ class View:
 
     def mean_length(self) -> float:
         """Return the mean of `length`, or NaN if there is none."""
-        stores = [part.store for part in self.parts]
-        if self.length is None or stores[0].row_length:
-            return stores[0].row_length or math.nan
+        every = [part.samples for part in self.parts]
+        if self.length is None or self.row_length:
+            return self.row_length or math.nan
         if self.is_lazy and self.positions is None:
-            shards = (shard for store in stores for shard in store.manifest.shards)
+            shards = (shard for each in every for shard in each.manifest.shards)
             return math.fsum(shard.total_length or 0 for shard in shards) / self.size
         return float(np.nan_to_num(self.numbers(self.length.column)).clip(0).mean(dtype=np.float64))
 
     @system.cached_property
     def is_lazy(self) -> bool:
         """Whether the index is so large that only the rows that are needed get loaded."""
-        stores = [part.store for part in self.parts]
+        every = [part.samples for part in self.parts]
         return (
-            any(s.is_lazy for s in stores)
-            and sum(s.index_rows for s in stores) > spans.MOST_UNSPANNED
+            any(s.is_lazy for s in every)
+            and sum(s.index_rows for s in every) > spans.MOST_UNSPANNED
         )
 
     @property
     def rows_per_sample(self) -> float:
         """How many rows of the index a sample takes: 1, or the documents of a packed row."""
-        return sum(part.store.index_rows for part in self.parts) / max(int(self.edges[-1]), 1)
+        return sum(part.samples.index_rows for part in self.parts) / max(int(self.edges[-1]), 1)
 
     @property
     def is_large(self) -> bool:
@@ -135,7 +153,7 @@ class View:
     @property
     def has_spans(self) -> bool:
         """Whether it is shuffled in spans. Datasets that version 0.1 wrote never are."""
-        found = {part.store.has_pieces for part in self.parts}
+        found = {part.samples.has_pieces for part in self.parts}
         return self.is_large and True in found and False not in found
 
     @property
@@ -155,10 +173,10 @@ class View:
             np.split(held, held.searchsorted(self.edges[1:-1])),
             strict=False,
         ):
-            store = part.store.excerpt(own - edge) if part.store.is_lazy else part.store
-            renumbered.append((own - edge if store is part.store else np.arange(len(own))) + first)
-            parts.append(part._replace(store=store))
-            first += store.size
+            is_lazy = part.samples.is_lazy
+            parts.append(part._replace(samples=part.samples.take(own - edge)) if is_lazy else part)
+            renumbered.append((np.arange(len(own)) if is_lazy else own - edge) + first)
+            first += parts[-1].samples.size
         return View(parts, np.concatenate(renumbered)[places])
 
     def at_hand(self, positions: Ints) -> tuple["View", Ints]:
@@ -173,10 +191,10 @@ class View:
         """Return the same samples in a view that loads all its rows of the index at once."""
         if self.is_lazy and not self.is_large:
             return self.narrowed(np.arange(self.size))
-        if not any(part.store.is_lazy for part in self.parts):
+        if not any(part.samples.is_lazy for part in self.parts):
             return self
         return View(
-            [part._replace(store=part.store.eager()) for part in self.parts], self.positions
+            [part._replace(samples=part.samples.eager()) for part in self.parts], self.positions
         )
 
     def resolve(self, positions: Ints) -> Ints:
@@ -208,29 +226,29 @@ class View:
         """Return the `__index__` of each position."""
         indices = np.empty(len(positions), np.int64)
         for part, places, own in self.locate(positions):
-            indices[places] = part.store.origins(own) + np.int64(part.first_index)
+            indices[places] = part.samples.index.origins(own) + np.int64(part.first_index)
         return indices
 
     def key(self, position: int) -> str:
         """Return one position's key."""
         part, _, own = next(View.locate(*self.at_hand(np.array([position]))))
-        return part.store.keys(own)[0]
+        return part.samples.keys(own)[0]
 
     def has_field(self, name: str) -> NDArray[np.bool_]:
         """Tell for each position whether its sample has a field."""
-        found = np.concatenate([part.store.has_field(name) for part in self.parts])
+        found = np.concatenate([part.samples.has_field(name) for part in self.parts])
         return found if self.positions is None else found[self.positions]
 
     @property
     def versions(self) -> list[int]:
         """The version of each part."""
-        return [version for part in self.parts for version in part.store.versions]
+        return [version for part in self.parts for version in part.samples.versions]
 
     @system.cached_property
     def fingerprint(self) -> str:
         """A hash of the samples and their order, whichever fields are selected."""
         digest = xxhash.xxh3_64(
-            "/".join(part.store.manifest.fingerprint for part in self.parts).encode()
+            "/".join(part.samples.manifest.fingerprint for part in self.parts).encode()
         )
         positions = self.positions
         if positions is not None and not np.array_equal(positions, np.arange(self.edges[-1])):
@@ -268,22 +286,24 @@ class View:
     def used_parts(self) -> list[Part]:
         """Return the parts that have some of the positions."""
         if self.positions is None:
-            return [part for part in self.parts if part.store.size]
+            return [part for part in self.parts if part.samples.size]
         counts = np.diff(np.sort(self.positions).searchsorted(self.edges))
         return [part for part, count in zip(self.parts, counts, strict=True) if count]
 
     @property
     def column_names(self) -> list[str]:
         """The key and the metadata columns."""
-        return list(dict.fromkeys(name for part in self.parts for name in part.store.public_names))
+        return list(
+            dict.fromkeys(name for part in self.parts for name in part.samples.public_names)
+        )
 
     def table(self, names: Sequence[str]) -> pa.Table:
         """Return some of the `column_names`, without loading the others."""
         if self.is_lazy and not self.is_large:
             return self.eager().table(names)
-        stores = [part.store for part in self.parts]
+        every = [part.samples for part in self.parts]
         tables = [
-            s.public_table([n for n in s.public_names if n in names] or ["key"]) for s in stores
+            s.public_table([n for n in s.public_names if n in names] or ["key"]) for s in every
         ]
         table = concatenated(tables).select(names)
         return table if self.positions is None else table.take(self.positions)
@@ -304,7 +324,7 @@ class View:
         if self.is_lazy and not self.is_large:
             return self.eager().numbers(name)
         for part in self.parts:
-            types = {each.name: each.type for each in part.store.columns.table.schema}
+            types = {each.name: each.type for each in part.samples.index.schema}
             usable = [
                 column
                 for column, kind in types.items()
@@ -315,7 +335,7 @@ class View:
                     f"{part.store.folder} has no column of numbers named {name!r}. Use one of "
                     f"{usable}."
                 )
-        each_part = [part.store.numbers(name) for part in self.parts]
+        each_part = [part.samples.numbers(name) for part in self.parts]
         values = each_part[0] if len(each_part) == 1 else np.concatenate(each_part)
         return values if self.positions is None else values[self.positions]
 
@@ -323,7 +343,7 @@ class View:
         """Return about how many bytes each position takes in its shard."""
         sizes = np.empty(len(positions), np.int64)
         for part, places, own in View.locate(*self.at_hand(positions)):
-            sizes[places] = part.store.sample_bytes(own)
+            sizes[places] = part.samples.sample_bytes(own)
         return sizes
 
     @system.cached_property
@@ -341,7 +361,7 @@ class View:
         for start in range(0, self.size, _CHUNK):
             positions = np.arange(start, min(start + _CHUNK, self.size))
             sizes = self.sample_bytes(positions)
-            if (stretches := self.parts[0].store.stretches(self.resolve(positions))) is not None:
+            if (stretches := self.parts[0].samples.stretches(self.resolve(positions))) is not None:
                 lasts = np.flatnonzero(np.diff(stretches, append=-1))
                 totals, sizes = np.diff(sizes.cumsum()[lasts], prepend=0), np.zeros_like(sizes)
                 sizes[lasts] = totals
@@ -349,21 +369,21 @@ class View:
 
     def load(self) -> None:
         """Bring into memory all that reading needs, so that workers share one copy."""
-        for part in (part for part in self.parts if not (self.is_lazy and part.store.is_lazy)):
-            part.store.load(part.members)
+        for part in (part for part in self.parts if not (self.is_lazy and part.samples.is_lazy)):
+            part.samples.load(part.members)
             for name in (name for name, field in part.fields.items() if codecs.of(field).in_index):
-                part.store.columns.values(name)
+                part.samples.index.values(name)
 
     @system.cached_property
     def prefetch_bytes(self) -> int:
         """How far ahead the storage wants to know what will be read; 0 if it is all local."""
-        return min(filter(None, (part.store.prefetch_bytes for part in self.parts)), default=0)
+        return min(filter(None, (part.samples.prefetch_bytes for part in self.parts)), default=0)
 
     def prefetch(self, positions: Ints) -> None:
         """Announce positions that will be read soon, in the order of need."""
         for part, _, own in View.locate(*self.at_hand(positions)):
-            part.store.load(part.members)
-            part.store.prefetch(own, part.members)
+            part.samples.load(part.members)
+            part.samples.prefetch(own, part.members)
 
 
 def places_by_owner(edges: Ints, values: Ints) -> Iterator[tuple[int, Ints]]:

@@ -22,6 +22,7 @@ from shardpipe.format.tar import BLOCK
 from shardpipe.format.walk import compression
 from shardpipe.reading import opening, shards
 from shardpipe.reading.store import Store
+from shardpipe.reading.tars import open_store
 from shardpipe.reading.view import View
 from shardpipe.sources.splits import merged
 from shardpipe.sources.unpacking import unpack, unpack_output
@@ -145,7 +146,7 @@ def _survey(
     label = "The output of pipe:" if isinstance(given[0], str) else str(given[0])
     manifest, found = adopt(scans(), folder, label)
     notes += found
-    return Store(locate(folder), manifest), files
+    return open_store(locate(folder), manifest), files
 
 
 def _is_compressed(file: Location) -> bool:

@@ -101,8 +101,8 @@ def _stored_rates(data: Dataset | Mixture) -> set[int]:
         positions = np.arange(0, count, 1 + count // _SAMPLED if view.is_lazy else 1)
         positions = positions if weights is None else np.flatnonzero(weights)[positions]
         for part, _, own in View.locate(*view.at_hand(positions)):
-            types = {each.name: each.type for each in part.store.columns.table.schema}
+            types = {each.name: each.type for each in part.samples.index.schema}
             decoded = "audio" in part.fields and part.decoders.get("audio") in (None, "raw")
             if decoded and types.get("sample_rate") == "int64":
-                rates.update(np.unique(part.store.numbers("sample_rate")[own]).tolist())
+                rates.update(np.unique(part.samples.numbers("sample_rate")[own]).tolist())
     return rates - {-1}  # which stands for a sample without audio

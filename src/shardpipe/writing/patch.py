@@ -19,7 +19,7 @@ from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import Field, Manifest, Shard
 from shardpipe.format.record import merge_field
 from shardpipe.format.tar import BLOCK, TarWriter
-from shardpipe.reading.store import Store
+from shardpipe.reading.store import Request, Store
 from shardpipe.writing.append import first_bytes
 from shardpipe.writing.revision import Revision
 
@@ -51,7 +51,7 @@ class Patching:
     def __init__(self, revision: Revision, store: Store, patch: Patch) -> None:
         self._revision, self._store, self._base = revision, store, revision.base
         self._fields = dict(self._base.fields)
-        self._types = {each.name: each.type for each in store.columns.table.schema}
+        self._types = {each.name: each.type for each in store.index.schema}
         self._added = [*self._base.added, *patch.files]
         self._packed: list[str] = []  # fields whose values go into a member
         self._cells: dict[str, pa.ChunkedArray] = {}  # new cells, by the column of the index
@@ -149,7 +149,7 @@ class Patching:
                 f"the new {name!r}, such as {value!r:.40}, does not fit: {error}"
             ) from None
         if codecs.of(field).in_json and field.dtype is None:
-            (data,), _ = self._store.read(np.zeros(1, int), field.member, damage := {})  # type: ignore[var-annotated]
+            (data,), *_ = self._store.fetch(Request(np.zeros(1, int), field.member), damage := {})  # type: ignore[var-annotated]
             old = json.loads(data).get(name) if data and not damage else None
             if old is not None and isinstance(old, str) != isinstance(value, str):
                 raise ValueError(

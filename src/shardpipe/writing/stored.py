@@ -17,13 +17,15 @@ from msgspec.structs import replace
 from shardpipe import codecs
 from shardpipe.codecs.field import member_for
 from shardpipe.errors import DataError
-from shardpipe.format import dense, index, pictures
+from shardpipe.format import index, pictures
 from shardpipe.format.adopt import KIND
 from shardpipe.format.conform import conform
 from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment
+from shardpipe.format.parts import StoredTable
 from shardpipe.format.record import Record, stored_size
-from shardpipe.reading.store import SegmentStore, Store
+from shardpipe.reading.store import Store
+from shardpipe.reading.tars import check_member
 from shardpipe.reading.view import CLASS_FACTS, Part, View
 from shardpipe.storage import Location
 from shardpipe.writing.source import Found, ItemTable, Note, Piece, Source
@@ -155,7 +157,7 @@ def _runs(view: View, files: Sequence[list[File]], run_bytes: int, prune: bool) 
     position = 0
     for number, rows in _index_rows(view):
         part = view.parts[number]
-        unwanted = frozenset(part.store.fields.keys() - part.fields if prune else ())
+        unwanted = frozenset(part.samples.fields.keys() - part.fields if prune else ())
         for shard, samples in itertools.groupby(_samples(part, rows), lambda each: each[0]):
             run: list[_Sample] = []
             filled = 0
@@ -173,7 +175,7 @@ def _index_rows(view: View) -> Iterator[tuple[int, pa.Table]]:
     """Yield the view's index rows in order, each time with the number of their part."""
 
     def scan(store: Store) -> Iterator[pa.Table]:
-        table, start = store.columns.table, 0
+        table, start = store.index.table, 0
         ends = np.cumsum([shard.samples for shard in store.manifest.shards])
         for rows in table.scan(table.schema.names):
             shards = ends.searchsorted(np.arange(start, start := start + rows.num_rows), "right")
@@ -251,13 +253,10 @@ def _read(run: _Run, transform: RecordTransform | None) -> Iterator[Found]:
     for number, members in enumerate(run.payloads or _payloads(run)):
         sample = run.samples[number]
         try:
-            for member, payload in members.items():
-                if xxhash.xxh3_64_intdigest(payload) != sample.members[member].xxh3:
-                    raise ValueError(
-                        f"the checksum of its {member!r} is not the one in the index. Copy the "
-                        "shard again"
-                    )
-            members = {m: dense.with_header(d, sample.members[m].type) for m, d in members.items()}
+            members = {
+                name: check_member(name, members[name], each.size, each.xxh3, each.type)
+                for name, each in sample.members.items()
+            }
             records = [_folded(run, sample, members, fields)]
             if transform:
                 records = transform(records[0], run.position + number)
@@ -316,8 +315,8 @@ def _folded(
 def _items(stores: list[Store]) -> Iterator[pa.Table]:
     first = 0
     for store in stores:
-        assert isinstance(store, SegmentStore)
-        for part in store.segments.table.scan(["row", "start"]):
+        assert store.manifest.items
+        for part in StoredTable(store.folder, store.manifest.items.parts).scan(["row", "start"]):
             yield part.set_column(
                 0, "row", pa.array(index.to_numpy(part["row"], missing=0) + first)
             )

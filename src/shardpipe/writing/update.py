@@ -19,7 +19,9 @@ from shardpipe.format.manifest import Manifest
 from shardpipe.format.parts import StoredTable
 from shardpipe.reading import keyed, opening
 from shardpipe.reading.dataset import Dataset
+from shardpipe.reading.samples import Samples
 from shardpipe.reading.store import Store
+from shardpipe.reading.tars import open_store
 from shardpipe.reading.view import Part, View
 from shardpipe.storage import Location, locate
 from shardpipe.writing.conversion import Summary
@@ -127,7 +129,7 @@ class Changer:
         fields = {name: each for name, each in base.fields.items() if name in names or not names}
         transform.encode = functools.partial(changed_by_transform, base.fields)
         source = stored_source(
-            View([Part(store, fields, 0)]), self._settings.shard_bytes, transform
+            View([Part(Samples(store), fields, 0)]), self._settings.shard_bytes, transform
         )
         source.items, source.length, source.attachments = None, None, {}
         source.sizes, source.computes, source.options = "rough", True, {"of": base.fingerprint}
@@ -158,7 +160,7 @@ class Changer:
         return pa.concat_tables(StoredTable(self._folder, manifest.index).scan(["key"]))["key"]
 
     def _store(self, manifest: Manifest) -> Store:
-        store = Store(self._folder, manifest, self._shards)
+        store = open_store(self._folder, manifest, self._shards)
         opening.check_codecs(store)
         return store
 

@@ -155,7 +155,7 @@ def write(
             decoded, source = source, stored_source(view, settings.shard_bytes, prune=True)
             source.info, source.lifted = source.info | info, columns
             source.earlier = lambda: decoded
-        elif view.parts[0].store.row_length:
+        elif view.row_length:
             source.info = samples.info | info
     if read:
         source.read = reader = ItemReader(read, columns)
@@ -179,5 +179,5 @@ def write(
 def _can_be_copied(view: View) -> bool:
     """Tell whether samples equal their members, unlike segments, rows and custom decodings."""
     trusted = any(codecs.of(f).runs_code for part in view.parts for f in part.fields.values())
-    derived = view.manifest.items or view.parts[0].store.row_length
+    derived = view.manifest.items or view.row_length
     return not (derived or trusted or any(part.decoders for part in view.parts))

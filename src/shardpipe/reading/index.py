@@ -1,4 +1,4 @@
-"""Index columns in memory: flat arrays, loaded on demand and shared with worker processes."""
+"""An index in memory: flat columns, loaded on demand and shared with other processes."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,16 +13,15 @@ from shardpipe import system
 from shardpipe.format import index
 from shardpipe.format.parts import StoredTable
 from shardpipe.plan.draws import Ints
-from shardpipe.reading import node
-from shardpipe.reading.node import Placement
+from shardpipe.reading import sharing
 
 #: A column of strings is held in two arrays, whose names have these suffixes.
 _BYTES, _EDGES = "/bytes", "/edges"
 _SHARED_ROWS = 1 << 20  # from this many rows on, the ranks on a node share one copy
 
 
-class Table(Protocol):
-    """Where columns come from."""
+class IndexTable(Protocol):
+    """Where the columns of an index come from."""
 
     rows: int
 
@@ -32,22 +31,43 @@ class Table(Protocol):
     def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]: ...
 
 
-class Excerpt:
-    """Some rows of a stored table, in ascending order."""
+class _Excerpt:
+    """Some rows of a table, in ascending order."""
 
-    def __init__(self, table: StoredTable, rows: Ints) -> None:
-        self.rows, self.schema = len(rows), table.schema
-        self.scan = functools.partial(table.scan_rows, rows)
+    def __init__(self, table: IndexTable, rows: Ints) -> None:
+        self.rows, self.schema, self._table, self._rows = len(rows), table.schema, table, rows
+
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        if isinstance(self._table, StoredTable):
+            return self._table.scan_rows(self._rows, columns)
+        return iter([pa.concat_tables(self._table.scan(columns)).take(self._rows)])
 
 
-class Columns:
-    """The loaded columns of one table. Whole numbers take the narrowest type that holds them."""
+class Index:
+    """A table's loaded columns. Whole numbers take the narrowest type that holds them."""
 
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self._arrays: dict[str, NDArray[Any]] = {}
+    def __init__(self, table: IndexTable, origins: Ints | None = None) -> None:
+        self.table, self.size, self._origins = table, table.rows, origins
+        self._arrays: sharing.Arrays = {}
         self._values: dict[str, pa.Array] = {}
-        self._shared: tuple[_Memory, Placement] | None = None
+        self._shared: tuple[sharing.Memory, sharing.Placement] | None = None
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns and their types."""
+        return self.table.schema
+
+    def has(self, name: str) -> bool:
+        """Tell whether there is such a column."""
+        return bool(self.schema.get_field_index(name) >= 0)
+
+    def take(self, rows: Ints) -> "Index":
+        """Return an index of these rows, which ascend. If it has pieces, only theirs are read."""
+        return Index(_Excerpt(self.table, rows), self.origins(rows))
+
+    def origins(self, rows: Any) -> Any:
+        """Return the numbers that rows had before any `take`."""
+        return rows if self._origins is None else self._origins[rows]
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         """Return a column of numbers. A null is -1 among whole numbers, else NaN."""
@@ -93,21 +113,20 @@ class Columns:
                 and system.ranks_on_node() > 1
             ):
                 key = xxhash.xxh3_64_hexdigest(repr([table.identity, sorted(wanted)]).encode())
-                read = functools.partial(node.shared, key, read)
+                read = functools.partial(sharing.once_on_node, key, read)
             self._arrays = self._arrays | read()
             self._shared = None
             pa.default_memory_pool().release_unused()
 
-    def unshared(self) -> dict[str, NDArray[Any]]:
-        """Return the loaded arrays, unless they are in shared memory already."""
-        return self._arrays if self._shared is None else {}
+    @staticmethod
+    def share(indexes: Iterable["Index"]) -> None:
+        """Move the loaded columns to where spawned workers can map them.
 
-    def move_to(self, memory: "_Memory", placement: Placement) -> None:
-        """Keep the loaded arrays in shared memory from now on."""
-        for name, array in memory.arrays(placement).items():
-            array[:] = self._arrays[name]
-            self._arrays[name] = array
-        self._shared = memory, placement
+        One file serves them all, since a new process can be handed only so many descriptors.
+        """
+        own = [each for each in dict.fromkeys(indexes) if each._shared is None]  # noqa: SLF001
+        for each, shared in zip(own, sharing.move([i._arrays for i in own]), strict=False):  # noqa: SLF001
+            each._shared = shared  # noqa: SLF001
 
     def _read(self, wanted: list[str]) -> dict[str, NDArray[Any]]:
         arrays: dict[str, NDArray[Any]] = {}
@@ -138,45 +157,15 @@ class Columns:
             arrays[name + _BYTES] = np.frombuffer(joined or bytes(8), np.uint8)
         return arrays
 
-    def __getstate__(self) -> tuple[Table, "tuple[_Memory, Placement] | None"]:
+    def __getstate__(self) -> dict[str, Any]:
         """A spawned worker maps what is shared; any other copy loads its own when it needs to."""
-        return self.table, self._shared if system.is_spawning() else None
+        shared = self._shared if system.is_spawning() else None
+        return self.__dict__ | {"_arrays": {}, "_values": {}, "_shared": shared}
 
-    def __setstate__(self, state: tuple[Table, "tuple[_Memory, Placement] | None"]) -> None:
-        self.table, self._shared = state
-        self._values = {}
-        self._arrays = self._shared[0].arrays(self._shared[1]) if self._shared else {}
-
-
-def share(tables: Iterable[Columns]) -> None:
-    """Move loaded columns to where spawned workers can map them.
-
-    One file serves them all, since a new process can be handed only so many descriptors.
-    """
-    placements: dict[Columns, Placement] = {}
-    size = 0
-    for columns in dict.fromkeys(tables):
-        if arrays := columns.unshared():
-            placements[columns], size = node.place(arrays, size)
-    if not 0 < size <= system.largest_file():  # if it is too large, each worker loads its own
-        return
-    memory = _Memory(system.SharedFile(size))
-    for columns, placement in placements.items():
-        columns.move_to(memory, placement)
-
-
-class _Memory:
-    """A shared file that each process maps once."""
-
-    def __init__(self, file: system.SharedFile) -> None:
-        self._file = file
-        self._mapping = file.map(0, 0)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Memory, (self._file,)
-
-    def arrays(self, placement: Placement) -> dict[str, NDArray[Any]]:
-        return node.arrays_in(self._mapping, placement)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self._shared:
+            self._arrays = sharing.arrays_in(self._shared[0].mapping, self._shared[1])
 
 
 def _numbers(column: pa.ChunkedArray) -> NDArray[Any]:

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from shardpipe.plan.draws import Ints
 
 
-class Chunks(NamedTuple):
+class TypedChunks(NamedTuple):
     """Runs of one field's values, of one type."""
 
-    pieces: Ints  # that each belongs to
+    fragments: Ints  # that each belongs to
     data: list[Any]
     dtype: np.dtype[Any]
 
@@ -25,7 +25,7 @@ class Values:
     """One field of some rows. A few are joined at a time, which keeps them in the CPU's cache."""
 
     def __init__(
-        self, chunks: list[Chunks], rows: Ints, dtype: np.dtype[Any], shape: tuple[int, ...]
+        self, chunks: list[TypedChunks], rows: Ints, dtype: np.dtype[Any], shape: tuple[int, ...]
     ) -> None:
         self._dtype, self._shape = dtype, shape
         self._data: list[Any] = []
@@ -34,10 +34,10 @@ class Values:
                 self._data += each.data
             else:
                 self._data += (np.frombuffer(part, each.dtype).astype(dtype) for part in each.data)
-        pieces = np.concatenate([each.pieces for each in chunks])
-        if len(chunks) > 1:  # within one piece, they keep the order given
-            self._data = take(self._data, pieces.argsort(kind="stable"))
-        self._edges = [0, *np.bincount(rows[pieces]).cumsum().tolist()]
+        fragments = np.concatenate([each.fragments for each in chunks])
+        if len(chunks) > 1:  # within one fragment, they keep the order given
+            self._data = take(self._data, fragments.argsort(kind="stable"))
+        self._edges = [0, *np.bincount(rows[fragments]).cumsum().tolist()]
 
     def __getitem__(self, rows: int | slice) -> NDArray[Any]:
         start, stop = (rows.start, rows.stop) if isinstance(rows, slice) else (rows, rows + 1)
