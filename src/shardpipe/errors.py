@@ -1,6 +1,16 @@
-"""The exception types. Each takes one message, so that DataLoader can raise it again."""
+"""The exception types. Each takes one message, so that DataLoader can raise it again.
 
+An error reaches another process by being pickled as a result, which the receiver raises. It keeps
+its cause and that cause's traceback.
+"""
+
+import contextlib
+import pickle
 import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class ShardpipeError(Exception):
@@ -17,6 +27,10 @@ class ShardpipeError(Exception):
         ...     print(error)
         There is no column 'colour' to sort by. The columns are key (string), ...
     """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cause = {"__cause__": _SentCause(self.__cause__)} if self.__cause__ else {}
+        return type(self), self.args, self.__dict__ | cause
 
 
 class UsageError(ShardpipeError, ValueError):
@@ -38,19 +52,12 @@ class DamagedFileError(DataError):
 class ReadError(DataError):
     """The `read` function of `write` raised; the original exception is the cause."""
 
-    def __reduce__(self) -> tuple[object, ...]:
-        # Pickling drops the cause, which may not be picklable itself. Its traceback goes as text.
-        text = "".join(traceback.format_exception(self.__cause__)).rstrip()
-        cause = self.__cause__ if type(self.__cause__) is _Traceback else _Traceback(f"\n{text}")
-        return type(self), self.args, {"__cause__": cause}
-
-
-class _Traceback(Exception):
-    """The traceback of an exception in another process."""
-
 
 class StorageError(ShardpipeError):
     """A file or object cannot be read or written."""
+
+    status = 0  # of HTTP, if a server refused
+    is_temporary = False  # whether retrying was given up
 
 
 class StateError(ShardpipeError, ValueError):
@@ -84,3 +91,52 @@ class Skip(Exception):
         >>> next(iter(sp.Stream(data, batch_size=5, transform=labelled)))["label"]
         tensor([1, 2, 3, 4])
     """
+
+
+def as_own(error: Exception, kind: type[ShardpipeError], what: str) -> ShardpipeError:
+    """Return an error of shardpipe's as it is, and any other as the cause of one."""
+    if isinstance(error, ShardpipeError):
+        return error
+    own = kind(f"{what}: {type(error).__name__}: {error}")
+    own.__cause__ = error
+    return own
+
+
+def returning_errors(function: Callable[..., T], *arguments: Any) -> T | ShardpipeError:
+    """Call a function for another process. A pool would alter an error that is raised."""
+    try:
+        return function(*arguments)
+    except ShardpipeError as error:
+        return error
+
+
+def raising_errors(result: T | ShardpipeError) -> T:
+    """Return another process's result, or raise it if it is an error."""
+    if isinstance(result, ShardpipeError):
+        raise result
+    return result
+
+
+class _Traceback(Exception):
+    """The traceback of an exception in another process."""
+
+
+class _SentCause:
+    """Unpickles as the exception, caused by its own traceback, or else as that traceback alone."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._text, self._pickled = "\n" + "".join(traceback.format_exception(error)).rstrip(), b""
+        with contextlib.suppress(Exception):
+            self._pickled = pickle.dumps(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self._pickled, self._text)
+
+
+def _received(pickled: bytes, text: str) -> BaseException:
+    try:
+        error: BaseException = pickle.loads(pickled)
+        error.__cause__ = _Traceback(text)
+    except Exception:  # as when its class takes other arguments than it keeps
+        return _Traceback(text)
+    return error

@@ -265,6 +265,28 @@ def test_an_exception_arrives_with_its_key_and_traceback(data, workers):
     assert "in faulty_transform" in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.parametrize("unsendable", ["cannot be pickled", "cannot be unpickled"])
+@pytest.mark.parametrize("caller", ["Loader", "write"])
+def test_an_exception_that_cannot_be_sent_keeps_its_traceback(data, tmp_path, caller, unsendable):
+    def fail(_):
+        if unsendable == "cannot be pickled":
+            raise ValueError(lambda: None)
+        raise NeedsTwoError(1, 2)
+
+    calls = {
+        "Loader": lambda: list(sp.Loader(sp.Stream(data, transform=fail), num_workers=1)),
+        "write": lambda: sp.write(range(99), tmp_path / "out", read=fail, workers=2),
+    }
+    with pytest.raises(sp.ShardpipeError, match=r"ValueError|NeedsTwoError") as caught:
+        calls[caller]()
+    assert "in fail\n" in "".join(traceback.format_exception(caught.value))
+
+
+class NeedsTwoError(Exception):
+    def __init__(self, first, second):
+        super().__init__(first + second)
+
+
 def test_a_killed_worker_is_an_error_and_the_loader_recovers(large):
     loader = sp.Loader(sp.Stream(large, batch_size=1, transform=whose), num_workers=2)
     batches = iter(loader)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.errors import DamagedSampleError
+from shardpipe.storage import locate
 from tests.corpora import contents, librispeech_archive, librispeech_tree, noise_samples
 from tests.helpers import digests, shuffled_stream
 from tests.project import BLOCK, ROOT
@@ -188,6 +189,42 @@ def test_a_store_without_conditional_writes_takes_a_dataset(minio, bucket, proxy
         sp.write(noise_samples(8), target, append=True)
     assert any(map(proxy.fault, proxy.requests))
     assert minio.contents(bucket) == contents(tmp_path / "out")
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_conflict_is_neither_success_nor_an_existing_file(
+    lasting, minio, bucket, proxy, impatient
+):
+    conflicts = itertools.repeat(409) if lasting else iter([409])
+    proxy.fault = lambda r: next(conflicts, None) if "if-none-match" in r.head.lower() else None
+    if lasting:
+        assert "conflicts with another write" in failure(lambda: sp.write([{"n": 1}], bucket))
+        assert "shardpipe.json" not in minio.contents(bucket)
+    else:
+        assert sp.write([{"n": 1}], bucket)[0]["n"] == 1 and next(conflicts, None) is None
+
+
+def test_a_denied_delete_is_not_retried_or_blamed_on_the_network(bucket, proxy):
+    proxy.fault = lambda request: 403 if request.method == "DELETE" else None
+    assert "access was denied" in failure(locate(f"{bucket}/file").delete)
+    assert len(proxy.requests) == 1
+
+
+def test_messages_name_an_azure_container(web):
+    web.fault = lambda request: 403
+    url = "abfss://corpora@dummy.dfs.core.windows.net/speech"
+    options = {"account_key": "ZHVtbXk=", "endpoint": web.endpoint}
+    assert f"{url}/shardpipe.json: access" in failure(lambda: sp.open(url, storage_options=options))
+
+
+def test_google_credentials_of_a_kind_that_cannot_be_used_are_named(web, tmp_path, monkeypatch):
+    file = tmp_path / "federated.json"
+    file.write_text(json.dumps({"type": "external_account", "token_url": web.endpoint}))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
+    options = {"base_url": web.endpoint, "skip_signature": True}
+    message = failure(lambda: sp.open("gs://site/data", storage_options=options))
+    assert "federated.json has Google credentials of the unsupported type 'external_acc" in message
+    assert "service account's key" in message and not web.requests
 
 
 def test_a_slow_upload_is_no_stall(minio, bucket, proxy, monkeypatch, tmp_path):

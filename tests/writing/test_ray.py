@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -115,7 +116,7 @@ def test_write_on_ray_gives_the_local_bytes_and_keeps_tracebacks(workers, tmp_pa
         assert contents(tmp_path / size / "ray") == contents(tmp_path / size / "here")
     with pytest.raises(sp.ShardpipeError, match="item 1, 0: ZeroDivisionError") as caught:
         sp.write([1, 0], tmp_path / "bad", read=read, engine="ray")
-    assert "9000 // item" in str(caught.value.__cause__)
+    assert "9000 // item" in "".join(traceback.format_exception(caught.value))
 
 
 def test_workers_need_no_access_to_an_archive_s_scratch_file(workers, whole, tmp_path):

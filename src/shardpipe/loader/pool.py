@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardpipe import system
-from shardpipe.errors import UsageError, WorkerError
+from shardpipe.errors import UsageError, WorkerError, raising_errors
 from shardpipe.loader.device import Mover
 from shardpipe.loader.handover import SlotReader, Slots
-from shardpipe.loader.worker import Board, Failure, Task, serve
+from shardpipe.loader.worker import Board, Task, serve
 from shardpipe.stream.meter import TICK_SECONDS, Wait
 from shardpipe.stream.pipeline import BatchResult, Pipeline
 from shardpipe.stream.schedule import Lane
@@ -185,8 +185,7 @@ class Pool:
             ready = deque(self._collect(mover))
             self._dispatch(lane, last_epoch)
             while ready:
-                if isinstance(ready[0], Failure):
-                    raise ready[0].exception()
+                raising_errors(ready[0])
                 self._unread = len(ready) - 1
                 yield ready.popleft()
 

@@ -4,7 +4,6 @@ import faulthandler
 import os
 import pickle
 import signal
-import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from time import perf_counter, sleep
@@ -15,7 +14,7 @@ import threadpoolctl
 import torch
 
 from shardpipe import system
-from shardpipe.errors import ShardpipeError, UsageError, WorkerError
+from shardpipe.errors import ShardpipeError, UsageError, WorkerError, as_own
 from shardpipe.loader.handover import Receipt, Slots, SlotWriter
 from shardpipe.stream.meter import Meter
 from shardpipe.stream.pipeline import BatchResult, Pipeline
@@ -33,40 +32,6 @@ class Task(NamedTuple):
     stop: int
     slot: int
     early: bool  # the steps are in an epoch that the trainer has not started, and may never start
-
-
-class Failure(NamedTuple):
-    """An exception on its way to the trainer; pickling alone would lose its cause and traceback."""
-
-    kind: type[ShardpipeError]
-    message: str
-    cause: bytes | None
-    trace: str
-
-    @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        """Describe an exception that was just caught."""
-        ours = isinstance(error, ShardpipeError)
-        original = error.__cause__ if ours else error
-        try:
-            cause = pickle.dumps(original) if original else None
-        except Exception:
-            cause = None
-        trace = "".join(traceback.format_exception(original)) if original else ""
-        if isinstance(error, ShardpipeError):
-            return cls(type(error), str(error), cause, trace)
-        return cls(WorkerError, f"A worker failed: {type(error).__name__}: {error}", cause, trace)
-
-    def exception(self) -> ShardpipeError:
-        """Return the exception to raise in the trainer."""
-        error = self.kind(
-            f"{self.message}\n\nIn the worker:\n{self.trace}" if self.trace else self.message
-        )
-        try:
-            error.__cause__ = pickle.loads(self.cause) if self.cause else None
-        except Exception:  # some exceptions cannot be unpickled; the message has the traceback
-            error.__cause__ = None
-        return error
 
 
 class Board:
@@ -138,17 +103,17 @@ def _run(pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter) -> Rece
             f"A batch cannot be sent from the worker: {error}. Return only what can be pickled "
             "from your functions, or use num_workers=0."
         )
-        return slot.dump([Failure.of(unfit)])
+        return slot.dump([unfit])
 
 
 def _results(
     pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter
-) -> Iterator[BatchResult | Failure]:
+) -> Iterator[BatchResult | ShardpipeError]:
     try:
         steps = range(task.start, task.stop)
         yield from pipeline.run(task.lane, steps, meter, slot.allocate, look_ahead=not task.early)
     except Exception as error:
-        yield Failure.of(error)
+        yield as_own(error, WorkerError, "A worker failed")
 
 
 def _use_one_thread(*, blas: bool) -> None:

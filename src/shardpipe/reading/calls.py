@@ -72,8 +72,7 @@ def call(
             "out. Raise it in a transform or a decoder."
         ) from error
     except ShardpipeError as error:
-        error.args = (f"{describe()}: {error}",)
-        raise
+        raise type(error)(f"{describe()}: {error}") from error
     except Exception as error:
         raise TransformError(f"{describe()}: {type(error).__name__}: {error}") from error
     finally:

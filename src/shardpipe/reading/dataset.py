@@ -268,9 +268,9 @@ class Dataset:
                 kept = _matching(self._view, condition)
             except (pa.ArrowException, TypeError) as error:
                 raise UsageError(
-                    f"The filter {condition} does not fit the index: "
-                    f"{str(error).splitlines()[0].split(' in key:')[0]}. {self._view.describe_columns()}"
-                ) from None
+                    f"The filter {condition} does not fit the index: it must name only columns, "
+                    f"suit their types, and give true or false. {self._view.describe_columns()}"
+                ) from error
             return Dataset(self._view.take(kept))
         if isinstance(condition, pa.Array | pa.ChunkedArray) and condition.type == pa.bool_():
             condition = condition.fill_null(False)

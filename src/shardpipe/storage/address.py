@@ -7,6 +7,7 @@ from shardpipe.errors import UsageError
 
 _PARTS = re.compile(r"([^:]+)://(?:([^/]*)@)?([^/?]*)/?(.*)", re.DOTALL)
 WEB_SCHEMES = ("http", "https")
+AZURE_SCHEMES = ("az", "azure", "abfs", "abfss", "adl")
 
 
 class Address(NamedTuple):
@@ -32,8 +33,15 @@ class Address(NamedTuple):
             path, _, query = path.partition("?")
         return cls(scheme, user, host, path.rstrip("/"), query, options)
 
+    @property
+    def _login(self) -> str:
+        """What stood before an @, unless it is the name of an Azure container."""
+        is_container = self.scheme in AZURE_SCHEMES and re.fullmatch(r"[a-z0-9$-]+", self.user)
+        return "" if is_container else self.user
+
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.host}/{self.path}".rstrip("/")
+        container = f"{self.user}@" if self.user and not self._login else ""
+        return f"{self.scheme}://{container}{self.host}/{self.path}".rstrip("/")
 
     def __repr__(self) -> str:
         return f"<{self}>"
@@ -55,7 +63,7 @@ class Address(NamedTuple):
     def redact(self, text: str) -> str:
         """Remove from a library's message whatever could be a credential."""
         text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s)\"']*", "", text)
-        for secret in (self.user, self.query, *map(str, self.options.values())):
+        for secret in (self._login, self.query, *map(str, self.options.values())):
             if len(secret) >= 6 and "://" not in secret:
                 text = text.replace(secret, "...")
         return text

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from shardpipe import system
-from shardpipe.errors import ShardpipeError, StorageError
+from shardpipe.errors import StorageError, raising_errors
 
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 5.0, 20.0
 _ANSWER_SECONDS = 15  # a helper that is silent for longer is stopped or stuck
@@ -72,9 +72,7 @@ class Link:
             except (EOFError, OSError):
                 continue
             self._connections[key] = connection, helper
-            if isinstance(result, ShardpipeError):
-                raise result
-            return result
+            return raising_errors(result)
         raise StorageError(
             f"The process that fetches {waiting_for} keeps dying. See what it printed above, and "
             "check the memory that is free."

@@ -1,5 +1,6 @@
 """The few operations that every kind of storage provides. All failures are `StorageError`."""
 
+import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -216,7 +217,9 @@ class Location(ABC):
         """As `write_new`, but in two steps on a store that cannot do that."""
         try:
             return self.write_new(data)
-        except StorageError:
+        except StorageError as error:
+            if error.is_temporary:  # so the store may well be able to, and others may be racing
+                raise
             if self.stat() is not None:
                 return self.read() == data
         self.write(data)
@@ -231,13 +234,11 @@ def first_and_more(files: Sequence[Location]) -> str:
 def os_failure(action: str, name: object, error: OSError) -> StorageError:
     """Turn an operating system's error into one that gives the remedy."""
     remedies = {
-        "No space left on device": "Free some space or choose another folder, then run again.",
-        "Disk quota exceeded": "Free some space or choose another folder, then run again.",
-        "File too large": "Raise the limit with `ulimit -f` or choose another folder.",
-        "Permission denied": "Check the permissions.",
-        "Too many open files": "Raise the limit with `ulimit -n`.",
+        errno.ENOSPC: "Free some space or choose another folder, then run again.",
+        errno.EDQUOT: "Free some space or choose another folder, then run again.",
+        errno.EFBIG: "Raise the limit with `ulimit -f` or choose another folder.",
+        errno.EACCES: "Check the permissions.",
+        errno.EMFILE: "Raise the limit with `ulimit -n`.",
     }
-    cause = error.strerror or str(error)
-    return StorageError(
-        f"Cannot {action} {name}: {cause}. {remedies.get(cause, 'Check the path.')}"
-    )
+    remedy = remedies.get(error.errno or 0, "Check the path.")
+    return StorageError(f"Cannot {action} {name}: {error.strerror or error}. {remedy}")

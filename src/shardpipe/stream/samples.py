@@ -195,6 +195,8 @@ class SampleMaker:
 
 def too_damaged(error: DamagedSampleError, max_errors: int) -> DamagedSampleError:
     """Return the error for a damaged sample that exceeds `max_errors`."""
-    if max_errors:
-        error.args = (f"{error} This epoch has more damaged samples than max_errors={max_errors}.",)
-    return error
+    if not max_errors:
+        return error
+    more = type(error)(f"{error} This epoch has more damaged samples than max_errors={max_errors}.")
+    more.__cause__ = error.__cause__
+    return more

@@ -12,7 +12,7 @@ from multiprocessing import connection
 from typing import Any, TypeVar
 
 from shardpipe import system
-from shardpipe.errors import UsageError, WorkerError
+from shardpipe.errors import UsageError, WorkerError, raising_errors, returning_errors
 from shardpipe.options import spelled
 
 T = TypeVar("T")
@@ -76,11 +76,11 @@ class LocalWorkers:
 
 
 def _result(pool: ProcessPoolExecutor, future: Future[R]) -> R:
-    """Wait for a result. The pool itself would not notice a worker that dies in mid-reply."""
+    """Wait for a result. Neither this pool nor loky's notices a worker that dies in mid-reply."""
     while not wait([future], 1).done:
         if connection.wait([each.sentinel for each in pool._processes.values()], 0):  # noqa: SLF001
             raise BrokenProcessPool
-    return future.result()
+    return raising_errors(future.result())
 
 
 def _abort(pool: Any) -> None:
@@ -129,7 +129,7 @@ def _run(task: object) -> Any:
         _busy = True
         if _stopped:
             raise KeyboardInterrupt
-        return _function(task)
+        return returning_errors(_function, task)
     finally:
         _busy = False
 

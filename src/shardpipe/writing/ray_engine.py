@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from shardpipe.errors import ShardpipeError, WorkerError
+from shardpipe.errors import WorkerError, raising_errors, returning_errors
 from shardpipe.extras import require
 
 ray = require("ray", "--engine ray, on every node,")
@@ -41,7 +41,7 @@ class RayWorkers:
 
     def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
         """Yield `function(task)` for each task, in order."""
-        remote: Any = ray.remote(max_retries=_RETRIES)(_run)
+        remote: Any = ray.remote(max_retries=_RETRIES)(returning_errors)
         shared = ray.put(function)
         running: deque[Any] = deque()
         try:
@@ -80,13 +80,6 @@ def _connect() -> None:
         raise WorkerError(f"Cannot join the Ray cluster: {error}") from None
 
 
-def _run(function: Callable[[T], R], task: T) -> R | ShardpipeError:
-    try:
-        return function(task)
-    except ShardpipeError as error:
-        return error  # raised, it would come back with a traceback in its message
-
-
 def _first_result(running: deque[Any]) -> Any:
     try:
         result = ray.get(running[0])
@@ -102,6 +95,4 @@ def _first_result(running: deque[Any]) -> Any:
             "of memory. Run again with fewer --workers or a smaller --shard-size."
         ) from None
     running.popleft()
-    if isinstance(result, ShardpipeError):
-        raise result
-    return result
+    return raising_errors(result)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe import system
-from shardpipe.errors import ShardpipeError, StorageError
+from shardpipe.errors import StorageError, as_own
 from shardpipe.storage.address import CacheSettings
 from shardpipe.storage.helper.cache import Cache
 from shardpipe.storage.helper.fetcher import Fetcher
@@ -52,10 +52,8 @@ class _Server:
                 operation, arguments = connection.recv()
                 try:
                     result = self._do(operation, *arguments)
-                except ShardpipeError as error:
-                    result = error
                 except Exception as error:
-                    result = StorageError(f"A remote {operation} failed: {error!r}")
+                    result = as_own(error, StorageError, f"A remote {operation} failed")
                 connection.send(result)
 
     def _do(self, operation: str, *arguments: Any) -> Any:

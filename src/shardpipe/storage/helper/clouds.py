@@ -3,6 +3,8 @@
 obstore does not show the headers of a failed response, so `Retry-After` is ignored for these stores.
 """
 
+import contextlib
+import json
 import os
 import re
 import tempfile
@@ -15,21 +17,32 @@ from typing import Any
 import obstore.exceptions
 import obstore.store
 
-from shardpipe.storage.address import Address
+from shardpipe.storage.address import AZURE_SCHEMES, Address
 from shardpipe.storage.helper import aws
 from shardpipe.storage.helper.backends import Failure, RangesIgnored, Span, Version, answered
 from shardpipe.storage.location import Stat
 
-_S3, _GCS, _AZURE = ("s3", "s3a"), ("gs", "gcs"), ("az", "azure", "abfs", "abfss", "adl")
-SCHEMES = (*_S3, *_GCS, *_AZURE)
+_S3, _GCS = ("s3", "s3a"), ("gs", "gcs")
+SCHEMES = (*_S3, *_GCS, *AZURE_SCHEMES)
 
 _WRITE_PATIENCE = 20  # a server is silent for as long as it receives a part or copies an object
 _PART_RETRIES = 4  # else one failed part would start the whole upload again
 _LEAST_PART, _MOST_PARTS = 5 << 20, 10_000
 _PUBLIC = "Check the credentials. For a public bucket, pass storage_options={'anon': True}."
+_GCLOUD_LOGIN = "~/.config/gcloud/application_default_credentials.json"
+_OTHER_GOOGLE_LOGINS = (
+    "Set GOOGLE_APPLICATION_CREDENTIALS to a service account's key or a user's login, or use an "
+    "s3:// URL with HMAC keys and AWS_ENDPOINT_URL=https://storage.googleapis.com."
+)
 
-# obstore has one exception type for all other statuses and for network faults, so only the text
-# tells those apart.
+_STATUS_OF_TYPE: dict[type, int] = {
+    obstore.exceptions.UnauthenticatedError: 401,
+    obstore.exceptions.PermissionDeniedError: 403,
+    obstore.exceptions.AlreadyExistsError: 409,
+    obstore.exceptions.PreconditionError: 412,
+}
+# obstore has one exception type, without fields, for all other statuses and for network faults. Only
+# its text tells those apart.
 _STATUS = re.compile(r"status code: (\d{3})\b")
 _RANGES_IGNORED = re.compile("non-partial response|NotPartial")
 _LASTING = re.compile("redirect|certificate|builder error|Invalid|Missing")
@@ -57,9 +70,11 @@ class Cloud:
         self._open: Any
         if address.scheme in _S3:
             options, self._signer = aws.configure(address.host, options, client)
+            # A bulk request, which obstore makes even for one key, reports a denial within a 200.
+            options.setdefault("disable_bulk_delete", True)
             self._open = partial(obstore.store.S3Store, address.host, **common, **options)
         elif address.scheme in _GCS:
-            self._open = partial(obstore.store.GCSStore, address.host, **common, **options)
+            self._open = partial(_google_store, address.host, **common, **options)
         else:
             root = address._replace(query="").url("")
             options = {"sas_key": address.query, **options} if address.query else options
@@ -71,21 +86,22 @@ class Cloud:
         """The client, with credentials renewed here, where a failure keeps its own type."""
         signing = self._signer.renew() if self._signer else {}
         if (key := "skip_signature" in signing) not in self._stores:
-            self._stores[key] = self._open(**signing)
+            try:
+                self._stores[key] = self._open(**signing)
+            except obstore.exceptions.BaseError as error:  # no request was made, so no retry helps
+                raise Failure(str(error)) from None
         return self._stores[key]
 
     def explain(self, error: Exception) -> Failure:
-        text, kinds = str(error), obstore.exceptions
+        text = str(error)
         if isinstance(error, FileNotFoundError):
             return answered(404)
         if isinstance(error, OSError):  # of the local file that is uploaded
             return Failure(text, hint="Check that TMPDIR has room for a shard.")
-        if isinstance(error, kinds.PermissionDeniedError | kinds.UnauthenticatedError):
-            status = 403
-        elif isinstance(error, kinds.GenericError):
+        if isinstance(error, obstore.exceptions.GenericError):
             status = int(match[1]) if (match := _STATUS.search(text)) else 0
-        else:
-            return Failure(text.partition("\n")[0])
+        elif not (status := _STATUS_OF_TYPE.get(type(error), 0)):
+            return Failure(text)
         # A server's own text may quote the request's signature, so only its error code is shown.
         code = re.search(r"<Code>(\w+)</Code>", text)
         if status:
@@ -154,6 +170,25 @@ class Cloud:
 
     def delete(self, path: str) -> None:
         self._store.delete(path)
+
+
+def _google_store(bucket: str, **options: Any) -> Any:
+    """Make a client, or say which kind of credential file obstore cannot use."""
+    try:
+        return obstore.store.GCSStore(bucket, **options)
+    except obstore.exceptions.GenericError:
+        given = (
+            v for name, v in options.items() if name.lower().endswith("application_credentials")
+        )
+        file = (
+            next(given, None) or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or _GCLOUD_LOGIN
+        )
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            kind = json.loads(Path(file).expanduser().read_bytes())["type"]
+            if kind not in ("service_account", "authorized_user"):
+                cause = f"{file} has Google credentials of the unsupported type {kind!r}"
+                raise Failure(cause, hint=_OTHER_GOOGLE_LOGINS) from None
+        raise
 
 
 def _part_size(size: int) -> int:

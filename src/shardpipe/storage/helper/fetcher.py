@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardpipe.errors import ShardpipeError, StorageError
+from shardpipe.errors import ShardpipeError, StorageError, as_own
 from shardpipe.storage.address import Address
 from shardpipe.storage.helper.backends import Span
 from shardpipe.storage.helper.cache import Cache
@@ -166,10 +166,7 @@ class Fetcher:
             try:
                 self._run(job)
             except Exception as error:
-                ours = isinstance(error, ShardpipeError)
-                job.error = StorageError(
-                    str(error) if ours else f"Cannot fetch {job.address}: {error!r}"
-                )
+                job.error = as_own(error, StorageError, f"Cannot fetch {job.address}")
             with self._lock:
                 del self._jobs[job.content][job.span]
             job.done.set()

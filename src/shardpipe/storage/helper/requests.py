@@ -27,13 +27,6 @@ _MOST_ASKED_SECONDS = 600  # of the pauses that a server asks for, on top of the
 _LEAST_PROGRESS = 16 << 10  # a reply that brings less within the stall time has stalled
 
 
-class _RefusedError(StorageError):
-    status = 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StorageError, self.args
-
-
 class Requests:
     """The operations that `RemoteLocation` asks for."""
 
@@ -61,7 +54,9 @@ class Requests:
         """Tell whether the credentials are refused for an object."""
         try:
             self.version(address)
-        except _RefusedError as error:
+        except StorageError as error:
+            if error.is_temporary:
+                raise
             return error.status == 403
         return False
 
@@ -127,10 +122,20 @@ class Requests:
 
     def write_new(self, address: Address, data: bytes) -> bool:
         """As `Location.write_new`."""
-        if self._retry(address, "write", lambda store: store.write_new(address.path, data)):
-            return True
-        # An attempt whose answer was lost may have written it.
-        return self.stat(address) is not None and self.read(address) == data
+
+        def attempt(store: Backend) -> bool:
+            if store.write_new(address.path, data):
+                return True
+            if (
+                self.stat(address) is None
+            ):  # S3 refuses too while another write, which may fail, runs
+                hint = "Check whether another job writes there."
+                raise Failure("it conflicts with another write (409)", passing=True, hint=hint)
+            return (
+                self.read(address) == data
+            )  # an attempt whose answer was lost may have written it
+
+        return self._retry(address, "write", attempt)
 
     def move(self, address: Address, target: Address) -> None:
         """As `Location.move`."""
@@ -161,7 +166,7 @@ class Requests:
     ) -> T | None:
         try:
             return self._retry(address, action, attempt)
-        except _RefusedError as error:
+        except StorageError as error:
             if error.status != 404:
                 raise
             return None
@@ -184,25 +189,29 @@ class Requests:
                     raise
                 except Exception as error:
                     failure = _explain(store, error)
-                if not failure.passing:
-                    raise _error(address, action, failure)
                 # From the first failure, so that a long upload gets its retries too.
                 if (reached := progress()) > furthest:
                     deadline, pause = time.monotonic() + self._retry_seconds, _FIRST_PAUSE
                     furthest = reached
-                if time.monotonic() >= deadline + asked:
-                    hint = failure.hint or "Check the endpoint and the network."
-                    raise StorageError(
-                        f"Cannot {action} {address}: {_cause(address, failure)}, still after "
-                        f"retrying for {self._retry_seconds:g} s. {hint} SHARDPIPE_RETRY_SECONDS "
-                        "sets how long to try."
-                    )
+                if not failure.passing or time.monotonic() >= deadline + asked:
+                    raise self._error(address, action, failure)
                 self._troubles[me] = f"{_cause(address, failure)} ({address})"
                 asked += (wait := min(failure.wait, _MOST_ASKED_SECONDS - asked))
                 time.sleep(wait + pause * random.uniform(0.5, 1.5))
                 pause = min(2 * pause, _LONGEST_PAUSE)
         finally:
             self._troubles.pop(me, None)
+
+    def _error(self, address: Address, action: str, failure: Failure) -> StorageError:
+        cause = _cause(address, failure)
+        hint = failure.hint or "Check the URL, the region and storage_options."
+        if failure.passing:
+            cause += f", still after retrying for {self._retry_seconds:g} s"
+            hint = failure.hint or "Check the endpoint and the network."
+            hint += " SHARDPIPE_RETRY_SECONDS sets how long to try."
+        error = StorageError(f"Cannot {action} {address}: {cause}. {hint}")
+        error.status, error.is_temporary = failure.status, failure.passing
+        return error
 
     def _backend(self, address: Address, action: str) -> Backend:
         writing = action in ("write", "move")
@@ -250,10 +259,3 @@ def _explain(store: Backend | None, error: Exception) -> Failure:
 
 def _cause(address: Address, failure: Failure) -> str:
     return address.redact(str(failure).partition("\n")[0])[:300].rstrip(". ")
-
-
-def _error(address: Address, action: str, failure: Failure) -> StorageError:
-    hint = failure.hint or "Check the URL, the region and storage_options."
-    error = _RefusedError(f"Cannot {action} {address}: {_cause(address, failure)}. {hint}")
-    error.status = failure.status
-    return error
