@@ -37,9 +37,9 @@ def captioned_shard(file, numbers):
     return write_tar(file, members)
 
 
-def delete(run_cli, url, keys, folder, **options):
+def delete(run_cli, url, keys, folder, how="--keep-bytes", **options):
     (folder / "gone.csv").write_text("key\n" + "\n".join(keys))
-    return run_cli("update", url, "--delete", folder / "gone.csv", **options)
+    return run_cli("update", url, "--delete", folder / "gone.csv", how, **options)
 
 
 def embed(sample):

@@ -7,8 +7,8 @@ import pytest
 
 from shardpipe.storage.local import LocalLocation
 
-STEPS = ("stat", "files", "read", "create", "move", "delete", "write_new")
-WRITES = ("create", "move", "delete", "write_new")
+STEPS = ("stat", "files", "read", "create", "copy", "move", "delete", "write_new")
+WRITES = ("create", "copy", "move", "delete", "write_new")
 
 
 def before_step(patch, number, action, steps=STEPS):

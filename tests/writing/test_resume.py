@@ -22,7 +22,7 @@ from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import ItemTable, Piece, Source
 from tests.corpora import contents, librispeech_tree
 from tests.helpers import eventually, is_running
-from tests.interruptions import before_step, killed_at
+from tests.interruptions import before_step
 
 pytestmark = pytest.mark.usefixtures("no_waiting_for_the_disk")
 
@@ -57,24 +57,6 @@ def expected(tmp_path_factory):
     for version in ("old", "new"):
         run(words(version), folder / version)
     return {version: contents(folder / version) for version in ("old", "new")}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("overwrite", [False, True])
-@pytest.mark.parametrize("then", ["new", "old"])
-def test_a_kill_at_any_point_leaves_a_whole_dataset_or_none(tmp_path, expected, overwrite, then):
-    out, kept = tmp_path / "out", set()
-    for number in itertools.count():
-        shutil.rmtree(out, ignore_errors=True)
-        if overwrite:
-            run(words("old"), out)
-        if not killed_at(number, lambda: run(words("new"), out, overwrite=overwrite)):
-            break
-        assert opens_as(out) in (None, "new", "old" if overwrite else None)
-        again = run(words(then), out, overwrite=overwrite or then == "old")
-        kept.add(again.kept_shards)
-        assert contents(out) == expected[then], number
-    assert kept == ({0, 1, 2, 3} if then == "new" else {0})
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

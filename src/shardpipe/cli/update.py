@@ -24,8 +24,26 @@ def update(
         typer.Option(metavar="MODULE:NAME", help="Store the fields that this adds or changes."),
     ] = None,
     delete: Annotated[
-        str | None, typer.Option(metavar="TABLE", help="Leave out the samples with these keys.")
+        str | None, typer.Option(metavar="TABLE", help="Delete the samples with these keys.")
     ] = None,
+    delete_where: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN=VALUE", help="Delete the samples with this value in the index."
+        ),
+    ] = None,
+    erase: Annotated[
+        bool,
+        typer.Option(
+            "--erase", help="Remove deleted samples from the files. Earlier versions stop opening."
+        ),
+    ] = False,
+    keep_bytes: Annotated[
+        bool,
+        typer.Option(
+            "--keep-bytes", help="Leave deleted samples in the shards, where tar readers see them."
+        ),
+    ] = False,
     fields: Annotated[
         str,
         typer.Option(
@@ -64,23 +82,35 @@ def update(
 ) -> None:
     """Add or replace fields, or delete samples, as a new version.
 
-    Give one of tables, --transform and --delete. No shard is rewritten. An empty cell of a CSV keeps
-    the old value. If --transform is interrupted, run it again and it continues where it stopped.
+    Give one of tables, --transform, --delete and --delete-where. Only --erase rewrites shards. An
+    empty cell of a CSV keeps the old value. If --transform is interrupted, run it again and it
+    continues where it stopped.
 
     \b
     Example:
       shardpipe update corpus fixes.parquet
     """
+    from shardpipe.reading.opening import folder_of
     from shardpipe.storage import locate
+    from shardpipe.writing import deleting
     from shardpipe.writing.update import Changer
 
-    if sum(map(bool, (rows, transform, delete))) != 1:
+    if sum(map(bool, (rows, transform, delete, delete_where))) != 1:
         raise UsageError(
-            "Give one of a table, --transform and --delete. Each makes a version of its own."
+            "Give one of a table, --transform, --delete and --delete-where. Each makes a version."
+        )
+    if erase + keep_bytes != bool(delete or delete_where):
+        raise UsageError(
+            "A deletion, and nothing else, needs one of --erase, which removes the samples' bytes and "
+            "ends the earlier versions, and --keep-bytes, which leaves them for other tar readers."
         )
     if not transform and (fields or part):
         raise UsageError("--fields and --part go with --transform. Leave them out.")
     job, folder = Job(shard_size, workers, engine, part, max_errors, quiet=quiet), locate(dataset)
+    if delete or delete_where:
+        places = folder_of(locate(index or dataset)), folder_of(folder)
+        job.report(deleting.delete(*places, keys=delete, where=delete_where, erase=erase), folder)
+        return
     with progress(folder.name, None, quiet=quiet) as advance:
         changer = Changer(folder, locate(index) if index else None, job.settings, advance)
         if transform:
@@ -89,5 +119,5 @@ def update(
             function = OfflineTransform(transform, trust_pickle=trust_pickle)
             summary = changer.compute(function, set(spaced_names(fields)))
         else:
-            summary = changer.delete(delete) if delete else changer.update(rows)
+            summary = changer.update(rows)
     job.report(summary, folder)

@@ -44,6 +44,17 @@ def with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema=schema)
 
 
+def with_rows(table: pa.Table, places: NDArray[Any], new: pa.Table) -> pa.Table:
+    """Return a table in which some rows have other cells, in the columns that `new` has too."""
+    picks = np.arange(table.num_rows)
+    picks[places] = table.num_rows + np.arange(len(places))
+    for name in set(new.column_names) & set(table.column_names):
+        kind = table[name].type
+        both = pa.chunked_array([*table[name].chunks, *new[name].cast(kind).chunks], kind)
+        table = table.set_column(table.column_names.index(name), name, both.take(from_numpy(picks)))
+    return table
+
+
 def encode_table(table: pa.Table) -> bytes:
     """Return a table as Parquet."""
     sink = pa.BufferOutputStream()

@@ -1,12 +1,13 @@
 """The manifest, `shardpipe.json`: what a dataset holds and where. Writing it is the commit."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
 import xxhash
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from shardpipe.codecs.field import Field as Field
 from shardpipe.errors import DataError
@@ -18,7 +19,7 @@ WORK_FOLDER = ".unfinished"  # exists while a conversion is under way
 ATTACHMENT_NAME = r"attached-\w+\.json"
 TOKENIZER_NAME = "attached-tokenizer.json"
 FORMAT_VERSION = 1
-KNOWN_FEATURES = frozenset({"dense", "items", "upright", "varied", "versions"})
+KNOWN_FEATURES = frozenset({"deltas", "dense", "items", "patches", "upright", "varied", "versions"})
 IDS = "input_ids"  # the field that makes a sample a document of tokens
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 
@@ -54,6 +55,14 @@ class PiecesFile(Struct, frozen=True):
     xxh3: _Hash  # of its directory, which has those of the pieces
 
 
+class Fill(Struct, frozen=True, array_like=True):
+    """A column that a patched part lacks: a copy of another or, with `plus`, a sum of others."""
+
+    column: str
+    sources: tuple[str, ...]
+    plus: int | None = None
+
+
 class TableFile(Struct, frozen=True, omit_defaults=True):
     """One Parquet file of a table."""
 
@@ -62,6 +71,8 @@ class TableFile(Struct, frozen=True, omit_defaults=True):
     bytes: _SmallSize
     xxh3: _Hash
     pieces: PiecesFile | None = None
+    patches: tuple["TableFile", ...] = ()  # rows that replace some of its own, in this order
+    fills: tuple[Fill, ...] = ()
 
     @property
     def paths(self) -> list[str]:
@@ -119,6 +130,11 @@ class Manifest(Struct, kw_only=True):
         """The number of this version, from 1."""
         return len(self.history) + 1
 
+    @property
+    def lineage(self) -> str:
+        """The fingerprint of the first version."""
+        return self.origin or self.fingerprint
+
     def encode(self) -> bytes:
         """Return the file's bytes."""
         content = msgspec.structs.asdict(self)
@@ -133,13 +149,24 @@ class _Preamble(Struct):
     requires: list[str] = []
 
 
+class Delta(Struct):
+    """A later version's manifest, as its differences from that of the version `base`."""
+
+    format_version: int
+    requires: list[str]
+    base: Annotated[int, Meta(ge=1)]
+    changed: dict[str, Any]
+    kept: dict[str, Count]  # of the changed lists, how many entries come first from `base`
+
+
 def read_manifest(folder: Location) -> Manifest | None:
     """Read and check a folder's first manifest; None if it has none."""
-    return read_manifest_file(folder / MANIFEST_NAME)
+    found = read_manifest_file(folder / MANIFEST_NAME)
+    return None if found is None else checked(folder / MANIFEST_NAME, found)
 
 
-def read_manifest_file(file: Location) -> Manifest | None:
-    """Read and check the manifest of any version; None if there is no such file."""
+def read_manifest_file(file: Location) -> Manifest | Delta | None:
+    """Parse the file of any version; None if there is none."""
     status = file.stat()
     if status is None:
         return None
@@ -147,11 +174,18 @@ def read_manifest_file(file: Location) -> Manifest | None:
         raise _invalid(file, f"it is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
     try:
         text = file.read().decode("utf-8-sig")
-        _check_version(file, msgspec.json.decode(text, type=_Preamble))
-        manifest = msgspec.json.decode(text, type=Manifest)
+        _check_version(file, preamble := msgspec.json.decode(text, type=_Preamble))
+        if "deltas" in preamble.requires:
+            return msgspec.json.decode(text, type=Delta)
+        return msgspec.json.decode(text, type=Manifest)
     except (ValueError, RecursionError) as error:
         raise _invalid(file, str(error)) from None
 
+
+def checked(file: Location, manifest: Manifest | Delta) -> Manifest:
+    """Return a file's manifest, if it is whole and agrees with itself."""
+    if isinstance(manifest, Delta):
+        raise _invalid(file, "the version that it builds on is missing or does not fit")
     stored = sum(shard.samples for shard in manifest.shards)
     indexed = sum(part.rows for part in manifest.index)
     if not manifest.samples == stored == indexed > 0:
@@ -175,17 +209,32 @@ def readable_manifest(folder: Location) -> Manifest | None:
 def file_names(manifest: Manifest) -> list[str]:
     """List every file that a manifest refers to."""
     parts = manifest.index + (manifest.items.parts if manifest.items else [])
-    paths = [path for part in parts for path in part.paths] + [
+    paths = [path for part in parts for each in (part, *part.patches) for path in each.paths] + [
         shard.path for shard in (*manifest.shards, *manifest.added)
     ]
     return paths + [each.path for each in manifest.attachments]
 
 
-def features(fields: Mapping[str, Field], items: Items | None) -> list[str]:
-    """List what a reader must know for these fields and segments."""
+def with_paths(manifest: Manifest, paths: Mapping[str, str]) -> Manifest:
+    """Return a first version's manifest in which some files are at other paths."""
+
+    def moved(file: Any) -> Any:
+        file = replace(file, path=paths.get(file.path, file.path))
+        return replace(file, pieces=moved(file.pieces)) if getattr(file, "pieces", None) else file
+
+    lists = {n: list(map(moved, getattr(manifest, n))) for n in ("index", "shards", "attachments")}
+    items = manifest.items and replace(manifest.items, parts=list(map(moved, manifest.items.parts)))
+    return replace(manifest, items=items, **lists)
+
+
+def features(
+    fields: Mapping[str, Field], items: Items | None, index: Sequence[TableFile] = ()
+) -> list[str]:
+    """List what a reader must know for these fields, segments and parts of the index."""
     varied = any(field.partial or field.mixed for field in fields.values())
     upright = any(field.adjusted for field in fields.values())
     used = {"dense": is_dense(fields), "items": items, "upright": upright, "varied": varied}
+    used["patches"] = any(part.patches for part in index)
     return [name for name in used if used[name]]
 
 

@@ -1,8 +1,10 @@
 """Tables that are stored in parts, which a manifest lists: the index, and the segments."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,10 +15,20 @@ from xxhash import xxh3_64_hexdigest
 from shardpipe import system
 from shardpipe.errors import DataError
 from shardpipe.format import pieces
-from shardpipe.format.index import decode_table, encode_table, from_numpy, to_numpy
-from shardpipe.format.manifest import PiecesFile, TableFile
+from shardpipe.format.index import (
+    decode_table,
+    encode_table,
+    from_numpy,
+    to_numpy,
+    with_rows,
+    with_schema,
+)
+from shardpipe.format.manifest import Fill, PiecesFile, TableFile
 from shardpipe.storage import Location
 from shardpipe.storage.location import RangeReader, Ranges
+
+#: The column of a patch that says which row of its part each row replaces.
+PLACE = "_place"
 
 _PIECES_AT_ONCE = 256
 
@@ -48,6 +60,17 @@ def lacks_pieces(folder: Location, part: TableFile) -> bool:
     return status is None or status.size != part.pieces.bytes
 
 
+def filled(table: pa.Table, fills: Iterable[Fill]) -> pa.Table:
+    """Return a table with the columns that follow from its own."""
+    for name, sources, plus in map(msgspec.structs.astuple, fills):
+        known = [table[each] for each in sources if each in table.column_names]
+        if plus is not None:  # a missing size counts as -1
+            total = np.full(table.num_rows, plus + len(known) - len(sources))
+            known = [from_numpy(sum((to_numpy(each, missing=-1) for each in known), total))]
+        table = table.append_column(name, known[0]) if known else table
+    return table
+
+
 def _lengths(table: pa.Table) -> NDArray[np.int64]:
     if "length" not in table.column_names or not pa.types.is_int64(table["length"].type):
         return np.zeros(table.num_rows, np.int64)
@@ -63,22 +86,26 @@ class StoredTable:
         self._parts = parts
         self._edges = np.cumsum([0, *(part.rows for part in parts)])
         self._directories: dict[int, NDArray[Any]] = {}
+        self._schemas: dict[str, pa.Schema] = {}  # of the parts' own files
 
     @property
     def identity(self) -> str:
         """A hash of the content."""
-        return xxh3_64_hexdigest("".join(part.xxh3 for part in self._parts).encode())
+        return xxh3_64_hexdigest(repr([(p.xxh3, p.patches, p.fills) for p in self._parts]).encode())
 
     @system.cached_property
     def schema(self) -> pa.Schema:
         """The columns and their types."""
-        if self._parts[0].pieces:
-            return pieces.decode(self._pieces(np.zeros(1, int), np.zeros(1, int))[0], []).schema
-        return pq.read_schema(pa.BufferReader(self._read(self._parts[0])))
+        if patches := self._parts[0].patches:
+            schema = pq.read_schema(pa.BufferReader(self._read(patches[-1])))
+            return schema.remove(schema.get_field_index(PLACE))
+        return self._own_schema(0)
 
     def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Yield these columns of each part."""
-        return (self._decode(part, columns) for part in self._parts)
+        for number, part in enumerate(self._parts):
+            table = self._decode(part, self._needed(number, columns))
+            yield self._patched(part, table, np.arange(part.rows if part.patches else 0), columns)
 
     def scan_rows(self, rows: NDArray[Any], columns: Sequence[str]) -> Iterator[pa.Table]:
         """Yield these columns of some rows, which ascend. Only their pieces are read."""
@@ -87,24 +114,31 @@ class StoredTable:
         pieced = np.array([bool(part.pieces) for part in self._parts])[owners]
         numbers = np.where(pieced, within // pieces.PIECE_ROWS, -1)  # -1 stands for a whole part
         firsts = np.flatnonzero(np.diff(owners, prepend=-1) | np.diff(numbers, prepend=-2))
-        ends, included = (
-            np.append(firsts[1:], len(rows)),
-            list(map(self.schema.get_field_index, columns)),
-        )
+        ends, places_in_part = np.append(firsts[1:], len(rows)), within.copy()
         within -= numbers.clip(0) * pieces.PIECE_ROWS
         yield pa.Table.from_batches([], pa.schema(map(self.schema.field, columns)))
         for at in range(0, len(firsts), _PIECES_AT_ONCE):
             some, stops = firsts[at : at + _PIECES_AT_ONCE], ends[at : at + _PIECES_AT_ONCE]
             data = iter(self._pieces(owners[some[pieced[some]]], numbers[some[pieced[some]]]))
-            tables = [
-                pieces.decode(next(data), included).select(columns)
-                if pieced[first]
-                else self._decode(self._parts[owners[first]], columns)
-                for first in some.tolist()
-            ]
-            starts = np.cumsum([0, *(table.num_rows for table in tables[:-1])])
-            places = starts.repeat(stops - some) + within[some[0] : stops[-1]]
-            yield pa.concat_tables(tables).take(from_numpy(places))
+            for owner, run in itertools.groupby(range(len(some)), owners[some].__getitem__):
+                own, part, names = list(run), self._parts[owner], self._needed(owner, columns)
+                included = list(
+                    map(
+                        (self._own_schema(owner) if part.patches else self.schema).get_field_index,
+                        names,
+                    )
+                )
+                tables = [
+                    pieces.decode(next(data), included).select(names)
+                    if part.pieces
+                    else self._decode(part, names)
+                    for _ in own
+                ]
+                starts = np.cumsum([0, *(table.num_rows for table in tables[:-1])])
+                span = slice(some[own[0]], stops[own[-1]])
+                places = starts.repeat(stops[own] - some[own]) + within[span]
+                table = pa.concat_tables(tables).take(from_numpy(places))
+                yield self._patched(part, table, places_in_part[span], columns)
 
     def piece_lengths(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the rows of each piece, or part without pieces, and the sum of their `length`."""
@@ -116,8 +150,43 @@ class StoredTable:
                 sums.append(self._directories[number]["length"])
             else:
                 rows.append(np.array([part.rows]))
-                sums.append(_lengths(self._decode(part, ["length"])).sum(keepdims=True))
+                table = next(StoredTable(self._folder, [part]).scan(["length"]))
+                sums.append(_lengths(table).sum(keepdims=True))
         return np.concatenate(rows), np.concatenate(sums)
+
+    def _own_schema(self, number: int) -> pa.Schema:
+        if (part := self._parts[number]).path not in self._schemas:
+            if part.pieces:
+                piece = self._pieces(np.array([number]), np.zeros(1, int))[0]
+                self._schemas[part.path] = pieces.decode(piece, []).schema
+            else:
+                self._schemas[part.path] = pq.read_schema(pa.BufferReader(self._read(part)))
+        return self._schemas[part.path]
+
+    def _needed(self, number: int, columns: Sequence[str]) -> Sequence[str]:
+        """List the columns of a part's own file from which these ones come."""
+        if not (part := self._parts[number]).patches:
+            return columns
+        sources = (name for each in part.fills if each.column in columns for name in each.sources)
+        wanted, own = {*columns, *sources}, self._own_schema(number).names
+        return [name for name in own if name in wanted] or own[:1]
+
+    def _patched(
+        self, part: TableFile, table: pa.Table, places: NDArray[Any], columns: Sequence[str]
+    ) -> pa.Table:
+        """Return a part's rows at some places, which ascend, as its patches have changed them."""
+        if not part.patches:
+            return table
+        schema = pa.schema(map(self.schema.field, columns))
+        table = with_schema(filled(table, part.fills), schema)
+        for each in part.patches:
+            patch = self._decode(each, [*columns, PLACE])
+            replaced = to_numpy(patch[PLACE], missing=0)
+            found = np.flatnonzero(np.isin(replaced, places))
+            table = with_rows(
+                table, places.searchsorted(replaced[found]), patch.take(from_numpy(found))
+            )
+        return table
 
     def _decode(self, part: TableFile, columns: Sequence[str]) -> pa.Table:
         try:

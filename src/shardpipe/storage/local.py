@@ -6,6 +6,7 @@ import mmap
 import operator
 import os
 import secrets
+import shutil
 import stat
 import sys
 import weakref
@@ -99,6 +100,20 @@ class LocalLocation(Location):
                 publish(staged, self.path)
             finally:
                 staged.unlink(missing_ok=True)
+
+    def copy(self, target: Self) -> None:
+        # Beside this file, so that whoever removes its folder also stops the copy.
+        twin = self.path.with_name(f"{self.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+        with self._doing("copy"):
+            target.path.parent.mkdir(exist_ok=True)
+            try:
+                os.link(self.path, twin)
+            except OSError:  # not every file system has links
+                shutil.copyfile(self.path, twin)
+            try:
+                twin.replace(target.path)
+            finally:
+                twin.unlink(missing_ok=True)
 
     def move(self, target: Self) -> None:
         with self._doing("move"):

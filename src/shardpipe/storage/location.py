@@ -193,8 +193,8 @@ class Location(ABC):
         """Write the whole file atomically unless it exists. Tell whether it now holds `data`."""
 
     @abstractmethod
-    def move(self, target: Self) -> None:
-        """Rename the file, replacing the target."""
+    def copy(self, target: Self) -> None:
+        """Give the file a second name, replacing the target. Neither may be changed in place."""
 
     @abstractmethod
     def delete(self) -> None:
@@ -212,6 +212,11 @@ class Location(ABC):
         """Write the whole file, as `create` does."""
         with self.create() as file:
             file.write(data)
+
+    def move(self, target: Self) -> None:
+        """Rename the file, replacing the target."""
+        self.copy(target)
+        self.delete()
 
     def write_first(self, data: bytes) -> bool:
         """As `write_new`, but in two steps on a store that cannot do that."""

@@ -107,8 +107,8 @@ class RemoteLocation(Location):
     def write_new(self, data: bytes) -> bool:
         return bool(self._call("write_new", data))
 
-    def move(self, target: Self) -> None:
-        self._call("move", target._address)
+    def copy(self, target: Self) -> None:
+        self._call("copy", target._address)
 
     def delete(self) -> None:
         self._call("delete")

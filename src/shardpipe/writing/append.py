@@ -1,36 +1,44 @@
 """Add samples after those that a dataset has."""
 
-import contextlib
 import dataclasses
 import functools
 import json
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from msgspec.structs import replace
 
 from shardpipe import codecs
 from shardpipe.codecs.files import npy
-from shardpipe.errors import DataError, StorageError, UsageError
-from shardpipe.format import columns, index
+from shardpipe.errors import DataError, Skip, StorageError, UsageError
+from shardpipe.format import columns, dense, index, versions
 from shardpipe.format.adopt import KIND
 from shardpipe.format.conform import conform, lift
 from shardpipe.format.encode import to_json
-from shardpipe.format.manifest import Field, Manifest, read_manifest
-from shardpipe.format.parts import StoredTable
+from shardpipe.format.manifest import Field, Manifest, TableFile, read_manifest
+from shardpipe.format.parts import StoredTable, filled
 from shardpipe.format.record import Record, merge_field
 from shardpipe.reading.combining import classes_of, meaning
-from shardpipe.storage import Location
-from shardpipe.writing.conversion import Summary, convert
-from shardpipe.writing.output import Output
-from shardpipe.writing.revision import Revision, Staged, commit, digest, latest, named
+from shardpipe.storage import Location, locate
+from shardpipe.writing import deleted
+from shardpipe.writing.conversion import Staging, Summary, check_no_other_shards
+from shardpipe.writing.delivery import Delivery
+from shardpipe.writing.patch import first_bytes
+from shardpipe.writing.revision import Revision, digest
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import Adapter, Source
+from shardpipe.writing.transaction import Transaction
 
-_TURN = "first-append"
+#: In the options of a folded copy, the fields that updates had added, which appends may lack.
+ADDED_FIELDS = "added_fields"
+
+_LEFT_OUT = "samples left out, since the dataset has or had their keys"
 _LABELS = ("label", "labels")
 #: Facts of tokenized text that must agree where both sides have them.
 _CONVENTIONS = {
@@ -45,87 +53,103 @@ def append(
     """Add a source's samples to the dataset in a folder, or make one there."""
     if settings.overwrite:
         raise UsageError("--append and --overwrite exclude each other. Leave one out.")
-    first = read_manifest(out)
-    if first is None:
-        name, source = named(source, settings)
-        with _first_turn(out, name, settings.part[1]) as first:
-            if first is None:
-                return convert(source, out, settings, advance)
-    base = latest(out)
-    if base.kind == KIND and not (out / base.shards[0].path).stat():
-        raise DataError(
-            f"{out} is an index whose shards are in another folder. Add the new shards there, and run "
-            "`shardpipe index` again."
-        )
-    staged = Staged(_fitted(source, out, first, base), out, settings, advance)
-    summary, delivery = staged.summary, staged.summary.manifest
-    if delivery is None:
-        return summary
-    names = [delivery.fingerprint]  # these identify samples that were appended before
+    transaction, base = Transaction(out), None
+    if (first := read_manifest(out)) is None:
+        check_no_other_shards(out, transaction.listing())
+    else:
+        base = transaction.latest()
+        source = _fitted(source, out, first, base, new_keys=settings.new_keys)
+    staging = Staging(source, transaction, settings, advance, "change")
+    summary = staging.summary
+    try:
+        if (delivery := staging.run()) and not delivery.shards:
+            if base is None or not summary.notes[_LEFT_OUT]:
+                raise staging.empty()
+            summary.manifest, summary.unchanged = base, True
+        elif delivery:
+            summary.manifest = None if base else staging.create(delivery)
+            if summary.manifest is None and read_manifest(out):
+                _add(delivery, staging)
+    except StorageError:
+        if not staging.was_cleared():
+            raise
+    except DataError:
+        if staging.is_packed:
+            staging.discard()
+        raise
+    # Another part, or an identical run, may have committed it and removed the staged files.
+    if summary.manifest is None and staging.was_cleared():
+        summary.manifest = staging.holder(transaction.latest())
+    return staging.finish()
 
-    def is_there(manifest: Manifest) -> bool:
-        known = {first.fingerprint, *(n for change in manifest.history for n in change.id.split())}
-        return not known.isdisjoint(names)
+
+def _add(delivery: Delivery, staging: Staging) -> None:
+    """Commit a delivery as the next version, unless the dataset has had it before."""
+    out, summary = staging.transaction.folder, staging.summary
+    with tempfile.TemporaryDirectory(prefix="shardpipe-") as name:
+        new, scratch = delivery.describe(Path(name)), locate(name)
+        tables = list(_tables(scratch, new.index))
+        items = list(_tables(scratch, new.items.parts if new.items else []))
+        names = [new.fingerprint, _content(scratch, new)]  # by which it is known again
+    keys = pa.concat_tables(tables)["key"]
 
     def build(revision: Revision) -> Manifest | None:
-        if is_there(revision.base):
+        base, first = revision.base, read_manifest(out) or revision.base
+        if _has_had(out, first, base, new.samples, names) and not _count_deleted(out, base, keys):
             return None
-        paths = [
-            f"shard-x{names[0][:4]}{each.xxh3[:8]}-{n:06d}.tar"
-            for n, each in enumerate(delivery.shards)
-        ]
+        if (
+            staging.settings.new_keys
+            and np.isin(deleted.hashes(keys.to_pylist()), _known_keys(out, base)).any()
+        ):
+            raise DataError(
+                f"Another writer has just added some of these keys to {out}. Run again."
+            )
         shards = [
-            replace(each, path=path) for each, path in zip(delivery.shards, paths, strict=True)
+            revision.place(each, delivery.staged[each.path], f"shard-x{{:.12}}-{n:06d}.tar".format)
+            for n, each in enumerate(new.shards)
         ]
-        items = staged.tables(delivery.items.parts) if delivery.items else ()
-        new = graft(
-            revision,
-            replace(delivery, shards=shards),
-            list(staged.tables(delivery.index)),
-            items,
-            first.fields,
+        required = [n for n in first.fields if n not in first.options.get(ADDED_FIELDS, ())]
+        return graft(revision, replace(new, shards=shards), tables, items, required)
+
+    summary.manifest, changed = staging.transaction.extend("append", " ".join(names), build)
+    summary.appended, summary.unchanged = new.samples * changed, not changed
+
+
+def _has_had(out: Location, first: Manifest, base: Manifest, count: int, names: list[str]) -> bool:
+    known = {first.fingerprint, *(name for change in base.history for name in change.id.split())}
+    if first.samples == count and not versions.erased_up_to(base):
+        known.add(_content(out, first))
+    return not known.isdisjoint(names)
+
+
+def _count_deleted(out: Location, base: Manifest, keys: pa.ChunkedArray) -> int:
+    """Count the samples of an earlier append that are gone, which must be all of them or none."""
+    if not any(change.what in ("delete", versions.ERASE) for change in base.history):
+        return 0
+    gone = len(keys) - pc.sum(pc.is_in(keys, deleted.keys_of(out, base).combine_chunks())).as_py()
+    if 0 < gone < len(keys):
+        raise DataError(
+            f"These samples were added to {out} before, and {gone:,} of them were deleted since. To "
+            "leave those out, pass --new-keys (new_keys=True). To bring them back, append only them."
         )
-        staged.move(delivery.shards, [out / path for path in paths])
-        return new
-
-    try:
-        names.append(_content(staged.folder, delivery))
-        if first.samples == delivery.samples and names[1] == _content(out, first):
-            names.append(first.fingerprint)
-        summary.manifest, changed = commit(out, "append", " ".join(names), build)
-    except (DataError, StorageError) as error:
-        # Another part, or an identical run, may have committed it and removed the staged files.
-        summary.manifest, changed = latest(out), False
-        if not is_there(summary.manifest):
-            if isinstance(error, DataError):
-                staged.remove()
-            raise
-    staged.remove()
-    summary.appended, summary.unchanged = delivery.samples * changed, not changed
-    return summary
+    return int(gone)
 
 
-@contextlib.contextmanager
-def _first_turn(out: Location, name: str, parts: int) -> Iterator[Manifest | None]:
-    """Keep other sources from starting a dataset here, since their shards would have the same names.
+def _known_keys(out: Location, base: Manifest) -> deleted.Hashes:
+    return np.union1d(deleted.hashes_of(out, base), deleted.all_hashes(deleted.read(out, base)))
 
-    Yield the manifest, if there is one by now.
-    """
-    turn = Output(out, overwrite=False).work / _TURN  # which refuses an unfit folder first
-    is_own = turn.write_first(name.encode())
-    first = read_manifest(out)
-    if first is None and not is_own:
-        raise StorageError(
-            f"Another append is making the first version of {out}. Run again when it has finished "
-            f"or, if it has stopped and you do not want it finished, delete {turn}."
-        )
-    try:
-        yield first
-    finally:
-        if first or parts == 1:  # otherwise other parts still need it
-            with contextlib.suppress(StorageError):
-                turn.delete()
-                turn.parent.delete()
+
+def _if_new(known: deleted.Hashes, record: Record) -> Record:
+    """Skip a record whose key is known. A bundle with such a key is then taken apart."""
+    own = deleted.hashes(record.keys if isinstance(record, dense.Bundle) else [record.key])
+    if (known.take(known.searchsorted(own), mode="clip") == own).any():
+        raise Skip(_LEFT_OUT)
+    return record
+
+
+def _tables(folder: Location, parts: list[TableFile]) -> Iterator[pa.Table]:
+    stored = StoredTable(folder, parts)
+    return stored.scan(stored.schema.names if parts else [])
 
 
 def _content(folder: Location, manifest: Manifest) -> str:
@@ -159,18 +183,18 @@ def graft(
             if codecs.of(field).in_index:
                 partial = field.partial or any(table[name].null_count for table in tables)
                 fields[name] = replace(columns.column_field(name, tables[0][name]), partial=partial)
-        parts = list(base.index)
+        # Joined with the last parts that are no larger, so that many small appends leave few parts.
+        parts, rows = list(base.index), tables[0].num_rows
+        while parts and (last := parts[-1]).rows <= min(rows, index.PART_ROWS - rows):
+            if last.bytes >= index.PART_PAGE_BYTES:
+                break
+            earlier = index.with_schema(revision.read(parts.pop()), schema)
+            tables[0], rows = pa.concat_tables([earlier, tables[0]]), rows + last.rows
         if schema != old:
+            widened = (index.with_schema(revision.read(part), schema) for part in parts)
             parts = [
-                revision.write(index.with_schema(revision.read(part), schema))
-                for part in parts[:-1]
-            ] + parts[-1:]
-        # Joined with the last part, so that many small appends do not slow down opening.
-        has_room = parts[-1].rows + tables[0].num_rows <= index.PART_ROWS
-        if schema != old or (has_room and parts[-1].bytes < index.PART_PAGE_BYTES):
-            tables[0] = pa.concat_tables(
-                [index.with_schema(revision.read(parts.pop()), schema), tables[0]]
-            )
+                revision.patched(*each, np.arange(0)) for each in zip(parts, widened, strict=True)
+            ]
     except (ValueError, pa.ArrowException) as error:
         raise DataError(
             f"Cannot add {delivery.samples:,} samples, such as {tables[0]['key'][0].as_py()!r}, to "
@@ -192,8 +216,15 @@ def graft(
     )
 
 
-def _fitted(source: Source, out: Location, first: Manifest, base: Manifest) -> Source:
+def _fitted(
+    source: Source, out: Location, first: Manifest, base: Manifest, *, new_keys: bool
+) -> Source:
     """Return a source whose samples have the dataset's extensions, index columns and labels."""
+    if base.kind == KIND and not (out / base.shards[0].path).stat():
+        raise DataError(
+            f"{out} is an index whose shards are in another folder. Add the new shards there, and run "
+            "`shardpipe index` again."
+        )
     info = dict(source.info)
     fields = {
         n: each for n, each in base.fields.items() if codecs.of(each).takes_json
@@ -215,7 +246,13 @@ def _fitted(source: Source, out: Location, first: Manifest, base: Manifest) -> S
         ) from None
     names = StoredTable(out, base.index).schema.names
     adapters.append(functools.partial(lift, [n for n in names if n != "key" and n[0] != "_"]))
-    return dataclasses.replace(source, info=info, adapters=adapters)
+    # Staged shards are kept only for the same options, so those must tell what the adapters do.
+    fitting = repr([base.lineage, fields, names])
+    if new_keys:
+        adapters.insert(0, functools.partial(_if_new, keys := _known_keys(out, base)))
+        fitting += xxhash.xxh3_64_hexdigest(keys.data)
+    options = source.options | {"fitted": fitting}
+    return dataclasses.replace(source, info=info, adapters=adapters, options=options)
 
 
 def _relabelled(numbers: list[int], record: Record) -> Record:
@@ -343,16 +380,5 @@ def _renamed(
             if not codecs.of(fields[name]).in_index and column in table.column_names:
                 result[index.member_column(fields[name].member, what)] = table[column]
     if index.FIRST_BYTES in schema.names:
-        result[index.FIRST_BYTES] = first_bytes(table, own)
+        result[index.FIRST_BYTES] = filled(table, [first_bytes(own)])[index.FIRST_BYTES]
     return pa.table(result)
-
-
-def first_bytes(table: pa.Table, fields: Mapping[str, Field]) -> pa.Array:
-    """Return the bytes that shuffling counts for each row, as `Store.sample_bytes` has them."""
-    sizes = (
-        table[index.member_column(member, "size")] for member in columns.stored_members(fields)
-    )
-    total = np.full(table.num_rows, columns.header_bytes(fields))
-    for each in sizes:
-        total += index.to_numpy(each, missing=-1)
-    return index.from_numpy(total)

@@ -1,45 +1,54 @@
-"""Convert one source: choose shard boundaries, have the shards packed, and commit."""
+"""Convert one source: choose shard boundaries, have the shards staged, and commit."""
 
 import functools
 import itertools
 import tempfile
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import msgspec
-import pyarrow as pa
 import xxhash
 
 import shardpipe
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format import pictures
-from shardpipe.format.assemble import Assembler
 from shardpipe.format.conform import conform, lift
-from shardpipe.format.index import member_column
-from shardpipe.format.manifest import Field, Items, Manifest, Shard, features, list_attachments
-from shardpipe.format.record import merge_fields
+from shardpipe.format.manifest import (
+    MANIFEST_NAME,
+    WORK_FOLDER,
+    Manifest,
+    Shard,
+    list_attachments,
+    readable_manifest,
+)
+from shardpipe.format.parts import StoredTable, lacks_pieces
 from shardpipe.storage import Location, locate
 from shardpipe.tables.files import changed_meanwhile
 from shardpipe.writing.ahead import portable, read_ahead
-from shardpipe.writing.comparing import Comparison, TakenError, agrees
+from shardpipe.writing.delivery import Delivery
 from shardpipe.writing.engines import LocalWorkers, drain
 from shardpipe.writing.grouping import Grouping
-from shardpipe.writing.index_rows import mismatch
-from shardpipe.writing.output import Listing, Output
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.sharding import (
+    Destination,
     GroupTask,
     Receipt,
+    group_of,
     pack,
-    read_heading,
     read_receipt,
-    read_used,
+    read_whole,
 )
 from shardpipe.writing.source import Adapter, Piece, Source, read_piece
+from shardpipe.writing.transaction import RECEIPT, UPLOADING, Transaction, foreign_uploads
 
 _FEW_GROUPS = 8  # with this few, one group per worker would leave workers idle for long
+_REMEDY = "--overwrite (overwrite=True)"
+
+#: What staged shards are for: the folder's only dataset, a change beside others, or a comparison.
+Purpose = Literal["dataset", "change", "comparison"]
 
 
 @dataclass
@@ -61,148 +70,209 @@ def convert(
     source: Source, out: Location, settings: Settings, advance: Callable[[int], object] = int
 ) -> Summary:
     """Write a source as a dataset, reporting progress in the sizes of its pieces."""
-    output = Output(out, overwrite=settings.overwrite)
+    transaction = Transaction(out)
+    found = transaction.listing()
+    if MANIFEST_NAME in found and not settings.overwrite:
+        return _compare(Staging(source, transaction, settings, advance, "comparison"))
+    if not settings.overwrite:
+        check_no_other_shards(out, found)
+    elif uploads := foreign_uploads(found, ()):
+        transaction.discard(uploads)
+    staging = Staging(source, transaction, settings, advance, "dataset")
     try:
-        return _Conversion(source, output, settings, advance).run()
-    except TakenError:
-        if source.earlier is None:
+        if (delivery := staging.run()) and (manifest := staging.create(delivery)):
+            staging.summary.manifest = manifest
+            transaction.discard(transaction.listing())
+            return staging.summary
+    except StorageError:
+        # Whoever commits removes the receipts and temporary files that other runs are using.
+        if not staging.was_overtaken():
             raise
-    return _Conversion(source.earlier(), output, settings, advance).run()
-
-
-class _Conversion:
-    def __init__(
-        self, source: Source, output: Output, settings: Settings, advance: Callable[[int], object]
-    ) -> None:
-        self._source = source
-        self._output = output
-        self._settings = settings
-        self._advance = advance
-        self._summary = Summary()
-        self._receipts: list[Location] = []  # of all parts
-        self._own: list[Shard] = []  # this part's, kept or written
-        self._unlisted: list[str] = []  # bad samples that never became pieces
-        self._in_flight: deque[list[int]] = deque()  # the sizes of each task's pieces
-        self._packed = False
-        # Without `overwrite`, an existing dataset is only compared with the source.
-        self._comparing = output.holds_dataset and not settings.overwrite
-
-    def run(self) -> Summary:
-        if self._comparing:
-            return self._compare()
-        summary, output = self._summary, self._output
-        try:
-            for receipt in self._pack(None):
-                self._own += receipt.shards
-            for file, status in self._source.watched.items():
-                if file.stat() != status:
-                    raise changed_meanwhile(str(file))
-            if not self._receipts:
-                raise self._empty()
-            summary.manifest = self._commit()
-        except StorageError:
-            # Whoever commits removes the receipts and temporary files that other parts are using.
-            if not output.committed_meanwhile():
-                raise
-            if not self._packed:
-                raise StorageError(
-                    f"Another run finished {output.folder} while this one was writing the same "
-                    "shards. Run again to check that it holds the dataset that you want."
-                ) from None
-        if summary.manifest is None and (theirs := output.committed_meanwhile()):
-            if not agrees(theirs, self._source, self._own, len(self._receipts)):
-                raise DataError(
-                    f"Another run has just written another dataset to {output.folder}. Give all "
-                    "parts the same source and options, and each conversion a folder of its own."
-                )
-            output.clear_up(theirs)
-            summary.manifest = theirs
-        if summary.manifest is None and self._settings.part[1] == 1:
-            raise StorageError(
-                f"{output.folder} lacks {summary.missing_shards:,} of the shards just written. "
-                "Check that no other run writes there, and that all workers share the folder."
+    if staging.was_overtaken():
+        if not staging.fits(theirs := readable_manifest(out)):
+            staging.discard()
+            raise DataError(
+                f"Another run has just written to {out}. Give all parts the same source and options, "
+                "and each conversion a folder of its own. Run again to check what it holds."
             )
-        return summary
+        staging.summary.manifest = theirs
+    return staging.finish()
 
-    def _pack(self, stored: Mapping[str, Field] | None) -> Iterator[Receipt]:
-        source, workers = self._source, self._settings.workers
-        grouping = Grouping(source, self._settings)
-        tasks = self._tasks(grouping, stored or grouping.known)
+
+def check_no_other_shards(out: Location, found: Mapping[str, object]) -> None:
+    """Refuse to start a dataset among tar files that no conversion has left."""
+    shards = [name for name in found if name.endswith(".tar")]
+    if shards and not any(name.startswith((WORK_FOLDER, MANIFEST_NAME)) for name in found):
+        raise DataError(
+            f"{out} already holds tar files, such as {shards[0]}, that would mix with the new "
+            "shards. Choose another folder, or pass --overwrite."
+        )
+
+
+class Staging:
+    """Stages one part's shards. Each group leaves a receipt, named after a digest of its recipe."""
+
+    def __init__(
+        self,
+        source: Source,
+        transaction: Transaction,
+        settings: Settings,
+        advance: Callable[[int], object],
+        purpose: Purpose,
+    ) -> None:
+        self.source, self.transaction, self.settings = source, transaction, settings
+        self.summary = Summary()
+        self._folder, self._advance, self._purpose = transaction.folder, advance, purpose
+        self._found = {} if purpose == "comparison" else transaction.listing()
+        self._by_group = _by_group(self._found)
+        self._paths: list[str] = []  # of all parts' receipts
+        self._own: dict[int, Receipt] = {}  # this part's, kept or written
+        self._unlisted: list[str] = []  # bad samples that never became pieces
+        self._in_flight: deque[tuple[int, list[int]]] = deque()  # each task's group and piece sizes
+        self.is_packed = False
+
+    def run(self) -> Delivery | None:
+        """Stage this part's shards. Return those of all parts, unless some are still missing."""
+        self._pack()
+        for file, status in self.source.watched.items():
+            if file.stat() != status:
+                raise changed_meanwhile(str(file))
+        if self._purpose == "comparison" and self.settings.part[1] > 1:
+            return None
+        if (receipts := self._receipts()) is None:
+            return None
+        summary = self.summary
+        summary.skipped, summary.notes = list(self._unlisted), self.source.notes.copy()
+        for receipt in receipts:
+            self._count_errors(receipt)
+            summary.notes.update(receipt.notes)
+        return Delivery(self.source, self._folder, dict(zip(self._paths, receipts, strict=True)))
+
+    def create(self, delivery: Delivery) -> Manifest | None:
+        """Commit a delivery as the first version. Return None if another writer has prevented that."""
+        if not delivery.shards:
+            raise self.empty()
+        if foreign := foreign_uploads(self.transaction.listing(), delivery.needs):
+            raise StorageError(
+                f"Another conversion is writing to {self._folder}, as {foreign[0]} shows. If it has "
+                f"stopped, pass {_REMEDY}."
+            )
+        with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
+            manifest = delivery.describe(Path(scratch))
+            arguments = Path(scratch), delivery.staged, delivery.needs
+            won = self.transaction.create(manifest, *arguments, overwrite=self.settings.overwrite)
+        return manifest if won else None
+
+    def discard(self) -> None:
+        """Remove the staged files of all parts."""
+        found, own = self.transaction.listing(), tuple(self._paths)
+        self.transaction.discard(path for path in found if path.startswith(own))
+
+    def was_cleared(self) -> bool:
+        """Tell whether this part's receipts are gone, as they are once another part has committed."""
+        found = self.transaction.listing()
+        return MANIFEST_NAME in found and any(self._paths[n] not in found for n in self._own)
+
+    def was_overtaken(self) -> bool:
+        """Tell whether another run has committed a first version since this one began."""
+        status = (self._folder / MANIFEST_NAME).stat()
+        return status not in (None, self._found.get(MANIFEST_NAME)) or self.was_cleared()
+
+    def holder(self, manifest: Manifest) -> Manifest | None:
+        """Return a manifest if it has all of this part's shards, under any names."""
+        own = {shard.xxh3 for receipt in self._own.values() for shard in receipt.shards}
+        return manifest if own <= {shard.xxh3 for shard in manifest.shards} else None
+
+    def fits(self, manifest: Manifest | None) -> bool:
+        """Tell whether a manifest is of this source, as far as this part's shards can show."""
+        if manifest is None or not self.is_packed:
+            return False
+        source, listed = self.source, defaultdict[int, list[Shard]](list)
+        for shard in manifest.shards:
+            listed[group_of(shard.path)].append(shard)
+        facts = msgspec.json.decode(msgspec.json.encode([source.kind, source.options, source.info]))
+        return (
+            [manifest.kind, manifest.options, manifest.info] == facts
+            and manifest.attachments == list_attachments(source.attachments)
+            and set(listed) <= set(range(len(self._paths)))
+            and all(listed[number] == each.shards for number, each in self._own.items())
+        )
+
+    def finish(self) -> Summary:
+        """Clear up after a commit. Raise if there was none, and there are no parts to wait for."""
+        if self.summary.manifest is not None:
+            self.discard()
+        elif self.settings.part[1] == 1:
+            raise StorageError(
+                f"Shards that were just written to {self._folder} are gone. Check that no other run "
+                "writes there, and that all workers share the folder."
+            )
+        return self.summary
+
+    def empty(self) -> DataError:
+        """Return the error for a source that gave no sample."""
+        skipped = self.summary.skipped
+        why = f" All {len(skipped):,} were bad; the first: {skipped[0]}" if skipped else ""
+        why += "".join(f" {what}: {count:,}." for what, count in self.summary.notes.items())
+        return DataError(f"{self.source.name} holds no samples. Check the source and options.{why}")
+
+    def _pack(self) -> None:
+        source, workers = self.source, self.settings.workers
+        grouping = Grouping(source, self.settings)
+        tasks = self._tasks(grouping)
+        together: Iterator[GroupTask] = iter(())
         shares_groups = source.computes and workers.count > 1
         if shares_groups and source.holds_input and isinstance(workers, LocalWorkers):
-            yield from map(self._pack_together, tasks)
+            together = tasks
         elif shares_groups:
             few = max(_FEW_GROUPS, workers.count)
             first = list(itertools.islice(tasks, few + 1))
             if len(first) <= few and grouping.pieces_are_small:
-                yield from map(self._pack_together, drain(first))
+                together = drain(first)
             tasks = itertools.chain(drain(first), tasks)
+        for task in together:
+            self._pack_together(task)
         for receipt in workers.map(functools.partial(pack, source.read), tasks):
-            self._advance(sum(self._in_flight.popleft()))
-            self._count_errors(receipt)
-            yield receipt
-        self._packed = True
+            number, sizes = self._in_flight.popleft()
+            self._advance(sum(sizes))
+            self._take(number, receipt)
+        self.is_packed = True
 
-    def _pack_together(self, task: GroupTask) -> Receipt:
+    def _pack_together(self, task: GroupTask) -> None:
         """Have all workers read one group, and write its shards in this process.
 
         This keeps the workers busy in a small job that computes, and changes no byte of the result.
         """
 
         def payloads() -> Iterator[object]:
-            sizes = self._in_flight.popleft()
-            readings = read_ahead(self._source, self._settings, list(task.payloads))
+            _, sizes = self._in_flight.popleft()
+            readings = read_ahead(self.source, self.settings, list(task.payloads))
             for reading, size in zip(readings, sizes, strict=True):
                 yield reading.payload
                 self._advance(size)
 
-        receipt = pack(self._source.read, replace(task, payloads=payloads()))
-        self._count_errors(receipt)
-        return receipt
+        self._take(task.number, pack(self.source.read, replace(task, payloads=payloads())))
 
-    def _commit(self) -> Manifest | None:
-        """Publish the dataset, if all parts have finished their shards."""
-        summary, now = self._summary, Listing(self._output.folder)
-        missing = [n for n, file in enumerate(self._receipts) if file.name not in now.receipts[n]]
-        found = []
-        if not missing:
-            try:
-                found = list(map(read_heading, self._receipts))
-            except StorageError:
-                # A part that runs again withdraws some receipts, and commits when it is done.
-                left = Listing(self._output.folder).work_files
-                missing = [n for n, file in enumerate(self._receipts) if file.name not in left]
-                if not missing:
-                    raise
-        missing += [n for n, (receipt, _) in enumerate(found) if not now.has_shards(n, receipt)]
-        if missing:
-            summary.missing_shards = len(missing)
-            summary.foreign_shards = sum(bool(now.receipts[number]) for number in missing)
-            return None
-        with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-            manifest = self._describe(found, Path(scratch))
-            return manifest if self._output.commit(manifest, Path(scratch)) else None
-
-    def _tasks(self, grouping: Grouping, known: Mapping[str, Field]) -> Iterator[GroupTask]:
-        source, output, settings = self._source, self._output, self._settings
+    def _tasks(self, grouping: Grouping) -> Iterator[GroupTask]:
+        source, settings = self.source, self.settings
         part, parts = settings.part
         cut_at = None if source.sizes == "exact" else settings.shard_bytes
         recipe = [shardpipe.__version__, source.kind, source.options, source.info, source.length]
         common = xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe, cut_at, grouping.known]))
         outdated = self._outdated()
-        fit = functools.partial(conform, known=known, across_rules=source.across_rules)
+        fit = functools.partial(conform, known=grouping.known, across_rules=source.across_rules)
         adapters: list[Adapter] = [fit, *source.adapters, pictures.marked]
         if source.lifted:
             adapters.append(functools.partial(lift, source.lifted))
         for number, pieces in enumerate(grouping.groups(self._skip_unlisted)):
             what = msgspec.msgpack.encode([common, [piece.stamp for piece in pieces]])
-            receipt = output.receipt(number, xxhash.xxh3_128_hexdigest(what))
-            self._receipts.append(receipt)
+            path = f"{WORK_FOLDER}/{number:06d}-{xxhash.xxh3_128_hexdigest(what)}{RECEIPT}"
+            self._paths.append(path)
             sizes = [piece.size for piece in pieces]
-            if number % parts != part or self._keep(number, receipt, pieces, outdated):
+            if number % parts != part or (path not in outdated and self._keep(number, pieces)):
                 self._advance(sum(sizes))
                 continue
-            self._in_flight.append(sizes)
+            self._in_flight.append((number, sizes))
             yield GroupTask(
                 source=source.name,
                 number=number,
@@ -211,47 +281,74 @@ class _Conversion:
                 adapters=adapters,
                 length=source.length,
                 errors=settings.error_limit,
-                destination=None if self._comparing else output.claim(number, receipt),
+                destination=None if self._purpose == "comparison" else self._destination(number),
             )
+
+    def _destination(self, number: int) -> Destination:
+        """Discard earlier work on a group, and return where to write it."""
+        path, is_alone = self._paths[number], self._purpose == "dataset"
+        earlier = [each for each in self._by_group[number] if is_alone or each.startswith(path)]
+        self.summary.redone_shards += any(each.endswith(RECEIPT) for each in earlier)
+        if stale := [n for n in earlier if not n.endswith(UPLOADING)]:
+            self.transaction.discard(stale)
+        # In a bucket, giving a staged shard its name would copy it.
+        is_direct = is_alone and self._folder.path is None and MANIFEST_NAME not in self._found
+        return Destination(self._folder, path, is_direct)
 
     def _outdated(self) -> set[str]:
         """Name this part's receipts for which a file that was used has changed since."""
-        part, parts = self._settings.part
-        found = self._output.found.receipts if self._source.sizes != "exact" else {}
-        names = [name for number, each in found.items() if number % parts == part for name in each]
-        files = [self._output.work / name for name in names]
-        return set(itertools.compress(names, list(self._settings.workers.map(_is_outdated, files))))
+        part, parts = self.settings.part
+        groups = self._by_group if self.source.sizes != "exact" else {}
+        own = (each for number, paths in groups.items() if number % parts == part for each in paths)
+        paths = [path for path in own if path.endswith(RECEIPT)]
+        files = [self._folder / path for path in paths]
+        return set(itertools.compress(paths, list(self.settings.workers.map(_is_outdated, files))))
 
-    def _keep(self, number: int, file: Location, pieces: list[Piece], outdated: set[str]) -> bool:
+    def _keep(self, number: int, pieces: list[Piece]) -> bool:
         """Tell whether an earlier run finished this group from the same input."""
-        found = self._output.found
-        if self._comparing:
+        path = self._paths[number]
+        receipt = read_receipt(self._folder / path) if path in self._found else None
+        if receipt is None or not receipt.is_intact(self._found):
             return False
-        if file.name not in found.receipts[number] or file.name in outdated:
-            self._summary.redone_shards += bool(found.receipts[number])
-            return False
-        try:
-            receipt, _ = read_heading(file)
-        except StorageError:
-            if file.stat() is not None:
-                raise
-            return False  # another part has committed and cleared up
         # A skipped sample may have been repaired, or its failure may have been temporary.
         still_bad = sum(
             isinstance(each, DataError)
             for place in dict(receipt.skipped)
-            for each in read_piece(self._source.read, pieces[place].payload)
+            for each in read_piece(self.source.read, pieces[place].payload)
         )
-        if still_bad != len(receipt.skipped) or not found.has_shards(number, receipt):
+        if still_bad != len(receipt.skipped):
             return False
-        self._count_errors(receipt)
-        self._summary.kept_shards += len(receipt.shards)
-        self._own += receipt.shards
+        self.summary.kept_shards += len(receipt.shards)
+        self._take(number, receipt)
         return True
 
+    def _receipts(self) -> list[Receipt] | None:
+        """Return all parts' receipts, or count those that are missing."""
+        if self._purpose == "comparison":
+            return [self._own[number] for number in range(len(self._paths))]
+        found = self.transaction.listing()
+        missing = [n for n, path in enumerate(self._paths) if path not in found]
+        receipts = [] if missing else [read_receipt(self._folder / path) for path in self._paths]
+        for number, each in enumerate(receipts):
+            # Another run with the same recipe may have read other content.
+            if not (
+                each and each.is_intact(found) and self._own.get(number, each).shards == each.shards
+            ):
+                missing.append(number)
+        groups = _by_group(found)
+        self.summary.missing_shards = len(missing)
+        self.summary.foreign_shards = sum(
+            any(p.endswith(RECEIPT) for p in groups[n]) for n in missing
+        )
+        return None if missing else [each for each in receipts if each]
+
+    def _take(self, number: int, receipt: Receipt) -> None:
+        self._own[number] = receipt
+        self._count_errors(receipt)
+
     def _skip(self, error: DataError) -> None:
-        skipped = self._summary.skipped
-        skipped.append(self._settings.error_limit.admit(error, len(skipped)))
+        skipped = self.summary.skipped
+        skipped.append(self.settings.error_limit.admit(error, len(skipped)))
 
     def _skip_unlisted(self, error: DataError) -> None:
         self._skip(error)
@@ -261,95 +358,57 @@ class _Conversion:
         for _, message in receipt.skipped:
             self._skip(DataError(message))
 
-    def _describe(self, found: list[tuple[Receipt, pa.Schema]], scratch: Path) -> Manifest:
-        """Write the attachments and, from all parts' receipts, the index. Return the manifest."""
-        source, summary = self._source, self._summary
-        summary.skipped, summary.notes = list(self._unlisted), source.notes.copy()
-        files, receipts, schemas = [], [], []
-        for file, (receipt, columns) in zip(self._receipts, found, strict=True):
-            self._count_errors(receipt)
-            summary.notes.update(receipt.notes)
-            if receipt.shards[0].samples:
-                files.append(file)
-                receipts.append(receipt)
-                schemas.append(columns)
-        if not receipts:
-            raise self._empty()
-        fields, schema = receipts[0].fields, schemas[0]
-        for receipt, other in zip(receipts, schemas, strict=True):
-            try:
-                fields = merge_fields(fields, receipt.fields)
-                schema = pa.unify_schemas([schema, other], promote_options="permissive")
-            except (ValueError, pa.ArrowException) as error:
-                raise mismatch(source.name, receipt.first_key, error) from None
 
-        if absent := [name for name in source.lifted if name not in schema.names]:
-            raise DataError(
-                f"No sample of {source.name} has a number or string {absent[0]!r} for the index."
-            )
-        assembler = Assembler(scratch)
-        tables = (rows for each, table in map(read_receipt, files) for _, rows in each.split(table))
-        try:
-            index = assembler.write("index", tables, schema)
-        except pa.ArrowInvalid as error:  # such as a whole number that no float holds
-            cause = ValueError(f"from here on, a field does not fit one column ({error})")
-            raise mismatch(source.name, receipts[0].first_key, cause) from None
-        for name, each in fields.items():
-            if each.partial and member_column(each.member, "size") not in assembler.with_nulls:
-                fields[name] = msgspec.structs.replace(each, partial=False)
-        shards = [shard for receipt in receipts for shard in receipt.shards]
-        items = _write_items(source, assembler)
-        for name, data in source.attachments.items():
-            (scratch / name).write_bytes(data)
-        return Manifest(
-            requires=features(fields, items),
-            kind=source.kind,
-            fingerprint=assembler.fingerprint(fields, source.info, items and items.length),
-            samples=sum(shard.samples for shard in shards),
-            fields=fields,
-            length=receipts[0].length,
-            info=source.info,
-            options=source.options,
-            items=items,
-            index=index,
-            shards=shards,
-            attachments=list_attachments(source.attachments),
-        )
-
-    def _compare(self) -> Summary:
-        """Succeed if the folder holds just what this conversion would write."""
-        output, whole = self._output, self._settings.part[1] == 1
-        comparison = Comparison(output.folder, self._source)
-        for receipt in self._pack(comparison.manifest.fields):
-            comparison.add(receipt)
+def _compare(staging: Staging) -> Summary:
+    """Succeed if the folder's first version is exactly what this conversion would write."""
+    folder, delivery = staging.transaction.folder, staging.run()
+    stored = readable_manifest(folder)
+    is_same = staging.fits(stored)
+    if stored and is_same and delivery:
         with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-            items = _write_items(self._source, Assembler(Path(scratch)))
-        manifest = comparison.finish(len(self._receipts), items, whole=whole)
-        if whole:
-            output.clear_up(manifest)
-        self._summary.notes = comparison.notes
-        self._summary.manifest, self._summary.unchanged = manifest, True
-        return self._summary
-
-    def _empty(self) -> DataError:
-        skipped = self._summary.skipped
-        why = f" All {len(skipped):,} were bad; the first: {skipped[0]}" if skipped else ""
-        why += "".join(f" {what}: {count:,}." for what, count in self._summary.notes.items())
-        return DataError(
-            f"{self._source.name} holds no samples. Check the source and options.{why}"
+            own = delivery.describe(Path(scratch))
+        is_same = (own.fingerprint, own.length) == (stored.fingerprint, stored.length)
+    if not is_same:
+        raise DataError(
+            f"{folder} already holds another dataset. Choose another folder, or pass {_REMEDY} to "
+            "replace it with all its versions. (The same source can also give other samples than it "
+            "did in an older release of shardpipe.)"
         )
+    check_files(folder, latest := staging.transaction.latest(), latest.shards)
+    staging.summary.manifest, staging.summary.unchanged = stored, True
+    return staging.finish()
+
+
+def check_files(folder: Location, manifest: Manifest, shards: list[Shard]) -> None:
+    """Raise unless a dataset's index is sound, and its other files have the right sizes."""
+    found = folder.files()
+    sizes = {s.path: s.bytes for s in shards} | {a.path: a.bytes for a in manifest.attachments}
+    for path, size in sizes.items():
+        if (status := found.get(path) or (folder / path).stat()) is None or status.size != size:
+            raise _broken(folder / path)
+    for part in (*manifest.index, *(manifest.items.parts if manifest.items else ())):
+        try:
+            next(StoredTable(folder, [part]).scan([]))
+        except (DataError, StorageError):
+            raise _broken(folder / part.path) from None
+        if lacks_pieces(folder, part):
+            raise _broken(folder / part.paths[-1])
+
+
+def _broken(file: Location) -> DataError:
+    return DataError(f"{file} is missing or damaged. Pass {_REMEDY} to write the dataset again.")
+
+
+def _by_group(found: Mapping[str, object]) -> defaultdict[int, list[str]]:
+    groups = defaultdict[int, list[str]](list)
+    for path in found:
+        if path.startswith(WORK_FOLDER) and RECEIPT in path:
+            groups[group_of(path)].append(path)
+    return groups
 
 
 def _is_outdated(receipt: Location) -> bool:
     try:
-        return any(locate(each.url).stat() != each.status for each in read_used(receipt))
+        return any(locate(each.url).stat() != each.status for each in read_whole(receipt).used)
     except StorageError:  # such as a receipt that another part's commit has cleared up
         return True
-
-
-def _write_items(source: Source, assembler: Assembler) -> Items | None:
-    if not source.items:
-        return None
-    columns = pa.schema({"row": pa.int64(), "start": pa.int64()})
-    parts = assembler.write("items", source.items.tables(), columns)
-    return Items(source.items.field, source.items.length, parts)

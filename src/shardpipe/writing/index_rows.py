@@ -93,7 +93,7 @@ class Rows:
             try:
                 columns[name] = index.from_list(_pad(values, len(keys)))
             except (pa.ArrowException, OverflowError, UnicodeError) as error:
-                raise self._misfit(repr(name), error) from None
+                raise self._misfit(repr(name.removeprefix("=")), error) from None
         return columns
 
     def _misfit(self, what: str, error: Exception) -> DataError:

@@ -1,6 +1,5 @@
 """Adopt other writers' shards: write an index for them, and leave them as they are."""
 
-import contextlib
 import functools
 import re
 import tempfile
@@ -8,23 +7,31 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import msgspec
 import pyarrow as pa
 import xxhash
 
-from shardpipe.errors import DataError, ShardpipeError
+from shardpipe.errors import DataError
 from shardpipe.format import index, versions
 from shardpipe.format.adopt import KIND, adopt
-from shardpipe.format.manifest import MANIFEST_NAME, Manifest, is_inside, readable_manifest
-from shardpipe.format.parts import StoredTable, lacks_pieces
+from shardpipe.format.manifest import (
+    MANIFEST_NAME,
+    WORK_FOLDER,
+    Manifest,
+    is_inside,
+    readable_manifest,
+)
+from shardpipe.format.parts import StoredTable
 from shardpipe.format.scan import Scan, scan_file
 from shardpipe.reading import shards
 from shardpipe.reading.opening import is_shard
 from shardpipe.storage import Location, locate
 from shardpipe.writing.append import graft
-from shardpipe.writing.revision import Revision, commit, latest
+from shardpipe.writing.conversion import check_files
+from shardpipe.writing.revision import Revision
 from shardpipe.writing.settings import Settings
+from shardpipe.writing.sharding import group_of
 from shardpipe.writing.source import Workers
+from shardpipe.writing.transaction import Transaction
 
 
 def find_shards(given: Sequence[Location]) -> list[Location]:
@@ -59,14 +66,15 @@ def write_index(
     out = out or folder
     if out.stat() is not None:
         raise DataError(f"{out} is a file. Give --out a folder for the index.")
-    old = readable_manifest(out)
-    if (old and old.kind != KIND) or shards.is_unfinished(out):
+    transaction, old = Transaction(out), readable_manifest(out)
+    staged = (path for path in transaction.listing() if path.startswith(WORK_FOLDER))
+    if old.kind != KIND if old else any(group_of(path) >= 0 for path in staged):
         raise DataError(
             f"{out} holds a dataset that shardpipe wrote, or is writing, with an index of its own. "
             "Open it as it is, or give --out another folder."
         )
     if old and (appended := {p for p in paths if re.fullmatch(versions.APPENDED_SHARD, p)}):
-        uncommitted = appended - {shard.path for shard in latest(out).shards}
+        uncommitted = appended - {shard.path for shard in transaction.latest().shards}
         paths = [path for path in paths if path not in uncommitted]
 
     faults: list[str] = []
@@ -92,7 +100,7 @@ def write_index(
         )
 
     with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-        now = latest(out) if old and not overwrite else None
+        now = transaction.latest() if old and not overwrite else None
         known = {shard.path for shard in now.shards} if now else set()
         lifted = now.options.get("columns", []) if now else []
         if (
@@ -106,37 +114,30 @@ def write_index(
                 return out, now, Counter()
             delivery, notes = adopted(new, scratch, lifted)
             notes["new shards, which were added after the others"] = len(new)
-            return out, _grown(out, delivery, Path(scratch)), notes
+            return out, _grown(transaction, delivery, Path(scratch)), notes
         manifest, notes = adopted(paths, scratch, columns or lifted)
         schema = StoredTable(locate(scratch), manifest.index).schema
         if absent := [name for name in columns if schema.field(name).type == pa.null()]:
             raise DataError(
                 f"No sample in {folder} has a number or string {absent[0]!r} for --columns."
             )
-        if old and not overwrite and _is_intact_and_equal(old, manifest, out):
+        if (
+            old
+            and not overwrite
+            and (old.fingerprint, old.shards) == (manifest.fingerprint, manifest.shards)
+        ):
+            check_files(out, transaction.latest(), [])
             return out, old, notes
-        Path(scratch, MANIFEST_NAME).write_bytes(manifest.encode())
-        names = [*(path for part in manifest.index for path in part.paths), MANIFEST_NAME]
-        present = [name for name in names if (out / name).stat() is not None]
-        same = [name for name in present if (out / name).read() == Path(scratch, name).read_bytes()]
-        if same != present:
-            if not overwrite:
-                raise DataError(
-                    f"{out} already holds another index. Give --out another folder, or pass "
-                    "--overwrite to replace it, which discards all updates and deletions."
-                )
-            (out / MANIFEST_NAME).delete()  # so that no manifest refers to another's parts
-            same = [name for name in same if name != MANIFEST_NAME]
-        if MANIFEST_NAME not in same:
-            for file in versions.later_files(out):
-                file.delete()
-        for name in names:
-            if name not in same:
-                (out / name).write(Path(scratch, name).read_bytes())
+        is_taken = not overwrite and (out / MANIFEST_NAME).stat()
+        if is_taken or not transaction.create(manifest, Path(scratch), {}, {}, overwrite=overwrite):
+            raise DataError(
+                f"{out} already holds another index. Give --out another folder, or pass "
+                "--overwrite to replace it, which discards all updates and deletions."
+            )
     return out, manifest, notes
 
 
-def _grown(out: Location, delivery: Manifest, scratch: Path) -> Manifest:
+def _grown(transaction: Transaction, delivery: Manifest, scratch: Path) -> Manifest:
     paths = [shard.path for shard in delivery.shards]
     tables = [index.decode_table((scratch / part.path).read_bytes()) for part in delivery.index]
 
@@ -144,21 +145,9 @@ def _grown(out: Location, delivery: Manifest, scratch: Path) -> Manifest:
         there = {shard.path for shard in revision.base.shards}.intersection(paths)
         if there and len(there) < len(paths):
             raise DataError(
-                f"Another run has just indexed some of these shards in {out}. Run again."
+                f"Another run has just indexed some of these shards in {transaction.folder}. Run again."
             )
         return None if there else graft(revision, delivery, tables)
 
-    return commit(
-        out, "index", xxhash.xxh3_128_hexdigest(repr([delivery.fingerprint, paths]).encode()), build
-    )[0]
-
-
-def _is_intact_and_equal(old: Manifest, new: Manifest, folder: Location) -> bool:
-    """Tell whether a stored index says the same, though perhaps without newer derived columns."""
-    if msgspec.structs.replace(old, index=new.index) != new or any(
-        lacks_pieces(folder, p) for p in old.index
-    ):
-        return False
-    with contextlib.suppress(ShardpipeError):
-        return all(xxhash.xxh3_64_hexdigest((folder / p.path).read()) == p.xxh3 for p in old.index)
-    return False
+    id = xxhash.xxh3_128_hexdigest(repr([delivery.fingerprint, paths]).encode())
+    return transaction.extend("index", id, build)[0]

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from shardpipe import codecs
 from shardpipe.codecs.field import member_for
-from shardpipe.format import columns, index, versions
+from shardpipe.format import columns, index
 from shardpipe.format.encode import to_json
-from shardpipe.format.manifest import Field, Manifest, Shard
+from shardpipe.format.manifest import Field, Fill, Manifest, Shard
+from shardpipe.format.parts import StoredTable, filled
 from shardpipe.format.record import merge_field
-from shardpipe.format.tar import BLOCK, TarWriter
+from shardpipe.format.tar import BLOCK
 from shardpipe.reading.store import Request, Store
-from shardpipe.writing.append import first_bytes
 from shardpipe.writing.revision import Revision
 
 #: The prefix of a column that holds a field's new values, if those are numbers or strings.
@@ -45,6 +45,12 @@ def own_member(name: str, field: Field) -> str:
     return member_for(name, "json") if codecs.of(field).in_json else field.member
 
 
+def first_bytes(fields: Mapping[str, Field]) -> Fill:
+    """Describe the bytes that shuffling counts for each row, as `Store.sample_bytes` has them."""
+    sizes = (index.member_column(member, "size") for member in columns.stored_members(fields))
+    return Fill(index.FIRST_BYTES, tuple(sizes), columns.header_bytes(fields))
+
+
 class Patching:
     """One attempt at applying a patch. It raises ValueError if a field would change its type."""
 
@@ -52,6 +58,7 @@ class Patching:
         self._revision, self._store, self._base = revision, store, revision.base
         self._fields = dict(self._base.fields)
         self._types = {each.name: each.type for each in store.index.schema}
+        self._old_names = set(self._types)
         self._added = [*self._base.added, *patch.files]
         self._packed: list[str] = []  # fields whose values go into a member
         self._cells: dict[str, pa.ChunkedArray] = {}  # new cells, by the column of the index
@@ -74,6 +81,11 @@ class Patching:
         """Return the next manifest. `places` has each row's place in the patch, or -1."""
         if len(self._added) > len(self._base.added) or self._packed:
             self._types.setdefault(index.FIRST_BYTES, pa.int64())
+        fills = [first_bytes(self._base.fields)]
+        for (name, field), what in itertools.product(self._base.fields.items(), _EXTENT):
+            old, own = (index.member_column(f.member, what) for f in (field, self._fields[name]))
+            fills += [Fill(own, (old,))] if own != old else []  # it moves out of a shared member
+        fills = [each for each in fills if each.column in self._types.keys() - self._old_names]
 
         def edit(rows: pa.Table, start: int) -> pa.Table:
             own = places[start : start + rows.num_rows]
@@ -83,9 +95,11 @@ class Patching:
                 and all(rows[n].type == t for n, t in self._types.items())
             ):
                 return rows
-            return self._edited(rows, own)
+            return self._edited(filled(rows, fills), own)
 
-        new = self._revision.rewritten(replace(self._base, fields=self._fields), edit)
+        new = self._revision.rewritten(
+            replace(self._base, fields=self._fields), edit, places >= 0, fills
+        )
         return replace(new, added=self._added)
 
     def _check_columns(self, name: str, field: Field) -> None:
@@ -135,11 +149,16 @@ class Patching:
             self._add_member(name, Field(member_for(name, "txt"), "text", "list"))
             self._packed.append(name)
             return
-        elif kind is None:
+        elif kind is None or (known is None and self._is_empty(name)):
             self._fields[name] = replace(columns.column_field(name, values), partial=True)
-            kind = pa.null()
+            kind = pa.null() if kind is None else kind
         if kind is not None:
             self._types[name], self._cells[name] = _common_type(name, kind, values), values
+
+    def _is_empty(self, name: str) -> bool:
+        """Tell whether a column has no value, as in a copy of samples that all lack its field."""
+        tables = StoredTable(self._revision.folder, self._base.index).scan([name])
+        return all(table[name].null_count == table.num_rows for table in tables)
 
     def _check_fits(self, name: str, field: Field, value: Any) -> None:
         try:
@@ -158,12 +177,6 @@ class Patching:
 
     def _edited(self, rows: pa.Table, places: NDArray[np.int64]) -> pa.Table:
         result = dict(zip(rows.column_names, rows.columns, strict=True))
-        if index.FIRST_BYTES in self._types and index.FIRST_BYTES not in result:
-            result[index.FIRST_BYTES] = pa.chunked_array([first_bytes(rows, self._base.fields)])
-        for name, field in self._base.fields.items():
-            for what in _EXTENT if self._fields[name].member != field.member else ():
-                if (column := index.member_column(field.member, what)) in result:
-                    result[index.member_column(self._fields[name].member, what)] = result[column]
         named = np.flatnonzero(places >= 0)
         chosen = index.from_numpy(places[named])
         cells = {name: column.take(chosen) for name, column in self._cells.items()}
@@ -182,11 +195,9 @@ class Patching:
                 else pa.chunked_array([pa.nulls(len(places), kind)])
             )
             if name in cells:
-                given = np.flatnonzero(cells[name].is_valid().to_numpy())
-                picks = np.arange(len(places))
-                picks[named[given]] = len(places) + given
-                both = pa.chunked_array([*old.chunks, *cells[name].cast(kind).chunks], kind)
-                old = both.take(index.from_numpy(picks))
+                given = cells[name].is_valid().to_numpy()
+                new = pa.table({name: cells[name].filter(given)})
+                old = index.with_rows(pa.table({name: old}), named[given], new)[name]
             result[name] = old
         return pa.table({**{name: result[name] for name in self._types}, **result})
 
@@ -215,7 +226,7 @@ class Patching:
                 [len(self._added)] * len(hashes),
             )
             extents.append(np.stack([np.array(each, np.uint64) for each in own]))
-            self._added.append(self._write(joined))
+            self._added.append(self._revision.write_values(joined, stop - first))
         absent = ~values.is_valid().to_numpy()
         cells = np.zeros((4, len(values)), np.uint64)
         cells[:, ~absent] = np.concatenate(extents, axis=1)
@@ -223,16 +234,6 @@ class Patching:
             index.member_column(field.member, what): pa.chunked_array([pa.array(row, mask=absent)])
             for what, row in zip(_EXTENT, cells, strict=True)
         }
-
-    def _write(self, data: bytes) -> Shard:
-        blocks: list[bytes] = []
-        writer = TarWriter(blocks.append)
-        writer.add("values", {"bin": data})
-        checksum = writer.finish()
-        path = f"{versions.ADDED}/fields-{checksum}.tar"
-        if not (file := self._revision.folder / path).stat():
-            file.write(b"".join(blocks))
-        return Shard(path, 0, writer.size, checksum)
 
 
 def _stretches(edges: NDArray[np.int64]) -> Iterator[tuple[int, int]]:

@@ -31,7 +31,6 @@ def reduced(source: Source, max_side: int | None, sample_rate: int | None) -> So
         source,
         read=functools.partial(_read, source.read, source.name, source.kind, max_side, sample_rate),
         sizes="weights",
-        earlier=None,
         computes=True,
         options=source.options | given,
     )

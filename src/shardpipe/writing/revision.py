@@ -1,41 +1,34 @@
-"""What every change does: stage new files, make the next manifest, and try again if it loses a race."""
+"""`Revision`: the files and the index of a version after the first, before it is committed."""
 
 import contextlib
-import dataclasses
 import itertools
-import random
 import secrets
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from shardpipe import codecs
-from shardpipe.errors import DataError, StorageError
 from shardpipe.format import index, versions
 from shardpipe.format.manifest import (
-    Change,
+    Attachment,
+    Fill,
     Manifest,
     Shard,
     TableFile,
-    features,
-    readable_manifest,
 )
-from shardpipe.format.parts import StoredTable, encode_part, has_pieces
+from shardpipe.format.parts import PLACE, StoredTable, encode_part, has_pieces
+from shardpipe.format.tar import TarWriter
 from shardpipe.storage import Location
-from shardpipe.writing.conversion import Summary, convert
-from shardpipe.writing.engines import drain
-from shardpipe.writing.output import file_hash
-from shardpipe.writing.settings import Settings
-from shardpipe.writing.source import Piece, Source
 
-_MOST_TRIES = 1000
-_PIECES_NAMED = 1024
-_SHARD = "_shard"
+#: While a part of the index is edited, the column with each row's shard.
+SHARD = "_shard"
+
+_PATCHED_FROM_BYTES = 64 << 10
+_MOST_PATCHED = 1 / 8  # of a part's rows
 
 
 class Revision:
@@ -44,7 +37,9 @@ class Revision:
     def __init__(self, folder: Location, base: Manifest) -> None:
         self.folder = folder
         self.base = base
-        self.written: list[Location] = []  # to be removed unless the attempt is committed
+        #: The staged file that the commit copies to each final name.
+        self.staged: dict[str, str] = {}
+        self._written: list[Location] = []  # to be removed unless the attempt is committed
 
     def read(self, part: TableFile) -> pa.Table:
         """Return one part of a table."""
@@ -57,32 +52,100 @@ class Revision:
         # Index pieces would change the shuffle order of a large dataset that version 0.1 wrote.
         part, files = encode_part(stem, table, pieced=has_pieces(self.base.index) is not False)
         for path, data in files.items():
-            self.written.append(self.folder / path)
-            self.written[-1].write(data)
+            self._own(path).write(data)
         return part
+
+    def write_values(self, data: bytes, samples: int) -> Shard:
+        """Store values that lie end to end, as one member of an added file."""
+        path = f"{versions.ADDED}/fields-{secrets.token_hex(8)}.tar"
+        with self._own(path).create() as file:
+            (writer := TarWriter(file.write)).add("values", {"bin": data})
+            checksum = writer.finish()
+        return Shard(path, samples, writer.size, checksum)
+
+    @contextlib.contextmanager
+    def new_shard(self) -> Iterator[tuple[str, TarWriter]]:
+        """Write a shard, and yield its path."""
+        with self._own(path := f"shard-x{secrets.token_hex(6)}-000000.tar").create() as file:
+            yield path, TarWriter(file.write)
+
+    def attach(self, kind: str, data: bytes) -> Attachment:
+        """Store an attachment."""
+        self._own(path := f"{versions.ADDED}/{kind}-{secrets.token_hex(8)}.json").write(data)
+        return Attachment(path, len(data), xxhash.xxh3_64_hexdigest(data))
+
+    def place(self, shard: Shard, staged: str, name: Callable[[str], str]) -> Shard:
+        """Have the commit copy a staged shard to the `name` of a hash.
+
+        A second run of the same change gives the same names, unless a deletion came between, whose
+        erasing may remove the files of the first.
+        """
+        deletions = sum(each.what in ("delete", versions.ERASE) for each in self.base.history)
+        origin = self.base.lineage
+        path = name(xxhash.xxh3_64_hexdigest(f"{origin} {deletions} {shard.xxh3}".encode()))
+        self.staged[path] = staged
+        return replace(shard, path=path)
 
     def abandon(self) -> None:
         """Remove what this attempt wrote."""
-        for file in self.written:
+        for file in self._written:
             file.delete()
 
-    def rewritten(self, manifest: Manifest, edit: Callable[[pa.Table, int], pa.Table]) -> Manifest:
+    def patched(
+        self,
+        part: TableFile,
+        table: pa.Table,
+        places: NDArray[np.int64],
+        fills: Sequence[Fill] = (),
+    ) -> TableFile:
+        """Store a part that has become `table`: its rows at `places` are new, and so may be columns.
+
+        A patch joins those before it that are no larger, so a part has few, and each row is
+        written only a few times.
+        """
+        patches, stored = list(part.patches), StoredTable(self.folder, [part])
+        while patches and (patches[-1].rows <= len(places) or stored.schema != table.schema):
+            earlier = next(StoredTable(self.folder, [patches.pop()]).scan([PLACE]))
+            places = np.union1d(places, index.to_numpy(earlier[PLACE], missing=0))
+        is_large = len(places) + sum(each.rows for each in patches) > part.rows * _MOST_PATCHED
+        if part.pieces and "length" in stored.schema.names:  # whose sums the pieces' directory has
+            is_large |= not next(stored.scan(["length"]))["length"].equals(table["length"])
+        if is_large or part.bytes < _PATCHED_FROM_BYTES:
+            return self.write(table)
+        numbers = index.from_numpy(places)
+        patch = self.write(table.take(numbers).append_column(PLACE, numbers))
+        return replace(part, patches=(*patches, patch), fills=(*part.fills, *fills))
+
+    def rewritten(
+        self,
+        manifest: Manifest,
+        edit: Callable[[pa.Table, int], pa.Table],
+        changed: NDArray[np.bool_] | None = None,
+        fills: Sequence[Fill] = (),
+    ) -> Manifest:
         """Return the manifest with an edited index. `edit` gets each part and its first row.
 
-        A part that comes back as it is stays shared with the earlier versions.
+        A part that comes back as it is stays shared with the earlier versions. So does one of which
+        only a few rows are `changed`, and whose new columns are empty or among the `fills`.
         """
         ends = np.cumsum([shard.samples for shard in manifest.shards])
         counts, totals, longest = np.zeros((3, len(ends)))
         parts, with_nulls, start = [], set[str](), 0
         for part in manifest.index:
             owners = ends.searchsorted(np.arange(start, start + part.rows), "right")
-            old = self.read(part).append_column(_SHARD, index.from_numpy(owners))
+            old = self.read(part).append_column(SHARD, index.from_numpy(owners))
             new, start = edit(old, start), start + part.rows
             if not new.num_rows:
                 continue
-            parts.append(part if new is old else self.write(new.drop_columns([_SHARD])))
+            if new is old:
+                parts.append(part)
+            elif changed is None:
+                parts.append(self.write(new.drop_columns([SHARD])))
+            else:
+                places = np.flatnonzero(changed[start - part.rows : start])
+                parts.append(self.patched(part, new.drop_columns([SHARD]), places, fills))
             with_nulls.update(name for name in new.column_names if new[name].null_count)
-            owners = index.to_numpy(new[_SHARD], missing=0)
+            owners = index.to_numpy(new[SHARD], missing=0)
             counts += np.bincount(owners, minlength=len(ends))
             if manifest.length:
                 lengths = index.to_numpy(new[manifest.length.column], missing=0)
@@ -112,46 +175,9 @@ class Revision:
             manifest, index=parts, shards=shards, samples=int(counts.sum()), fields=fields
         )
 
-
-def latest(folder: Location) -> Manifest:
-    """Return the version that a change starts from."""
-    if (manifest := versions.read_version(folder)) is None:
-        raise DataError(
-            f"There is no dataset at {folder}. Check the path; tar files of other writers need "
-            "`shardpipe index` first."
-        )
-    return manifest
-
-
-def commit(
-    folder: Location, what: str, id: str, build: Callable[[Revision], Manifest | None]
-) -> tuple[Manifest, bool]:
-    """Commit what `build` returns as the next version, and retry if another writer was first.
-
-    Return the latest manifest, and whether it is new. If `build` returns None, nothing changes.
-    """
-    for attempt in range(_MOST_TRIES):
-        revision, started = Revision(folder, base := latest(folder)), time.monotonic()
-        try:
-            new = build(revision)
-        except BaseException:
-            revision.abandon()
-            raise
-        if new is None:
-            return base, False
-        new = replace(
-            new,
-            requires=features(new.fields, new.items),
-            fingerprint=xxhash.xxh3_128_hexdigest(f"{base.fingerprint} {id}".encode()),
-            history=[*base.history, Change(what, id, new.samples)],
-            origin=base.origin or base.fingerprint,
-        )
-        # If publishing raises, it may yet have succeeded, so the files must stay.
-        if published := versions.publish(folder, base, new):
-            return published, True
-        revision.abandon()
-        time.sleep(random.Random().random() * min(attempt + 1, 16) * (time.monotonic() - started))
-    raise StorageError(f"Other writers changed {folder} first, {_MOST_TRIES} times. Run again.")
+    def _own(self, path: str) -> Location:
+        self._written.append(self.folder / path)
+        return self._written[-1]
 
 
 def digest(*tables: pa.Table) -> str:
@@ -167,76 +193,3 @@ def digest(*tables: pa.Table) -> str:
             for array in index.string_buffers(part.drop_null().cast(pa.large_string())):
                 hashed.update(array.data)
     return hashed.hexdigest()
-
-
-def named(source: Source, settings: Settings) -> tuple[str, Source]:
-    """Return a name that a source has in every run and part, and the source to use from now on."""
-    pieces, head, size = iter(source.pieces), [], 0
-    for piece in itertools.islice(pieces, _PIECES_NAMED):
-        head.append(piece)
-        if (size := size + getattr(piece, "size", 0)) > settings.shard_bytes:
-            break
-    stamps = [piece.stamp for piece in head if isinstance(piece, Piece)]
-    name = xxhash.xxh3_64_hexdigest(msgspec.json.encode([source.options, source.info, stamps]))
-    return name, dataclasses.replace(source, pieces=itertools.chain(drain(head), pieces))
-
-
-class Staged:
-    """A source, converted to a temporary dataset inside the folder of the one that it will join.
-
-    Its folder is named after the source, so that a second run, or another part, finds it again.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        dataset: Location,
-        settings: Settings,
-        advance: Callable[[int], object],
-    ) -> None:
-        name, whole = named(source, settings)
-        self.folder = dataset / versions.ADDED / f"incoming-{name}"
-        whole = dataclasses.replace(whole, earlier=None)
-        self.summary: Summary = convert(
-            whole, self.folder, dataclasses.replace(settings, overwrite=True), advance
-        )
-
-    def tables(self, parts: list[TableFile]) -> Iterator[pa.Table]:
-        """Yield the parts of its index or its segments."""
-        stored = StoredTable(self.folder, parts)
-        return stored.scan(stored.schema.names)
-
-    def move(self, shards: list[Shard], targets: list[Location]) -> None:
-        """Move shards to their final places, unless an identical run has already done so."""
-        moves = [(s, t) for s, t in zip(shards, targets, strict=True) if not _has_size(t, s.bytes)]
-        try:
-            for shard, target in moves:
-                with contextlib.suppress(StorageError):
-                    (self.folder / shard.path).move(target)
-                if not _has_size(target, shard.bytes):
-                    raise StorageError(
-                        f"Cannot move {self.folder / shard.path} to {target}. Run again."
-                    )
-        finally:
-            self._refuse_foreign(moves)
-
-    def _refuse_foreign(self, moves: list[tuple[Shard, Location]]) -> None:
-        """Remove moved shards that came from a source that begins alike, and so shares this folder."""
-        now = readable_manifest(self.folder)  # which that source removes before it replaces a shard
-        own = {(shard.path, shard.xxh3) for shard in now.shards} if now else set()
-        doubtful = [(s, t) for s, t in moves if (s.path, s.xxh3) not in own and t.stat()]
-        if foreign := [target for shard, target in doubtful if file_hash(target) != shard.xxh3]:
-            for target in foreign:
-                target.delete()
-            raise StorageError(f"Another change wrote to {self.folder} meanwhile. Run again.")
-
-    def remove(self) -> None:
-        """Remove what is left of it."""
-        with contextlib.suppress(StorageError):
-            for name in self.folder.files():
-                (self.folder / name).delete()
-            self.folder.delete()
-
-
-def _has_size(file: Location, size: int) -> bool:
-    return (status := file.stat()) is not None and status.size == size

@@ -36,6 +36,7 @@ class Settings:
     overwrite: bool = False
     part: tuple[int, int] = (0, 1)  # this run writes the groups whose number is I modulo N
     append: bool = False
+    new_keys: bool = False  # in an append, leave out the keys that the dataset has or had
     quiet: bool = True
     columns: Sequence[str] = ()  # values of the samples to put in the index as well
     shuffle: int | None = None  # a seed

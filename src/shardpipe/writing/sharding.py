@@ -2,40 +2,47 @@
 
 import contextlib
 import re
+import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from msgspec.structs import replace
 
-from shardpipe.errors import DataError
+from shardpipe.errors import DataError, Skip, StorageError
 from shardpipe.format import dense, index
-from shardpipe.format.manifest import Field, Length, Shard
+from shardpipe.format.manifest import MANIFEST_NAME, Field, Length, Shard
 from shardpipe.format.record import Record
 from shardpipe.format.tar import BLOCK, TarWriter
 from shardpipe.storage import Location, Stat
 from shardpipe.writing.index_rows import Rows
 from shardpipe.writing.settings import ErrorLimit
 from shardpipe.writing.source import Adapter, Found, Note, Used, read_piece
-
-_RECEIPT_KEY, _USED_KEY = b"shardpipe", b"used"
+from shardpipe.writing.transaction import UPLOADING, Transaction
 
 
 class Receipt(msgspec.Struct):
     """What became of one group's pieces."""
 
-    shards: list[Shard] = []  # at least one, which is empty if the group has no samples
-    written: list[Stat | None] = []  # the shards' files, just after they were written
+    shards: list[Shard] = []  # under their final names
+    files: list[tuple[str, Stat | None]] = []  # where they are, and their state if it may change
     first_key: str = ""
     fields: dict[str, Field] = {}
     length: Length | None = None
     skipped: list[tuple[int, str]] = []  # the place of each bad sample's piece, and the message
     notes: dict[str, int] = {}
-    rows: bytes = b""  # the index rows, where they are not stored with the receipt
+    schema: bytes = b""  # of the index rows
+    # These two are large, and are left out where the stored receipt has them.
+    rows: bytes = b""
+    used: list[Used] = []  # files that were read, beyond those in the pieces' stamps
+
+    def is_intact(self, found: Mapping[str, Stat]) -> bool:
+        """Tell whether a listing has the shards as they were written."""
+        return all(path in found and status in (None, found[path]) for path, status in self.files)
 
     def split(self, rows: pa.Table) -> Iterator[tuple[Shard, pa.Table]]:
         """Yield each shard with its part of the group's index rows."""
@@ -45,13 +52,11 @@ class Receipt(msgspec.Struct):
 
 
 class Destination(NamedTuple):
-    """Where shards and their receipt go, unless another run writes the manifest first."""
+    """Where a group's receipt goes. Its shards are staged beside it, or go straight to their names."""
 
     folder: Location
-    suffix: str  # of the shards' names
-    receipt: Location
-    manifest: Location
-    replacing: Stat | None  # the manifest as this run found it
+    receipt: str
+    is_direct: bool
 
 
 @dataclass
@@ -68,43 +73,31 @@ class GroupTask:
     destination: Destination | None  # None only measures what would be written
 
 
-class _OvertakenError(Exception):
-    """Another run has committed, so the shard must not replace one of that dataset."""
-
-
 def shard_name(number: int, within: int = 0) -> str:
     """Name a shard by its group and its place there, so that names sort as the samples do."""
     return f"shard-{number:06d}{f'_{within:04d}' if within else ''}.tar"
 
 
 def group_of(name: str) -> int:
-    """Return the group that a shard's name gives, or -1 for any other name."""
-    match = re.match(r"shard-(\d+)", name)
+    """Return the group that the path of a shard or a staged file gives, or -1 for any other."""
+    match = re.search(r"(?:^shard-|/)(\d{6,9})[-_.]", name)
     return int(match[1]) if match else -1
 
 
 def pack(read: Callable[[Any], Iterable[Found]], task: GroupTask) -> Receipt:
     """Write the shards, then their receipt, which tells a later run that they are finished."""
     receipt, rows, destination = Receipt(), Rows(task.source), task.destination
-    used: list[Used] = []
-    records = dense.bundled(_records(read, task, receipt, used), dense.bundle_bytes(task.cut_at))
+    records = dense.bundled(_records(read, task, receipt), dense.bundle_bytes(task.cut_at))
     record = next(records, None)
-    while record or not receipt.shards:
+    while record:
         name, before = shard_name(task.number, len(receipt.shards)), rows.count
-        place = destination.folder / (name + destination.suffix) if destination else None
-        try:
-            with place.create() if place else contextlib.nullcontext() as file:
-                writer = TarWriter(file.write if file else len)
-                while record and _fits(record, writer, task.cut_at):
-                    rows.add(record, writer)
-                    record = next(records, None)
-                checksum = writer.finish()
-                if destination and destination.manifest.stat() not in (None, destination.replacing):
-                    raise _OvertakenError
-        except _OvertakenError:
-            destination = None
+        with _shard_file(destination, name, receipt) as write:
+            writer = TarWriter(write)
+            while record and _fits(record, writer, task.cut_at):
+                rows.add(record, writer)
+                record = next(records, None)
+            checksum = writer.finish()
         receipt.shards.append(Shard(name, rows.count - before, writer.size, checksum))
-        receipt.written.append(place.stat() if place else None)
 
     table = rows.table()
     receipt.first_key, names = rows.first_key, table.column_names
@@ -116,40 +109,52 @@ def pack(read: Callable[[Any], Iterable[Found]], task: GroupTask) -> Receipt:
     receipt.length = length = task.length or rows.natural_length
     if length and length.column in table.column_names:
         receipt.shards = [_measured(s, each[length.column]) for s, each in receipt.split(table)]
-    if destination:
-        metadata = {
-            _RECEIPT_KEY: msgspec.json.encode(receipt),
-            _USED_KEY: msgspec.json.encode(used),
-        }
-        destination.receipt.write(index.encode_table(table.replace_schema_metadata(metadata)))
-    else:
-        receipt.rows = index.encode_table(table)
-    return receipt
+    receipt.schema, receipt.rows = table.schema.serialize().to_pybytes(), index.encode_table(table)
+    if destination is None:
+        return receipt
+    (destination.folder / destination.receipt).write(msgspec.msgpack.encode(receipt))
+    if destination.is_direct:
+        (destination.folder / (destination.receipt + UPLOADING)).delete()
+    return replace(receipt, rows=b"", used=[])
 
 
-def read_receipt(file: Location) -> tuple[Receipt, pa.Table]:
-    """Return a finished group's receipt and index rows."""
-    table = index.decode_table(file.read())
-    receipt = msgspec.json.decode(table.schema.metadata[_RECEIPT_KEY], type=Receipt)
-    return receipt, table.replace_schema_metadata(None)
+@contextlib.contextmanager
+def _shard_file(
+    destination: Destination | None, name: str, receipt: Receipt
+) -> Iterator[Callable[[bytes], object]]:
+    if destination is None:
+        receipt.files.append((name, None))
+        yield len
+        return
+    folder, receipt_path, is_direct = destination
+    path = name if is_direct else f"{receipt_path}.{secrets.token_hex(8)}"
+    with (folder / path).create() as file:
+        yield file.write
+        if is_direct:  # say so first: a commit then either sees that, or is seen here
+            (folder / (receipt_path + UPLOADING)).write(b"")
+            if (Transaction(folder).folder / MANIFEST_NAME).stat():
+                (folder / (receipt_path + UPLOADING)).delete()
+                raise StorageError(f"Another run has just written {folder}. Run again.")
+    receipt.files.append((path, (folder / path).stat() if is_direct else None))
 
 
-def read_heading(file: Location) -> tuple[Receipt, pa.Schema]:
-    """Return a receipt and the columns of its index rows, without decoding those."""
-    schema = pq.read_schema(pa.BufferReader(file.read()))
-    return msgspec.json.decode(
-        schema.metadata[_RECEIPT_KEY], type=Receipt
-    ), schema.remove_metadata()
+def read_whole(file: Location) -> Receipt:
+    """Return a finished group's receipt."""
+    return msgspec.msgpack.decode(file.read(), type=Receipt)
 
 
-def read_used(file: Location) -> list[Used]:
-    """Return the files that a receipt's group was read from, beyond those in its stamps."""
-    metadata = index.decode_table(file.read(), []).schema.metadata
-    return msgspec.json.decode(metadata.get(_USED_KEY, b"[]"), type=list[Used])
+def read_receipt(file: Location) -> Receipt | None:
+    """Return a receipt without its large parts; None if another run has just removed it."""
+    try:
+        return replace(read_whole(file), rows=b"", used=[])
+    except StorageError:
+        if file.stat() is not None:
+            raise
+    return None
 
 
 def _records(
-    read: Callable[[Any], Iterable[Found]], task: GroupTask, receipt: Receipt, used: list[Used]
+    read: Callable[[Any], Iterable[Found]], task: GroupTask, receipt: Receipt
 ) -> Iterator[Record]:
     """Yield the group's records, and collect its notes, bad samples and used files."""
     notes: Counter[str] = Counter()
@@ -158,7 +163,7 @@ def _records(
             if isinstance(found, Record):
                 yield found
             elif isinstance(found, Used):
-                used.append(found)
+                receipt.used.append(found)
             elif isinstance(found, Note):
                 notes[found.what] += found.times
             else:
@@ -176,11 +181,13 @@ def _conformed(everything: Iterable[Found], task: GroupTask) -> Iterator[Found]:
             yield adapted
 
 
-def _adapted(record: Record, task: GroupTask) -> Record | DataError:
+def _adapted(record: Record, task: GroupTask) -> Record | Note | DataError:
     try:
         for adapt in task.adapters:
             record = adapt(record)
         return record
+    except Skip as reason:
+        return Note(*reason.args)
     except ValueError as error:
         return DataError(f"{task.source}, sample {record.key!r}: {error}. Replace or remove it.")
 
@@ -192,4 +199,4 @@ def _fits(record: Record, writer: TarWriter, limit: int | None) -> bool:
 def _measured(shard: Shard, column: pa.ChunkedArray) -> Shard:
     lengths = index.to_numpy(column, missing=0).astype(np.float64)
     total, longest = round(float(lengths.sum()), 6), float(lengths.max())
-    return msgspec.structs.replace(shard, total_length=total, max_length=longest)
+    return replace(shard, total_length=total, max_length=longest)

@@ -38,7 +38,6 @@ def shuffled(source: Source, seed: int, settings: Settings) -> Source:
         total_size=source.total_size if source.single else None,
         options=source.options | {"shuffle": seed},
         notes=notes,
-        earlier=None,
     )
 
 

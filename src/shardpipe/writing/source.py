@@ -96,7 +96,6 @@ class Source:
     lifted: Collection[str] = ()  # values of the samples to put in the index as well
     adapters: Sequence[Adapter] = ()
     across_rules: Callable[[Record, str], Record] = pictures.remeasured  # see `conform`
-    earlier: "Callable[[], Source] | None" = None  # this source in the first release's layout
     # Files that many samples come from. If one has changed by the end, nothing is committed.
     watched: dict[Location, Stat | None] = field(default_factory=dict)
     attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from shardpipe.errors import UsageError
 from shardpipe.progress import progress
 from shardpipe.storage import Location
 from shardpipe.writing.append import append
@@ -14,6 +15,10 @@ from shardpipe.writing.source import Piece, Source
 
 def write_source(source: Source, out: Location, settings: Settings) -> Summary:
     """Pass a source through the stages that the settings ask for, and write or append it."""
+    if settings.new_keys and not settings.append:
+        raise UsageError(
+            "--new-keys (new_keys=True) is for appending. Pass --append (append=True) too."
+        )
     if columns := list(settings.columns):
         options = source.options | {"columns": columns}
         source = dataclasses.replace(source, lifted=columns, options=options)

@@ -1,7 +1,6 @@
 """The samples of stored datasets as a source, with all their versions folded into plain records."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import json
@@ -21,13 +20,15 @@ from shardpipe.format import index, pictures
 from shardpipe.format.adopt import KIND
 from shardpipe.format.conform import conform
 from shardpipe.format.encode import to_json
-from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment
+from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment, read_manifest
 from shardpipe.format.parts import StoredTable
 from shardpipe.format.record import Record, stored_size
 from shardpipe.reading.store import Store
 from shardpipe.reading.tars import check_member
 from shardpipe.reading.view import CLASS_FACTS, Part, View
 from shardpipe.storage import Location
+from shardpipe.writing import deleted
+from shardpipe.writing.append import ADDED_FIELDS
 from shardpipe.writing.source import Found, ItemTable, Note, Piece, Source
 
 _RUN_BYTES = 4 << 20
@@ -41,9 +42,6 @@ class RecordTransform(Protocol):
     stamp: str
 
     def __call__(self, record: Record, position: int) -> list[Record]: ...
-
-    def earlier(self) -> "RecordTransform":
-        """Return the transform as the first release ran it."""
 
 
 class File(NamedTuple):
@@ -107,7 +105,10 @@ def stored_source(
     stays = first.length and (transform is None or first.length.unit == "seconds")
     items, known = first.items, _folded_fields(view.parts[0].fields)
     fit = functools.partial(conform, known=known, across_rules=pictures.redrawn)
-    source = Source(
+    options = _agreed([each.options for each in manifests])
+    if added := sorted({name for part in view.parts for name in _added_fields(part)}):
+        options[ADDED_FIELDS] = added
+    return Source(
         name=str(stores[0].folder),
         kind="samples" if transform or first.kind == KIND else first.kind,
         pieces=(_piece(run, transform) for run in runs()),
@@ -115,7 +116,7 @@ def stored_source(
         read=functools.partial(_read, transform=transform),
         adapters=[fit] if len(stores) > 1 else [],
         across_rules=pictures.redrawn,
-        options=_agreed([each.options for each in manifests]),
+        options=options,
         info=_agreed([each.info for each in manifests])
         | {n: view.info[n] for n in CLASS_FACTS if n in view.info and "classes" in view.info},
         length=first.length if stays else None,
@@ -125,14 +126,15 @@ def stored_source(
         if view.positions is None
         else None,
     )
-    if transform:
-        source.earlier = lambda: dataclasses.replace(
-            source,
-            pieces=(_piece(run, transform) for run in runs()),
-            read=functools.partial(_read, transform=transform.earlier()),
-            adapters=[],
-        )
-    return source
+
+
+def _added_fields(part: Part) -> set[str]:
+    """Name the fields that updates or joins have added."""
+    own = part.store.manifest
+    first = (read_manifest(part.store.folder) if own.history else None) or own
+    added = {name for name, each in first.fields.items() if codecs.of(each).in_index}
+    added.update(own.options.get(ADDED_FIELDS, ()))
+    return part.fields.keys() - (first.fields.keys() - added)
 
 
 def _agreed(dicts: list[dict[str, Any]]) -> dict[str, Any]:
@@ -140,17 +142,18 @@ def _agreed(dicts: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _attachments(stores: list[Store]) -> dict[str, bytes]:
-    """Read the attachments that all stores share.
+    """Read the attachments that all stores share, and the hashes of the keys deleted from any.
 
     Only names that match `ATTACHMENT_NAME` are copied, since another could overwrite a shard or a
     user's file.
     """
+    gone = {n for s in stores for each in deleted.read(s.folder, s.manifest).values() for n in each}
     return {
         each.path: read_attachment(stores[0].folder, each)
         for each in stores[0].manifest.attachments
         if re.fullmatch(ATTACHMENT_NAME, each.path)
         and all(each in store.manifest.attachments for store in stores)
-    }
+    } | ({deleted.FOLDED_NAME: deleted.encode({"": gone})} if gone else {})
 
 
 def _runs(view: View, files: Sequence[list[File]], run_bytes: int, prune: bool) -> Iterator[_Run]:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import importlib
 import inspect
 import json
@@ -12,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import xxhash
 from msgspec.structs import replace
@@ -76,12 +75,6 @@ class OfflineTransform:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_function": None}
 
-    def earlier(self) -> Self:
-        """Return the transform as the first release ran it, which encoded every value anew."""
-        other = copy.copy(self)
-        other.encode = functools.partial(_encoded, copies=False)
-        return other
-
     def __call__(self, record: Record, position: int) -> list[Record]:
         """Return the records that one becomes, or raise ValueError if it does not decode."""
         sample = Sample(__key__=record.key, __index__=position, __filler__=False)
@@ -124,10 +117,10 @@ class OfflineTransform:
         return made
 
 
-def _encoded(result: Mapping[str, Any], given: Given, *, copies: bool = True) -> Record:
+def _encoded(result: Mapping[str, Any], given: Given) -> Record:
     """Encode a transform's result. Fields keep their form where they can, and their bytes if equal."""
     source, key = given.record, str(result.get("__key__", given.record.key))
-    kept = _in_old_forms(result, given) if copies else Record(key, {}, {})
+    kept = _in_old_forms(result, given)
     rest = {name: value for name, value in result.items() if name not in kept.fields}
     for name in (name for name, field in kept.fields.items() if codecs.of(field).medium == "audio"):
         rest.pop(rate_key(name), None)

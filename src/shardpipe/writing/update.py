@@ -1,4 +1,4 @@
-"""`update`: add or replace fields by key or by a transform, and delete samples."""
+"""`update`: add or replace fields, by key or by a transform."""
 
 import functools
 import itertools
@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError, StorageError, UsageError
 from shardpipe.format import index, versions
 from shardpipe.format.manifest import Manifest
-from shardpipe.format.parts import StoredTable
 from shardpipe.reading import keyed, opening
 from shardpipe.reading.dataset import Dataset
 from shardpipe.reading.samples import Samples
@@ -24,12 +21,15 @@ from shardpipe.reading.store import Store
 from shardpipe.reading.tars import open_store
 from shardpipe.reading.view import Part, View
 from shardpipe.storage import Location, locate
-from shardpipe.writing.conversion import Summary
+from shardpipe.writing import deleted
+from shardpipe.writing.conversion import Staging, Summary
+from shardpipe.writing.delivery import Delivery
 from shardpipe.writing.patch import VALUE, Patch, Patching
-from shardpipe.writing.revision import Revision, Staged, commit, digest, latest
+from shardpipe.writing.revision import Revision, digest
 from shardpipe.writing.settings import Settings, start_workers
 from shardpipe.writing.source import Source
 from shardpipe.writing.stored import stored_source
+from shardpipe.writing.transaction import Transaction
 from shardpipe.writing.values import ROW, changed_by_transform, is_single, piece_of
 
 if TYPE_CHECKING:
@@ -93,7 +93,8 @@ class Changer:
     ) -> None:
         self._shards, self._settings, self._advance = opening.folder_of(shards), settings, advance
         self._folder = opening.folder_of(apart or shards)
-        self._base = latest(self._folder)
+        self._transaction = Transaction(self._folder)
+        self._base = self._transaction.latest()
 
     def update(self, rows: Any) -> Summary:
         """Store new values by key."""
@@ -135,30 +136,6 @@ class Changer:
         source.sizes, source.computes, source.options = "rough", True, {"of": base.fingerprint}
         return self._update_from(source, what, id)
 
-    def delete(self, keys: Any) -> Summary:
-        """Leave samples out of the next version. Their bytes stay in the shards."""
-        table, key = keyed.load(keys, "key", [], alone=True)
-        wanted = pa.chunked_array([table[key].drop_null().unique()])
-
-        def build(revision: Revision) -> Manifest | None:
-            keys = _lacking(self._deleted(revision.base, wanted), wanted)
-            gone = self._places(revision.base, keys) >= 0
-            return _without(revision, gone) if gone.any() else None
-
-        return self._commit("delete", digest(pa.table({"deleted": wanted})), build)
-
-    def _deleted(self, base: Manifest, keys: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Return the keys that an earlier deletion removed, which a list may name again."""
-        absent = left = _lacking(self._keys(base), keys)
-        for number, change in enumerate(base.history, 1):
-            if len(left) and change.what == "delete":
-                before = versions.read_version(self._folder, number)
-                left = _lacking(self._keys(before or base), left)
-        return _lacking(left, absent)
-
-    def _keys(self, manifest: Manifest) -> pa.ChunkedArray:
-        return pa.concat_tables(StoredTable(self._folder, manifest.index).scan(["key"]))["key"]
-
     def _store(self, manifest: Manifest) -> Store:
         store = open_store(self._folder, manifest, self._shards)
         opening.check_codecs(store)
@@ -172,56 +149,45 @@ class Changer:
         if not table.num_rows:
             return Summary(self._base, unchanged=True)
         values = table.rename_columns([n if n == "key" else VALUE + n for n in table.column_names])
-        return self._patch(Patch(values, {}, []), "update", digest(table))
+        return self._patch(lambda _: Patch(values, {}, []), "update", digest(table))
 
     def _update_from(self, source: Source, what: str, id: str | None = None) -> Summary:
+        staging = Staging(source, self._transaction, self._settings, self._advance, "change")
+        summary = staging.summary
         try:
-            staged = Staged(source, self._folder, self._settings, self._advance)
-        except DataError as error:
-            raise DataError(str(error).replace(f"'{VALUE}", "'")) from None
-        if (made := staged.summary.manifest) is None:
-            return staged.summary
-        try:
-            table = pa.concat_tables(staged.tables(made.index))
-            kept = [n for n in table.column_names if "_offset:" not in n and not index.is_pages(n)]
-            id = id or digest(table.select(kept))
-            # A shard without members holds nothing that the index does not.
-            files = (
-                [replace(s, path=f"{versions.ADDED}/fields-{s.xxh3}.tar") for s in made.shards]
-                if made.fields
-                else []
-            )
-            owners = np.repeat(np.arange(len(made.shards)), [each.samples for each in made.shards])
-            for member in {field.member for field in made.fields.values()}:
-                absent = ~table[index.member_column(member, "size")].is_valid().to_numpy()
-                table = table.append_column(
-                    index.member_column(member, "file"), pa.array(owners, mask=absent)
-                )
-
-            def move() -> None:
-                staged.move(made.shards[: len(files)], [self._folder / each.path for each in files])
-
-            done = self._patch(Patch(table, made.fields, files), what, id, move)
-        except (DataError, StorageError) as error:
-            # Another part may have committed it and removed the staged files.
-            done = Summary(now := latest(self._folder), unchanged=True)
-            if not (
-                id and any(change.id == id for change in now.history[len(self._base.history) :])
-            ):
-                if isinstance(error, DataError):
-                    staged.remove()
+            if delivery := staging.run():
+                if not delivery.shards:
+                    raise staging.empty()
+                table = pa.concat_tables(delivery.tables())
+                kept = [
+                    n for n in table.column_names if "_offset:" not in n and not index.is_pages(n)
+                ]
+                id = id or digest(table.select(kept))
+                done = self._patch(functools.partial(_placed, delivery, table), what, id)
+                summary.manifest, summary.unchanged = done.manifest, done.unchanged
+        except StorageError:
+            if not self._was_made_meanwhile(id):
                 raise
-        staged.remove()
-        staged.summary.manifest, staged.summary.unchanged = done.manifest, done.unchanged
-        return staged.summary
+        except DataError:
+            if (
+                staging.is_packed or what == "update"
+            ):  # the caller's rows cost nothing to stage again
+                staging.discard()
+            raise
+        if summary.manifest is None and self._was_made_meanwhile(id):
+            summary.manifest, summary.unchanged = self._transaction.latest(), True
+        return staging.finish()
 
-    def _patch(
-        self, patch: Patch, what: str, id: str, before: Callable[[], None] = lambda: None
-    ) -> Summary:
-        table = patch.table
+    def _was_made_meanwhile(self, id: str | None) -> bool:
+        """Tell whether another part has committed this change, and so removed the staged files."""
+        history = self._transaction.latest().history[len(self._base.history) :]
+        return any(change.id == id for change in history)
+
+    def _patch(self, make: Callable[[Revision], Patch], what: str, id: str) -> Summary:
+        table, fields, _ = make(Revision(self._folder, self._base))
         names = [
             *(n.removeprefix(VALUE) for n in table.column_names if n.startswith(VALUE)),
-            *patch.fields,
+            *fields,
         ]
 
         def build(revision: Revision) -> Manifest | None:
@@ -230,7 +196,7 @@ class Changer:
                 return None
             if ROW not in table.column_names:
                 places = self._places(base, table["key"])
-            elif all(
+            elif base.lineage == self._base.lineage and all(
                 change.what in ("append", "index")
                 for change in base.history[len(self._base.history) :]
             ):
@@ -245,24 +211,20 @@ class Changer:
                     f"Another writer changed {self._folder} while its fields were computed. Run again."
                 )
             try:
-                new = Patching(revision, self._store(base), patch).apply(places)
+                return Patching(revision, self._store(base), make(revision)).apply(places)
             except (ValueError, pa.ArrowException) as error:
                 raise DataError(
                     f"Cannot update {table.num_rows:,} samples of {self._folder}: {error}. Nothing "
                     "was changed."
                 ) from None
-            before()
-            return new
 
-        return self._commit(f"{what} ({', '.join(dict.fromkeys(names))})", id, build)
-
-    def _commit(self, what: str, id: str, build: Callable[[Revision], Manifest | None]) -> Summary:
-        manifest, changed = commit(self._folder, what, id, build)
+        what = f"{what} ({', '.join(dict.fromkeys(names))})"
+        manifest, changed = self._transaction.extend(what, id, build)
         return Summary(manifest, unchanged=not changed)
 
     def _places(self, base: Manifest, keys: pa.ChunkedArray) -> NDArray[np.int64]:
         """Return for each of the dataset's rows the place of its key, or -1."""
-        places = keyed.matches(self._keys(base), keys)
+        places = keyed.matches(deleted.keys_of(self._folder, base), keys)
         counts = np.bincount(places + 1, minlength=len(keys) + 1)[1:]
         for cause, wrong in (
             ("are not in", counts == 0),
@@ -277,29 +239,16 @@ class Changer:
         return places
 
 
-def _lacking(known: pa.ChunkedArray, keys: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return the keys that are not among the known ones."""
-    found = pc.is_in(keys.cast(pa.large_string()), known.cast(pa.large_string()))
-    return keys.filter(pc.invert(found))
-
-
-def _without(revision: Revision, gone: NDArray[np.bool_]) -> Manifest:
-    def edit(rows: pa.Table, start: int) -> pa.Table:
-        own = gone[start : start + rows.num_rows]
-        return rows.filter(~own) if own.any() else rows
-
-    new = revision.rewritten(revision.base, edit)
-    if new.items:
-        parts, renumbered = [], np.cumsum(~gone) - 1
-        for table in map(revision.read, new.items.parts):
-            rows = index.to_numpy(table["row"], missing=0)
-            kept = table.set_column(0, "row", index.from_numpy(renumbered[rows])).filter(
-                ~gone[rows]
-            )
-            parts += [revision.write(kept, "items")] if kept.num_rows else []
-        new = replace(new, items=replace(new.items, parts=parts))
-    if not new.samples or (new.items and not new.items.parts):
-        raise DataError(
-            f"That would delete all samples of {revision.folder}. Remove its folder instead."
+def _placed(delivery: Delivery, table: pa.Table, revision: Revision) -> Patch:
+    """Return a delivery as a patch. A shard without members holds nothing that its rows do not."""
+    files = [
+        revision.place(each, delivery.staged[each.path], f"{versions.ADDED}/fields-{{}}.tar".format)
+        for each in (delivery.shards if delivery.fields else ())
+    ]
+    owners = np.repeat(np.arange(len(delivery.shards)), [each.samples for each in delivery.shards])
+    for member in {field.member for field in delivery.fields.values()}:
+        absent = ~table[index.member_column(member, "size")].is_valid().to_numpy()
+        table = table.append_column(
+            index.member_column(member, "file"), pa.array(owners, mask=absent)
         )
-    return new
+    return Patch(table, delivery.fields, files)

@@ -40,6 +40,7 @@ def write(
     part: str | tuple[int, int] | None = None,
     progress: bool = True,
     append: bool = False,
+    new_keys: bool = False,
 ) -> Dataset:
     """Write a dataset atomically, and open it.
 
@@ -100,6 +101,7 @@ def write(
         progress: Show a bar if standard error is a terminal.
         append: Add the samples after those of the folder's dataset, as a new version, or make a
             dataset if there is none. Appending the same samples again does nothing.
+        new_keys: With `append`, leave out the samples whose keys the dataset has or once had.
 
     Returns:
         The dataset. With `part`, it is None while other parts still have work to do.
@@ -139,6 +141,7 @@ def write(
         overwrite=overwrite,
         part=parse_part(part),
         append=append,
+        new_keys=new_keys,
         quiet=not progress,
         workers=start_workers(engine, count),
     )
@@ -152,9 +155,8 @@ def write(
     if isinstance(samples, Dataset) and not read:
         view = view_of(samples)
         if _can_be_copied(view):
-            decoded, source = source, stored_source(view, settings.shard_bytes, prune=True)
+            source = stored_source(view, settings.shard_bytes, prune=True)
             source.info, source.lifted = source.info | info, columns
-            source.earlier = lambda: decoded
         elif view.row_length:
             source.info = samples.info | info
     if read:

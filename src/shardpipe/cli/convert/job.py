@@ -91,6 +91,12 @@ class Job:
                 help="Add the samples to OUT as a new version. If it has no dataset, make one.",
             ),
         ] = False,
+        new_keys: Annotated[
+            bool,
+            typer.Option(
+                "--new-keys", help="With --append, leave out keys that OUT has or once had."
+            ),
+        ] = False,
         columns: Columns = None,
         shuffle: Annotated[
             int | None,
@@ -123,6 +129,7 @@ class Job:
             max_errors=max_errors,
             overwrite=overwrite,
             append=append,
+            new_keys=new_keys,
             quiet=quiet,
             columns=column_names(columns),
             shuffle=shuffle,

@@ -154,9 +154,9 @@ class Cloud:
             return False
         return True
 
-    def move(self, path: str, target: str) -> None:
+    def copy(self, path: str, target: str) -> None:
         try:
-            self._store.rename(path, target)
+            self._store.copy(path, target)
         except obstore.exceptions.GenericError as error:
             if self.explain(error).status not in (400, 413, 501):
                 raise
@@ -166,7 +166,6 @@ class Cloud:
                 part = _part_size(copy.tell())
                 copy.seek(0)
                 self._store.put(target, copy, chunk_size=part)
-            self._store.delete(path)
 
     def delete(self, path: str) -> None:
         self._store.delete(path)

@@ -66,8 +66,9 @@ class FileSystem:
     def write_new(self, path: str, data: bytes) -> bool:
         raise NotImplementedError("this kind of store cannot create a file atomically")
 
-    def move(self, path: str, target: str) -> None:
-        self._system.mv(self._name(path), self._name(target))
+    def copy(self, path: str, target: str) -> None:
+        self._system.makedirs(self._name(target).rpartition("/")[0], exist_ok=True)
+        self._system.cp_file(self._name(path), self._name(target))
 
     def delete(self, path: str) -> None:
         if self.stat(path) is not None:

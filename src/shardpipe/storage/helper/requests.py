@@ -137,9 +137,9 @@ class Requests:
 
         return self._retry(address, "write", attempt)
 
-    def move(self, address: Address, target: Address) -> None:
-        """As `Location.move`."""
-        self._retry(address, "move", lambda store: store.move(address.path, target.path))
+    def copy(self, address: Address, target: Address) -> None:
+        """As `Location.copy`."""
+        self._retry(address, "copy", lambda store: store.copy(address.path, target.path))
 
     def delete(self, address: Address) -> None:
         """As `Location.delete`."""
@@ -214,7 +214,7 @@ class Requests:
         return error
 
     def _backend(self, address: Address, action: str) -> Backend:
-        writing = action in ("write", "move")
+        writing = action in ("write", "copy")
         key = repr((address.url(""), address.options, writing))
         with self._lock:
             if key not in self._backends:

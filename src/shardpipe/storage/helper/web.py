@@ -194,7 +194,7 @@ class Web:
     def _read_only(self, *_: Any) -> NoReturn:
         raise Failure("a web server is read-only", hint="Use a bucket's own URL, such as s3://.")
 
-    upload = write_new = move = delete = _read_only
+    upload = write_new = copy = delete = _read_only
 
 
 def _version(response: BaseHTTPResponse, etag: str) -> Version:
