@@ -363,16 +363,24 @@ def test_deepspeech_names_swallowed_rows_and_ignored_columns(tmp_path, convert):
 
 
 @pytest.mark.parametrize("trust", [[], ["--trust-pickle"]])
-def test_python_2_strings_are_utf_8_where_they_can_be(tmp_path, convert, trust):
+def test_python_2_strings_are_utf_8_or_refused(tmp_path, convert, trust):
     def old(data):
         return b"U" + bytes([len(data)]) + data
 
     array = pickle.dumps(ARRAY, 2)[2:-1]
-    words = b"](" + old("é".encode()) + old(b"\xe9t\xe9") + pickle.dumps("Ã©", 2)[2:-3] + b"e"
+    words = b"](" + old("é".encode()) + pickle.dumps("Ã©", 2)[2:-3] + b"e"
     record = b"}(" + old("wörter".encode()) + words + old(b"features") + array + b"u"
     (tmp_path / "a.pkl").write_bytes(b"\x80\x02}" + old("café".encode()) + record + b"s.")
     convert("pickle", "a.pkl", *trust)
-    assert sp.open("out").get("café")["wörter"] == ["é", "été", "Ã©"]
+    assert sp.open("out").get("café")["wörter"] == ["é", "Ã©"]
+    for text in ("café", "wörter"):
+        latin = (
+            (tmp_path / "a.pkl")
+            .read_bytes()
+            .replace(old(text.encode()), old(text.encode("latin1")))
+        )
+        (tmp_path / "b.pkl").write_bytes(latin)
+        assert "utf-8" in convert("pickle", "b.pkl", *trust, out="latin", status=1).lower()
 
 
 @pytest.mark.parametrize("method", PACKERS)

@@ -119,6 +119,27 @@ def test_tensors_keep_their_types_and_a_slice_stores_only_itself(tmp_path, conve
     assert (tmp_path / "out/shard-000000.tar").stat().st_size < 10_000
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+def test_what_torch_s_restricted_loader_refuses_or_misreads_is_read_or_noticed(tmp_path):
+    """If torch learns all this, `torch.load` can replace the stand-ins."""
+    file, tensor = tmp_path / "a.pt", torch.full((64,), 7, dtype=torch.uint8)
+    for save in (
+        lambda: torch.save([tensor], file, pickle_protocol=4),
+        lambda: torch.save([tensor.numpy()], file),
+        lambda: dump(file, [tensor]),
+    ):
+        save()
+        assert unpickle.load(locate(file))[0][0].tolist() == tensor.tolist()
+        with pytest.raises(pickle.UnpicklingError):
+            torch.load(file, weights_only=True)
+
+    torch.save(tensor, file)
+    file.write_bytes(file.read_bytes().replace(b"\7" * 64, b"\7" * 63 + b"\6"))
+    assert torch.load(file, weights_only=True)[-1] == 6
+    with pytest.raises(DataError, match="damaged"):
+        unpickle.load(locate(file))
+
+
 @pytest.mark.slow
 def test_converting_tensors_does_not_import_torch(tmp_path):
     torch.save({"a": torch.ones(3, 2, dtype=torch.uint16)}, tmp_path / "a.pt")

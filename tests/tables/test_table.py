@@ -1,13 +1,102 @@
-"""Delimited text gives the rows and types that were written."""
+"""Every format gives the rows and types that were written, in each way that they are read."""
 
+import csv
+import gzip
+import pickle
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import shardpipe as sp
 from shardpipe.storage import locate
 from shardpipe.tables.contract import common_type
-from shardpipe.tables.table import open_table, survey
+from shardpipe.tables.table import Records, open_table, read_columns, stamp, survey
 from tests.media_corpora import write_table
+from tests.text_corpora import jsonl, tiny_tokenizer
+
+ROWS = [
+    {
+        "key": f"{n:03d}",
+        "text": f'the "cat",\nsat é{n}',
+        "score": n / 2,
+        "votes": n or None,
+        "ok": n > 2,
+    }
+    for n in range(40)
+]
+FORMATS = ["csv", "tsv", "csv.gz", "jsonl", "jsonl.gz", "parquet", "feather"]
+
+
+def written(file, rows=ROWS):
+    if file.suffix == ".gz":
+        file.write_bytes(gzip.compress(written(file.with_suffix(""), rows).read_bytes()))
+    elif file.suffix == ".jsonl":
+        jsonl(file, rows)
+    elif file.suffix in (".csv", ".tsv"):
+        with file.open("w", newline="", encoding="utf-8") as stream:
+            writer = csv.DictWriter(
+                stream, rows[0], delimiter="," if file.suffix == ".csv" else "\t"
+            )
+            writer.writeheader()
+            writer.writerows(rows)
+    else:
+        write = pq.write_table if file.suffix == ".parquet" else pyarrow.feather.write_feather
+        write(pa.Table.from_pylist(rows), file)
+    return file
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+def test_rows_chunks_and_columns_are_what_was_written(tmp_path, ending):
+    table = open_table(locate(written(tmp_path / f"a.{ending}")), ["key"])
+    types = survey([table], ["key"])
+    chunks = pickle.loads(pickle.dumps(list(table.chunks(300, types))))
+
+    assert list(map(common_type, types.values())) == [str, str, float, int, bool]
+    assert [row for _, row in table.rows(types)] == ROWS
+    assert [row for chunk in chunks for row in chunk.records()] == list(table.rows(types))
+    assert len(chunks) > 3 and sum(chunk.record_count() for chunk in chunks) == len(ROWS)
+    assert read_columns([table], types).to_pylist() == ROWS
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+def test_a_second_pass_notices_a_change_but_not_a_move(tmp_path, ending):
+    def records(name, rows):
+        return Records([locate(written(tmp_path / f"{name}.{ending}", rows))], ["text"], name)
+
+    stamps = list(map(stamp, records("a", ROWS).chunks(300)))
+    assert len(list(records("moved", ROWS).chunks_again(300, stamps))) == len(stamps)
+    for rows in (ROWS[:20], [*ROWS, ROWS[1]], [*ROWS[:-1], ROWS[-1] | {"votes": 38}]):
+        with pytest.raises(sp.ShardpipeError, match="changed during"):
+            list(records("a", rows).chunks_again(300, stamps))
+
+
+def test_a_spreadsheet_of_texts_gives_the_tokens_of_its_json(tmp_path, run_cli):
+    rows = [
+        {"id": "07", "text": "12", "label": 1},
+        {"id": "b", "text": "cat, text, a, b", "label": 0},
+    ]
+    saved = "\ufeffReviews;;\r\n\r\nID;Text;LABEL\r\n07;12;1\r\n;;\r\nb;cat, text, a, b;0\r\n"
+    (tmp_path / "a.csv").write_bytes(saved.encode())
+    tokenizer = tiny_tokenizer(tmp_path / "tokenizer.json")
+    for file in (tmp_path / "a.csv", jsonl(tmp_path / "a.jsonl", rows)):
+        run_cli("convert", "tokens", file, tmp_path / file.suffix[1:], "--tokenizer", tokenizer)
+    one, other = (tmp_path / name / "shard-000000.tar" for name in ("csv", "jsonl"))
+    assert one.read_bytes() == other.read_bytes()
+
+
+@pytest.mark.parametrize("text", ['1,"open\n2,b\n3,c\n', '1,"say "hi" now"\n2,b\n3,c\n'])
+def test_a_stray_quote_that_arrow_s_reader_lets_pass_is_refused(tmp_path, text):
+    """If Arrow comes to refuse these, `pyarrow.csv` may replace `csv`."""
+    (file := tmp_path / "a.csv").write_text(f"key,text\n{text}")
+    options = pyarrow.csv.ParseOptions(newlines_in_values=True)
+    assert pyarrow.csv.read_csv(file, parse_options=options).num_rows
+    with pytest.raises(sp.ShardpipeError, match="line 2: this is not valid CSV"):
+        list(open_table(locate(file), ["key"]).rows({}))
 
 
 @pytest.mark.parametrize("ragged", [False, True])

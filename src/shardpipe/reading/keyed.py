@@ -60,7 +60,7 @@ def load(
     )
     if not found:
         if not table.num_columns:
-            raise DataError(f"{label} has no rows with columns. In JSON, give one object per line.")
+            raise DataError(f"{label} is empty, or has no header and no JSON object. Check it.")
         raise DataError(f"{label} has no column {on!r}, only {table.column_names[:30]}. Add one.")
     if reserved := [n for n in table.column_names if n[:1] in ("_", "") and n != found[0]]:
         table = table.drop_columns(reserved)  # such as the index that pandas saves

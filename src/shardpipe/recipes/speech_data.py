@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, UsageError
 from shardpipe.reading.dataset import Dataset, view_of
+from shardpipe.recipes.options import refuse_short
 
 SAMPLE_RATE = 16000
 
@@ -52,18 +51,11 @@ def stored_stage(data: Dataset, stages: Sequence[tuple[Any, int]]) -> Any:
 
 def check_speech(data: Dataset, window: int, *, labelled: bool = True) -> None:
     """Refuse data without transcripts, or with audio shorter than one window at 16 kHz."""
-    view = view_of(data)
-    if labelled and not all("text" in part.fields for part in view.parts):
+    if labelled and not all("text" in part.fields for part in view_of(data).parts):
         raise UsageError(
             f"This recipe needs transcripts, but {data} has no 'text'. Convert labelled data."
         )
-    short = np.flatnonzero(view.numbers("duration") < window / SAMPLE_RATE)
-    if short.size:
-        raise UsageError(
-            f"Sample {view.key(int(short[0]))!r} is shorter than one window of {window} samples "
-            f"({short.size:,} such in all). Leave them out with "
-            f"data.where(pyarrow.compute.field('duration') >= {window / SAMPLE_RATE:g})."
-        )
+    refuse_short(data, "duration", window / SAMPLE_RATE, f"one window of {window} samples")
 
 
 def check_rate(sample: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Unpack
 
-import numpy as np
 import torch
 
 from shardpipe.codecs.files import npy
@@ -11,7 +10,7 @@ from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.mixture import Mixture
-from shardpipe.recipes.options import StreamOptions
+from shardpipe.recipes.options import StreamOptions, refuse_short
 from shardpipe.speech.crop import RandomCrop
 from shardpipe.stream.stream import Stream
 
@@ -70,7 +69,7 @@ def voice_conversion(
         )
     _check_widths(sources)
     for each in () if items else sources:
-        _check_lengths(each, segment_size)
+        refuse_short(each, "length", segment_size, f"a segment of {segment_size} frames")
     if isinstance(data, Mixture):
         selected = tuple((each.select_fields([_FIELD]), weight) for each, weight in data.sources)
         data = dataclasses.replace(data, sources=selected)
@@ -114,14 +113,3 @@ def _check_widths(sources: list[Dataset]) -> None:
                 "Give each a stream of its own."
             )
         widths.add(row[0])
-
-
-def _check_lengths(data: Dataset, segment_size: int) -> None:
-    view = view_of(data)
-    short = np.flatnonzero(view.numbers("length") < segment_size)
-    if short.size:
-        raise UsageError(
-            f"Sample {view.key(int(short[0]))!r} is shorter than a segment of {segment_size} frames "
-            f"({short.size:,} such in all). Leave them out with "
-            f"data.where(pyarrow.compute.field('length') >= {segment_size})."
-        )

@@ -173,8 +173,11 @@ def _entries(file: Location, stem: str, prefix: str, trust: bool) -> Iterator[_E
     for key, value in itertools.chain.from_iterable(named):
         if not isinstance(key, str | bytes | int | np.integer):
             raise DataError(f"{file} has a {type(key).__name__} as a key. Use strings or numbers.")
-        text = key.decode(errors="backslashreplace") if isinstance(key, bytes) else key
-        yield _Entry(file, str(unpickle.modern(text)), value)
+        key = key.decode(errors="backslashreplace") if isinstance(key, bytes) else key
+        try:
+            yield _Entry(file, str(unpickle.modern(key)), value)
+        except UnicodeDecodeError:
+            raise DataError(f"{file}: the key {key!a} is not UTF-8. Rename it.") from None
 
 
 def _named(

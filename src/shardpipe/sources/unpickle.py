@@ -3,8 +3,10 @@
 No name in the file reaches NumPy or torch, whose constructors can be made to treat bytes as
 pointers. Each allowed name has a stand-in here, and tensors become NumPy arrays.
 
-Arrays of NumPy 1 and 2 are read. Strings of Python 2 are read as UTF-8, or as Latin-1 where they
-are not valid UTF-8.
+Arrays of NumPy 1 and 2 are read, and strings of Python 2 as UTF-8.
+
+`torch.load(weights_only=True)` cannot take this module's place: it refuses protocols 4 and 5,
+tensors in a plain pickle and NumPy's arrays, and it does not notice a changed byte.
 """
 
 import codecs
@@ -67,16 +69,13 @@ codecs.register(_old_codec)
 
 
 def modern(value: Any, depth: int = 65) -> Any:
-    """Return a value whose Python 2 strings are read as UTF-8, where they are valid as that."""
+    """Return a value whose Python 2 strings are read as UTF-8, or raise ValueError."""
     if type(value) is _OldText:
-        with contextlib.suppress(UnicodeDecodeError):
-            return value.encode("latin1").decode()
-        return str(value)
+        return value.encode("latin1").decode()
     if depth and isinstance(value, dict):
         return {modern(key, 0): modern(each, depth - 1) for key, each in value.items()}
-    return (
-        [modern(e, depth - 1) for e in value] if depth and type(value) in (list, tuple) else value
-    )
+    is_list = depth and type(value) in (list, tuple)
+    return [modern(each, depth - 1) for each in value] if is_list else value
 
 
 @contextlib.contextmanager
@@ -142,7 +141,7 @@ def load(file: Location, *, trust: bool = False) -> list[Any]:
             ) from None
         except Exception as error:  # a damaged pickle can raise anything
             raise DataError(
-                f"{file} is truncated or damaged ({type(error).__name__}: {str(error)[:200]}). "
+                f"{file} is truncated or damaged ({type(error).__name__}: {error!s:.200}). "
                 "Copy or write it again."
             ) from None
 

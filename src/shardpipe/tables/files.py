@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from shardpipe.errors import DataError, StorageError, UsageError
+from shardpipe.errors import DamagedFileError, DataError, StorageError, UsageError
 from shardpipe.storage import Location, Stat, is_url, locate
 from shardpipe.storage.location import BROKEN_LINK
 
@@ -55,7 +55,7 @@ def read_file(file: Location, status: Stat, limit: int) -> bytes:
     except StorageError as error:
         if file.path is None:
             raise  # a failing network must not be skipped
-        raise ValueError(str(error).rstrip(".")) from None
+        raise ValueError(f"it cannot be read ({error})") from None
 
 
 def decode_text(data: bytes, file: object, first: int = 1) -> str:
@@ -111,6 +111,8 @@ def resolve(folder: Location, name: str) -> tuple[str, Location]:
     return name, folder
 
 
-def changed_meanwhile(where: str) -> DataError:
+def changed_meanwhile(where: str) -> DamagedFileError:
     """Return the error for input that differs between the two passes over it."""
-    return DataError(f"{where} changed during the conversion. Run it again once it is complete.")
+    return DamagedFileError(
+        f"{where} changed during the conversion. Run it again once it is complete."
+    )

@@ -74,12 +74,20 @@ def stamp(chunk: Chunk) -> str:
 class Records:
     """The rows of several files, for workers. A file of an unknown ending is JSON Lines.
 
-    `names` are the fields that the caller looks for. A CSV has them as text, in any letter case.
+    `names` are the fields that the caller looks for. A CSV may have them in any letter case, and
+    only those among `numbers` are ever taken for numbers.
     """
 
-    def __init__(self, files: Sequence[Location], names: Collection[str], label: str) -> None:
+    def __init__(
+        self,
+        files: Sequence[Location],
+        names: Collection[str],
+        label: str,
+        numbers: Collection[str] = (),
+    ) -> None:
         self._tables = [open_table(f, names, spellings=names, usual=".jsonl") for f in files]
-        self._types = survey([table for table in self._tables if not table.has_types], names)
+        untyped = [table for table in self._tables if not table.has_types]
+        self._types = survey(untyped, set(names).difference(numbers))
         self._label = label
 
     def chunks(self, size: int) -> Iterator[Chunk]:

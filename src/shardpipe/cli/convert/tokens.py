@@ -16,7 +16,7 @@ def tokens(
         list[str],
         typer.Argument(
             metavar="SRC...",
-            help="JSON Lines (compressed too), Parquet, Arrow or .bin files, or folders.",
+            help="JSON Lines (compressed too), CSV, Parquet, Arrow or .bin files, or folders.",
         ),
     ],
     out: Out,

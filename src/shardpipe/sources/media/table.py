@@ -100,15 +100,10 @@ def _roles(
     if channel is not None and "audio" not in media:
         raise DataError(f"{tables[0].file} lists images. Leave out --channel.")
     embedded = any(columns.embedded_bytes(row.get(name)) for row in rows for name in media.values())
-    # The first rows show every column of a CSV, the only format in which texts look like numbers.
     seen = Named(**{role: n for role, n in named._asdict().items() if n and role not in media})
-    texts: set[str | None] = set(media.values())
-    if not all(table.has_types for table in tables):
-        with contextlib.suppress(DataError):
-            early = columns.settle(tables[0], list(rows[0]), seen, media, embedded)
-            texts |= set(early._replace(label=None))
-    types = survey(tables, {name for name in texts if name})
+    types = survey(tables, set(media.values()))
     named = columns.settle(tables[0], list(types), seen, media, embedded)
+    types |= {name: {str} for name in named._replace(label=None) if name}  # `1.50` stays as typed
     columns.check_alike(tables, named.text)
     if "audio" in media and not embedded:
         for name in columns.unused_times(tables[0], rows, media["audio"], named):

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe.codecs.files import npy
-from shardpipe.errors import DamagedFileError, DataError, UsageError
+from shardpipe.errors import DataError, UsageError
 from shardpipe.format import dense
 from shardpipe.format.manifest import IDS, Field
 from shardpipe.format.record import Record
@@ -256,7 +256,7 @@ def _ids(run: _Run) -> NDArray[Any]:
     with run.file.open() as stream:
         ids = _array(stream, run.dtype, run.offset, run.tokens)
     if len(ids) < run.tokens:
-        raise DamagedFileError(*changed_meanwhile(str(run.file)).args)
+        raise changed_meanwhile(str(run.file))
     return ids
 
 

@@ -25,6 +25,7 @@ EMPTY = "empty documents"
 WIDER = "documents with larger ids than the first showed, which take less room with --tokenizer"
 #: The fields that can give the ids, in order of preference.
 ORIGINS = (IDS, "tokens", "text", "messages")
+LABELS = ("label", "labels")
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ def read(schema: Schema, payload: tuple[int, Chunk]) -> Iterator[Record | Note |
 def _single_labels(record: dict[str, Any]) -> dict[str, Any]:
     return {
         name: record[name]
-        for name in ("label", "labels")
+        for name in LABELS
         if isinstance(record.get(name, []), int | float | str | None)
     }
 

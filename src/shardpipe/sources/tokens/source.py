@@ -110,7 +110,7 @@ def _of_records(
 ) -> Source:
     tokenizer, size = choices.tokenizer, chunk_bytes(shard_bytes)
     origins = [choices.text_field] if choices.text_field else records.ORIGINS
-    rows = Records(files, [*origins, "__key__", "id"], source.name)
+    rows = Records(files, [*origins, "__key__", "id", *records.LABELS], source.name, records.LABELS)
     schema = records.first_schema(
         *rows.first(),
         tokenizer,
