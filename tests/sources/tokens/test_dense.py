@@ -221,7 +221,7 @@ def test_a_dense_dataset_grows_and_changes_like_any_other(tmp_path, run_cli):
         long = np.arange(70_000)
         sp.update(url, [{"__key__": "doc.35", "input_ids": long, "labels": -long, "score": 9.0}])
         (tmp_path / "gone.csv").write_text("key\ndoc.3\n")
-        run_cli("update", url, "--delete", tmp_path / "gone.csv")
+        run_cli("update", url, "--delete", tmp_path / "gone.csv", "--keep-bytes")
         run_cli("convert", "shards", url, tmp_path / f"{name}-folded", "--shuffle=1")
         assert "no damage" in commands.run("verify", url, "--decode")[0]
 
