@@ -68,20 +68,34 @@ def test_photos_go_over_white_and_masks_never_do(tmp_path):
     assert sample["ids"].unique().tolist() == sample["masks"][0].unique().tolist() == [7]
 
 
-def test_a_pillow_image_is_turned_unless_its_pixels_were_loaded(tmp_path):
-    files = [photo(12, 8, kind, orientation=6) for kind in ("420", "two pictures", "420")]
-    pictures = [Image.open(io.BytesIO(each)) for each in files]
+def test_a_pillow_image_keeps_its_orientation_whatever_was_done_to_its_pixels(tmp_path):
+    kinds = "420", "two pictures", "420", "420", "png", "420"
+    pictures = [Image.open(io.BytesIO(photo(12, 8, kind, orientation=6))) for kind in kinds]
     pictures[2].load()
-    data = sp.write([{"image": each} for each in pictures], tmp_path)
-    assert [each["image"].shape[1:] for each in data] == [(12, 8), (12, 8), (8, 12)]
+    pictures[3:] = (
+        pictures[3].convert("RGB"),
+        pictures[4].copy(),
+        ImageOps.exif_transpose(pictures[5]),
+    )
+    pictures[0].save(tiff := io.BytesIO(), "TIFF", exif=pictures[0].getexif())
+    data = sp.write(
+        [{"image": each} for each in (*pictures, Image.open(tiff).convert("L"))], tmp_path
+    )
+    assert [each["image"].shape[1:] for each in data] == [(12, 8)] * 7
+
+
+def test_a_picture_that_a_dataset_gave_as_stored_is_written_as_it_was_given(tmp_path):
+    old = sp.open(THIRD / "pictures").select_fields("image")
+    copy = sp.write(old.decode({"image": "pil"}), tmp_path)
+    assert plain([each["image"] for each in copy]) == plain([each["image"] for each in old])
 
 
 def test_masks_lie_on_the_upright_image_whichever_way_they_were_drawn(tmp_path):
-    picture = Image.open(io.BytesIO(TURNED)).copy()
+    picture = Image.fromarray(np.array(Image.open(io.BytesIO(TURNED))))
     masks = {
         "own_mask.png": TURNED,
         "stored_mask": picture,
-        "upright_mask": ImageOps.exif_transpose(picture),
+        "upright_mask": ImageOps.exif_transpose(Image.open(io.BytesIO(TURNED))),
         "array_mask": stored(TURNED),
     }
     data = sp.write([{"png": TURNED, **masks}], tmp_path / "a")
@@ -95,7 +109,10 @@ def test_masks_lie_on_the_upright_image_whichever_way_they_were_drawn(tmp_path):
 
 @pytest.mark.parametrize("name", ["FLIP", "darken"])
 def test_masks_stay_on_the_image_through_a_stored_transform(tmp_path, run_cli, name):
-    sp.write([{"png": TURNED, "mask.png": Image.open(io.BytesIO(TURNED)).copy()}], tmp_path / "a")
+    sp.write(
+        [{"png": TURNED, "mask.png": Image.fromarray(np.array(Image.open(io.BytesIO(TURNED))))}],
+        tmp_path / "a",
+    )
     run_cli(
         "convert", "shards", tmp_path / "a", tmp_path / "b", "--transform", f"{__name__}:{name}"
     )

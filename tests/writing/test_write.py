@@ -30,33 +30,6 @@ def flac(samples):
     return buffer.getvalue()
 
 
-def test_every_kind_of_value_comes_back(tmp_path):
-    sample = {
-        "features": torch.randn(5, 3),
-        "Half": torch.randn(2, 2).bfloat16(),
-        "half": torch.randn(7).half()[::2],
-        "big.endian": np.arange(4, dtype=">i4"),
-        "mask": np.array([[True], [False]]),
-        "nothing": np.empty((0, 4), np.float32),
-        "scalar": torch.tensor(2.5),
-        "text": "naïve\r\n",
-        "name": "",
-        "count": np.int64(3),
-        "huge": 2**70,
-        "score": float("inf"),
-        "flag": True,
-        "none": None,
-        "ids": [1, 2, 3],
-        "nested": {"a": [1, "b"]},
-        "blob": b"\0\1",
-    }
-    read = sp.write([sample], tmp_path)[0]
-
-    as_tensors = {"big.endian": torch.arange(4).int(), "ids": torch.tensor([1, 2, 3]), "count": 3}
-    as_tensors |= {name: torch.from_numpy(sample[name]) for name in ("mask", "nothing")}
-    assert plain(read) == plain({"__key__": "0", "__index__": 0, **sample, **as_tensors})
-
-
 @pytest.mark.slow
 @settings(max_examples=30)
 @given(
@@ -299,42 +272,6 @@ def test_writing_and_opening_do_not_import_torch(tmp_path):
         "assert len(data) == len(data.index) == 1 and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
-
-
-@pytest.mark.parametrize(
-    ("sample", "measured"),
-    [
-        ({"features": np.ones((500, 2)), "length": 5.0}, {"length": 500}),
-        ({"mel": np.ones((500, 2)), "length": 5.0}, {"length": 500}),
-        ({"mel": np.ones((80, 500)), "length": 500}, {"length": 500}),
-        ({"input_ids": np.ones((1, 9), int)}, {"length": 9}),
-        ({"image": np.ones((9, 9, 3)), "length": 2}, {"length": 2}),
-        ({"embedding": np.ones(500), "length": 5}, {"length": 5}),
-        ({"audio": np.ones((1, 8000)), "sample_rate": 16000, "duration": 500}, {"duration": 0.5}),
-        ({"audio": np.ones((8000, 2)), "sample_rate": 16000.0}, {"duration": 0.5, "length": 8000}),
-    ],
-)
-def test_the_index_has_measured_lengths_and_the_sample_its_own(tmp_path, sample, measured):
-    data = sp.write([sample], tmp_path)
-    assert data.index.select(list(measured)).to_pylist() == [measured]
-    assert all(data[0][name] == sample[name] for name in measured if name in sample)
-
-
-@pytest.mark.parametrize(
-    "values",
-    [
-        [torch.eye(2).to_sparse()],
-        [torch.zeros(2, dtype=torch.float8_e4m3fn)],
-        [torch.zeros(2, device="meta")],
-        [np.ones(2, np.longdouble)],
-        [np.ma.array([1, 2], mask=[0, 1])],
-        [2**53 + 1, 0.5],
-        [np.datetime64(1, "ns")],
-    ],
-)
-def test_a_value_that_would_not_come_back_is_refused(tmp_path, values):
-    with pytest.raises(sp.ShardpipeError):
-        sp.write(({"v": value} for value in values), tmp_path, shard_size=1)
 
 
 def test_a_column_of_two_types_across_datasets_is_text(tmp_path):

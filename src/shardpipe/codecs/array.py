@@ -29,7 +29,10 @@ class Array(Codec):
     def create(self, name: str, value: Any) -> Stored:
         dtype = stored = None
         if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # NumPy has no such type
-            value, dtype, stored = value.float(), "bfloat16", "float32"
+            import torch
+
+            value = to_numpy(value.detach().resolve_neg().view(torch.int16)).view(np.uint16)
+            dtype, stored = "bfloat16", "uint16"
         if np.ma.is_masked(value):
             raise ValueError("its mask would be lost")
         array = to_numpy(value)
@@ -49,10 +52,10 @@ class Array(Codec):
         own, data, _ = self.create(name, value)
         if field.dtype not in (None, own.dtype):
             raise misfit(value, field)
-        if field.stored and field.stored != own.stored:
-            array = npy.decode(data, own)
-            if np.array_equal(narrow := array.astype(field.stored), array):
-                own, data = replace(own, stored=field.stored), npy.encode(narrow)
+        # Another writer's field has no `dtype`, and so no way to say that integers are bfloat16.
+        own, data, _ = restored(
+            data, own, field.stored if field.dtype else own.stored and "float32"
+        )
         kept = {n: getattr(field, n) for n in ("member", "codec", "dtype", "pad", "optional")}
         return Stored(replace(as_sequence(name, own), **kept), data, self.measure(name, data, own))
 
@@ -74,6 +77,8 @@ class Array(Codec):
 
     def merge(self, known: Field, new: Field) -> Field:
         types = [np.dtype(each.stored or each.dtype) for each in (known, new)]
+        if types[0] != types[1] and known.dtype == "bfloat16":
+            raise ValueError("it stores bfloat16 in another way than earlier samples do")
         if types[0] != types[1] or new.mixed:
             known = replace(known, stored=np.promote_types(*types).name, mixed=True)
         return super().merge(known, new)
@@ -123,10 +128,29 @@ def length_of(name: str, shape: tuple[Any, ...]) -> int:
     return int(shape[-1 if is_batch else 0])
 
 
+def restored(data: bytes, field: Field, stored: str | None) -> Stored:
+    """Return a member with its values in another stored type, if that holds them exactly."""
+    if stored in (None, field.stored):
+        return Stored(field, data)
+    array = npy.decode(data, field)
+    if field.dtype != "bfloat16":
+        if not np.array_equal(new := array.astype(stored), array):
+            return Stored(field, data)
+    elif stored == "uint16":  # the upper half of a float32
+        new = (array.view(np.uint32) >> 16).astype(np.uint16)
+    else:
+        new = (array.astype(np.uint32) << 16).view(np.float32)
+    return Stored(replace(field, stored=stored), npy.encode(np.asarray(new)))
+
+
 def as_tensor(array: NDArray[Any], field: Field) -> "Tensor":
     """Return a tensor of the field's type, which shares memory with a writable array of it."""
     if field.dtype == "bfloat16":
-        return to_tensor(array.copy()).bfloat16()
+        import torch
+
+        is_bits = array.dtype == np.uint16  # earlier releases stored float32
+        tensor = to_tensor(array.copy().view(np.int16) if is_bits else array.copy())
+        return tensor.view(torch.bfloat16) if is_bits else tensor.bfloat16()
     return to_tensor(array.astype(field.dtype or array.dtype, copy=not array.flags.writeable))
 
 

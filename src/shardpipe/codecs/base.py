@@ -53,6 +53,7 @@ class Codec:
     in_json = False  # each value is an entry of a JSON object, which fields may share
     is_file = False  # it decodes by content or as it is, so its member may be renamed
     is_array = False  # each member is an array that `npy` reads
+    is_list = False  # each member is a list of files
     is_foreign = False  # the member's extension says what it holds
     is_segment = False  # the store gives some rows of a member, without its header
     is_packed = False  # the store gives arrays that it has joined from several members

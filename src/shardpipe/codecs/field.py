@@ -33,8 +33,10 @@ class Field(Struct, frozen=True, omit_defaults=True):
     mixed: bool = False  # some members have a narrower type than `stored`
     dense: bool = False  # of `IDS` alone: many documents share each member
     upright: bool = False  # pictures are delivered as a viewer shows them, and not as stored
-    adjusted: bool = False  # for some of them, that makes a difference
+    adjusted: bool = False  # for some of them, that or `palette` makes a difference
     swap: Pairs | None = None  # of keypoints: the left and right pairs
+    palette: bool = False  # of masks: a file with a palette gives its ids, and not their colours
+    empty: bool = False  # of a `partial` list: a sample that lacks the member has an empty one
 
     def __post_init__(self) -> None:
         # Defaults are omitted by identity, so an unpickled "stack" would change the fingerprint.

@@ -5,6 +5,7 @@ import re
 from typing import Any, Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardpipe.codecs.base import Codec, Header, Stored, to_numpy, to_tensor
 from shardpipe.codecs.field import Field, member_for
@@ -31,7 +32,7 @@ class Image(Codec):
             return Stored(field, value.data, value.columns)
         # Any other may be a mask or a depth map, so it keeps its depth and never goes over white.
         field = Field(member_for(name, value.extension), "webdataset", "list", upright=True)
-        return Stored(field, value.data)
+        return Stored(replace(field, palette=bool(mask_name(name))), value.data)
 
     def encode(self, name: str, value: Any, field: Field, sample_rate: Any = None) -> Stored:
         media.checked("image", data := file_of(value))
@@ -74,7 +75,8 @@ def look(data: bytes, field: Field) -> image.Look:
     if not field.adjusted:
         return image.AS_STORED
     is_photo = field.codec == "image" or (field.codec == "images" and not mask_name(field.member))
-    return image.Look(image.read_orientation(data), is_photo and image.has_alpha(data))
+    over_white, ids = is_photo and image.has_alpha(data), field.palette and image.has_palette(data)
+    return image.Look(image.read_orientation(data), over_white, ids)
 
 
 def file_of(value: Any) -> bytes:

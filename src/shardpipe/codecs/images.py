@@ -3,26 +3,29 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from shardpipe.codecs.base import Codec, Stored, misfit
 from shardpipe.codecs.field import Field, member_for
 from shardpipe.codecs.files import media
-from shardpipe.codecs.image import Image, file_of
+from shardpipe.codecs.image import Image, file_of, mask_name
 
 
 class Images(Codec):
     """Each decodes as an `Image` does."""
 
     name = "images"
+    is_list = True
     takes_json = True  # the empty list
 
     def takes(self, name: str, value: Any) -> bool:
         first = value[0] if isinstance(value, list | tuple) and value else None
-        return isinstance(first, bytes) or media.is_pil(first)
+        return isinstance(first, bytes | media.Media) or media.is_pil(first)
 
     def create(self, name: str, value: Any) -> Stored:
-        files = [media.from_pil(each) if media.is_pil(each) else each for each in value]
-        return Stored(Field(member_for(name, "msg"), self.name, "list", upright=True), _list(files))
+        files = [file_of(each) if self.takes(name, [each]) else None for each in value]
+        field = Field(member_for(name, "msg"), self.name, "list", upright=True)
+        return Stored(replace(field, palette=bool(mask_name(name))), _list(files))
 
     def encode(self, name: str, value: Any, field: Field, sample_rate: Any = None) -> Stored:
         if not isinstance(value, list):

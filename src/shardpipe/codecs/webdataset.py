@@ -110,9 +110,9 @@ def _decode(data: bytes, field: Field, trusted: bool) -> Any:
 
         return _tensors(torch.load(io.BytesIO(data), map_location="cpu", weights_only=False))
     if kind == "image":  # such as a depth map, which 8 bits would ruin
-        deep = image.decode_deep(data)
-        pixels = to_tensor(image.decode(data) if deep is None else deep).permute(2, 0, 1)
-        return image.turned(pixels, look(data, field).orientation)
+        if (deep := image.decode_deep(data)) is None:
+            return Image().decode(data, field)
+        return image.turned(to_tensor(deep).permute(2, 0, 1), look(data, field).orientation)
     return tuple(Audio().decode(data, field)) if kind == "audio" else data
 
 

@@ -4,12 +4,14 @@ Stock readers need the same members in all samples, and decoders go by a file's 
 """
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from shardpipe import codecs
+from shardpipe.codecs.array import restored
 from shardpipe.format import columns
 from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import IDS, Field
@@ -35,17 +37,23 @@ def conform(
     Raises:
         ValueError: If bytes that are audio or an image in the known fields are not in this record.
     """
+    record = _filled(record)
     if not known or record.fields == known:
         return record
     fields = dict(record.fields)
     for name, own in record.fields.items():
         if (theirs := known.get(name, own)).codec != own.codec:
             continue
-        if theirs.upright != own.upright:
+        if (theirs.upright, theirs.palette) != (own.upright, own.palette):
             record = across_rules(record, name)
-            fields[name] = replace(own, upright=theirs.upright, adjusted=False)
+            fields[name] = replace(
+                own, upright=theirs.upright, palette=theirs.palette, adjusted=False
+            )
         if theirs.swap != own.swap and None in (theirs.swap, own.swap):
             fields[name] = replace(own, swap=theirs.swap)
+        if own.dtype == theirs.dtype == "bfloat16" and own.member in record.members:
+            fields[name], data, _ = restored(record.members[own.member], own, theirs.stored)
+            record = dataclasses.replace(record, members={**record.members, own.member: data})
     members = dict(record.members)
     for name, own in record.fields.items():
         wanted, stem = known.get(name), name.rpartition(".")[0]
@@ -71,6 +79,16 @@ def conform(
     if fields == record.fields:
         return record
     return Record(record.key, dict(sorted(members.items())), fields, record.columns)
+
+
+def _filled(record: Record) -> Record:
+    """Give a copied sample a member for each empty list that its dataset stored without one."""
+    for name, field in record.fields.items():
+        if field.empty:
+            own = codecs.of(field).encode(name, [], replace(field, empty=False, partial=False))
+            members = dict(sorted({field.member: own.payload, **record.members}.items()))
+            record = Record(record.key, members, {**record.fields, name: own.field}, record.columns)
+    return record
 
 
 def lift(names: Collection[str], record: Record) -> Record:

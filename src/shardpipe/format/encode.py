@@ -14,6 +14,8 @@ from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
 
 BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
+#: Packing and cropping rely on `length` being the rows of these. Elsewhere a sample's own counts.
+COUNTED = ("input_ids", "features")
 _MAIN_EXTENSIONS = media.AUDIO_EXTENSIONS | media.IMAGE_EXTENSIONS
 
 
@@ -27,7 +29,7 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
         raise ValueError("it has no fields")
     values = {n: each.payload for n, each in stored.items() if codecs.of(each.field).in_json}
     measured = {n: value for each in stored.values() for n, value in each.columns.items()}
-    # Budgets count these, so the sample's own numbers of the same names stay out of the index.
+    # Budgets count these, so a measured duration replaces the sample's own in the index.
     lengths = _lengths(stored, values) | {n: v for n, v in measured.items() if n == "duration"}
     numbers = {name: value for name, value in values.items() if is_number(name, stored[name].field)}
     for name in columns:
@@ -49,7 +51,9 @@ def new_fields(sample: Mapping[str, Any]) -> dict[str, Stored]:
             raise ValueError(f"the field name {name!r} is empty or not a string")
         try:
             name.encode()  # half of a surrogate pair fits in neither the manifest nor the index
-            if isinstance(value, bytes | bytearray | memoryview) or media.is_pil(value):
+            if isinstance(value, bytes | bytearray | memoryview | media.Media) or media.is_pil(
+                value
+            ):
                 stored |= _file_fields(name, value, {*sample, *stored})
             else:
                 stored[name] = codecs.create(name, value)
@@ -103,24 +107,28 @@ def _lengths(stored: Mapping[str, Stored], values: Mapping[str, Any]) -> dict[st
         lengths["duration"] = length_of("audio", shapes["audio"]) / rate
     main = next(name for name in (*SEQUENCES, *sorted(shapes)) if name in shapes)
     shape, own = shapes[main], values.get("length")
-    # The sample's own `length` stays if it equals the longest axis, or if the main field is only a
-    # JSON list, an embedding or an image, whose size is probably not what `length` means.
-    is_vector = len(shape) == 1 and "float" in str(stored[main].field.dtype)
-    is_aside = main not in SEQUENCES and (is_vector or len(shape) > 2 or main in values)
-    if not (type(own) in (int, float) and (is_aside or own == max(size or 0 for size in shape))):
-        lengths["length"] = length_of(main, shape)
+    rows = length_of(main, shape)
+    if type(own) not in (int, float) or own == rows:
+        lengths["length"] = rows
+    elif main in COUNTED and own != max(size or 0 for size in shape):
+        raise ValueError(
+            f"its 'length' is {own}, but that column must count the {rows:,} rows of its "
+            f"{main!r}. Give yours another name, which Stream(length=...) can count"
+        )
     return lengths
 
 
 def _file_fields(name: str, value: Any, taken: Collection[str]) -> dict[str, Stored]:
-    """Store bytes or a Pillow image. A name such as `jpg` or `noisy.flac` says what they are."""
+    """Store bytes, a file or a Pillow image. A name such as `jpg` or `noisy.flac` says what they are."""
     stem, _, suffix = name.rpartition(".")
     kind = media.KINDS.get(suffix)
     is_named = (stem or kind) not in taken and bool(stem or suffix in _MAIN_EXTENSIONS)
     if media.is_pil(value):
-        value = media.from_pil(value, suffix if kind == "image" else None)
-        if not (kind == "image" and is_named):
-            return {name: codecs.create(name, media.measure("image", value))}
+        value = media.measure("image", media.from_pil(value, suffix if kind == "image" else None))
+    if isinstance(value, media.Media):
+        if not (kind == value.kind and is_named):
+            return {name: codecs.create(name, value)}
+        value = value.data
     data = bytes(value)
     if kind and name in _MAIN_EXTENSIONS and is_named:
         file = media.measure(kind, data, whole=True)._replace(extension=name)

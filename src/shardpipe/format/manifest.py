@@ -19,7 +19,10 @@ WORK_FOLDER = ".unfinished"  # exists while a conversion is under way
 ATTACHMENT_NAME = r"attached-\w+\.json"
 TOKENIZER_NAME = "attached-tokenizer.json"
 FORMAT_VERSION = 1
-KNOWN_FEATURES = frozenset({"deltas", "dense", "items", "patches", "upright", "varied", "versions"})
+KNOWN_FEATURES = frozenset(
+    {"deltas", "patches", "versions"}  # of changes
+    | {"bfloat16", "dense", "empty", "items", "palette", "upright", "varied"}
+)
 IDS = "input_ids"  # the field that makes a sample a document of tokens
 MAX_MANIFEST_BYTES = 256 << 20  # about a million shards
 
@@ -235,6 +238,9 @@ def features(
     upright = any(field.adjusted for field in fields.values())
     used = {"dense": is_dense(fields), "items": items, "upright": upright, "varied": varied}
     used["patches"] = any(part.patches for part in index)
+    used["bfloat16"] = any((f.dtype, f.stored) == ("bfloat16", "uint16") for f in fields.values())
+    used["palette"] = any(field.palette and field.adjusted for field in fields.values())
+    used["empty"] = any(field.empty for field in fields.values())
     return [name for name in used if used[name]]
 
 

@@ -1,7 +1,7 @@
 """The rule by which a field's pictures are delivered: as stored, or as a viewer shows them.
 
-`Field.upright` is the rule. `Field.adjusted` says that it changes some picture, so readers of other
-fields look for nothing, and releases that lack the rule can still read those.
+`Field.upright` and `Field.palette` are the rule. `Field.adjusted` says that it changes some picture,
+so readers of other fields look for nothing, and releases that lack the rule can still read those.
 """
 
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from shardpipe import codecs
-from shardpipe.codecs.files import image, media
+from shardpipe.codecs.files import image
 from shardpipe.codecs.image import look, mask_name
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
@@ -46,12 +46,14 @@ def remeasured(record: Record, name: str) -> Record:
 def redrawn(record: Record, name: str) -> Record:
     """Fit a stored sample to a field of the other rule: store the pixels that it gave, as PNG."""
     field = record.fields[name]
-    if not _is_adjusted(record, field):
+    if not _is_adjusted(record, replace(field, palette=bool(mask_name(name)))):
         return record
     _refuse_masks(record, "its {!r} would not be turned in this dataset", if_both_fit=False)
     codec = codecs.of(field)
     made = [
-        media.from_pil(image.decode_pil(each, look(each, field), rgb=not codec.is_foreign))
+        image.decode_pil(
+            each, look(each, field), rgb=not codec.is_foreign or image.has_palette(each)
+        )
         for each in codec.files(record.members[field.member])
     ]
     data = codec.encode(name, codec.of_files(made), field).payload
@@ -61,7 +63,7 @@ def redrawn(record: Record, name: str) -> Record:
 def inherited(field: Field, known: Mapping[str, Field]) -> Field:
     """Give a field that an update adds the rule of the dataset's pictures."""
     rules = [each.upright for each in known.values() if codecs.of(each).has_pictures(each)]
-    return field if any(rules) or not rules else replace(field, upright=False)
+    return field if any(rules) or not rules else replace(field, upright=False, palette=False)
 
 
 def _is_adjusted(record: Record, field: Field) -> bool:

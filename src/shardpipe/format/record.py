@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from shardpipe import codecs
+from shardpipe.codecs.field import member_for
 from shardpipe.codecs.files import npy
 from shardpipe.format.manifest import Field, is_dense
 from shardpipe.format.tar import packed_size
@@ -50,12 +51,16 @@ def merge_field(name: str, known: Field, new: Field) -> Field:
     """Return a field that describes both, or raise ValueError with how `new` differs."""
     if known == new:
         return known
+    for listed, empty in ((known, new), (new, known)):
+        is_empty = codecs.of(empty).in_json and empty.shape == (0,) and not empty.partial
+        if is_empty and codecs.of(listed).is_list:  # shards with [] in JSON are written already
+            return replace(listed, member=member_for(name, "msg"), partial=True, empty=True)
     codec = codecs.of(known)
     if known.swap != new.swap:
         raise ValueError(f"its field {name!r} has other left and right keypoints")
     if (own := codecs.of(new).describe(new)) != codec.describe(known):
         raise ValueError(f"its field {name!r} is {own}, but earlier it is {codec.describe(known)}")
-    flags = {"adjusted": known.adjusted or new.adjusted, "partial": known.partial or new.partial}
+    flags = {n: getattr(known, n) or getattr(new, n) for n in ("adjusted", "partial", "empty")}
     return replace(codec.merge(known, new), **flags)
 
 

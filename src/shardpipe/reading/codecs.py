@@ -26,6 +26,10 @@ class Encoded:
     wherever that can save work. They have the tensor's `shape`, and indexing gives what indexing
     the tensor would, so the transform need not know which of the two it has.
 
+    Args:
+        data: The stored bytes, which a stream supplies.
+        field: Their description in the dataset's manifest.
+
     Example:
         >>> def head(sample):
         ...     return {**sample, "input_ids": sample["input_ids"][:2]}
@@ -58,7 +62,12 @@ class Encoded:
         return self.decode()[index]
 
     def decode(self, **part: Any) -> Any:
-        """Return the whole tensor, or a part in the terms of the field's codec."""
+        """Return the whole tensor, or a part of it.
+
+        Args:
+            **part: For an array or a recording, `rows`, a slice within it. For an image, `area`,
+                its left, top, right and bottom. Indexing chooses these for you.
+        """
         try:
             value = codecs.of(self.field).decode(self.data, self.field, **part)
         except _BAD_DATA as error:
@@ -97,7 +106,9 @@ def decode_fields(
     documents: dict[str, Any] = {}  # several fields share one JSON member
     for name, field in fields.items():
         data = payload_of(field.member)
-        if data is None:
+        if data is None and field.empty:
+            data = codecs.of(field).encode(name, [], field).payload
+        elif data is None:
             continue
         codec, decoder = codecs.of(field), decoders.get(name)
         if callable(decoder):

@@ -22,7 +22,7 @@ class Runs(NamedTuple):
 
 def can_slice(store: Store, field: Field) -> bool:
     """Tell whether the index alone shows where each of a field's values is."""
-    if npy.row_shape(field) is None:
+    if npy.row_shape(field) is None or field.dtype == "bfloat16":  # whose bits are no numbers
         return False
     return not field.mixed or bool(stored_types(store, slice(None), field)[0].all())
 

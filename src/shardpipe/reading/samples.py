@@ -92,8 +92,8 @@ class Samples:
 
     def has_field(self, name: str) -> NDArray[np.bool_]:
         """Tell for each position whether its sample has a field."""
-        if name not in self.fields:
-            return np.zeros(self.size, bool)
+        if name not in self.fields or self.fields[name].empty:
+            return np.full(self.size, name in self.fields)
         if codecs.of(self.fields[name]).in_index:
             valid = self.index.values(name).is_valid().to_numpy(zero_copy_only=False)
             return np.asarray(valid[self.rows(slice(None))])
@@ -139,9 +139,9 @@ class Segments(Samples):
         self._segments = Index(StoredTable(store.folder, items.parts))
         self.indexes.append(self._segments)
         self.size, self.has_pieces, self.is_lazy = self._segments.size, False, False
-        whole = self.fields[items.field]
+        self._whole = whole = self.fields[items.field]
         row = npy.row_shape(whole)
-        self.segment_form = items.field, items.length, row, whole.dtype
+        self.segment_form = items.field, items.length, row, whole.dtype, whole.stored
         self._length, shape = items.length, (items.length, *(row or ()))
         self._field = replace(whole, codec=npy.ROWS_CODEC, layout="stack", shape=shape, pad=0)
         self.fields = self.fields | {items.field: self._field}
@@ -175,10 +175,13 @@ class Segments(Samples):
     ) -> tuple[Any, Ints]:
         if member != self._field.member:
             return super().read(positions, member, damage)
-        rows, row_bytes = self.rows(positions), npy.row_bytes(self._field)
-        starts, size = self._segments["start"][positions].astype(np.int64), self._length * row_bytes
-        skips = npy.HEADER_BYTES + starts * row_bytes
-        if ((starts < 0) | (skips + size > self.index[member_column(member, "size")][rows])).any():
+        rows, starts = self.rows(positions), self._segments["start"][positions].astype(np.int64)
+        sizes, part = (
+            self.index[member_column(member, "size")][rows],
+            slice(starts, starts + self._length),
+        )
+        ((skips, ends),) = codecs.of(self._whole).ranges(self._whole, sizes, rows=part)
+        if ((starts < 0) | (ends > sizes)).any():
             raise DataError(f"{self.store.folder} has an item outside its array. Convert it again.")
-        slices = Slices(skips, np.full(len(rows), size))
+        slices = Slices(skips, ends - skips)
         return self.store.fetch(Request(rows, member, slices), damage, into)[:2]

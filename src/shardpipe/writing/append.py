@@ -227,7 +227,9 @@ def _fitted(
         )
     info = dict(source.info)
     fields = {
-        n: each for n, each in base.fields.items() if codecs.of(each).takes_json
+        n: each
+        for n, each in base.fields.items()
+        if codecs.of(each).takes_json or each.dtype == "bfloat16"
     } | first.fields
     fit = functools.partial(conform, known=fields, across_rules=source.across_rules)
     adapters: list[Adapter] = [*source.adapters, fit]
@@ -277,7 +279,7 @@ def _relabelled(numbers: list[int], record: Record) -> Record:
             members[field.member] = to_json(document | {name: new(document[name])})
         else:
             labels = npy.decode(members[field.member], field)
-            if labels.dtype.kind not in "iu" or max(numbers) > np.iinfo(labels.dtype).max:
+            if "int" not in str(field.dtype) or max(numbers) > np.iinfo(labels.dtype).max:
                 raise ValueError(f"its {name!r} cannot hold the dataset's labels")
             members[field.member] = npy.encode(np.array(new(labels.tolist()), labels.dtype))
         if name in values:
@@ -315,6 +317,10 @@ def _check_alike(base: Manifest, delivery: Manifest) -> None:
         and len({npy.row_shape(each.fields[base.items.field]) for each in (base, delivery)}) > 1
     ):
         raise ValueError("their arrays have rows of another shape")
+    # A length may count no more than a list that was empty so far, and that now has images.
+    has_empty = any(field.empty or field.shape == (0,) for field in base.fields.values())
+    if has_empty and base.length and base.length.unit == "rows" and not delivery.length:
+        return
     if base.length and base.kind != KIND and base.length != delivery.length:
         raise ValueError(f"the dataset's lengths are in {base.length.unit}, and theirs are not")
 

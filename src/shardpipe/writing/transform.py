@@ -22,7 +22,14 @@ from shardpipe.codecs.field import SEQUENCES
 from shardpipe.codecs.files.media import rate_key
 from shardpipe.codecs.image import mask_name
 from shardpipe.errors import Skip, TransformError, UsageError
-from shardpipe.format.encode import BOOKKEEPING, encode_sample, is_number, record_of, to_json
+from shardpipe.format.encode import (
+    BOOKKEEPING,
+    COUNTED,
+    encode_sample,
+    is_number,
+    record_of,
+    to_json,
+)
 from shardpipe.format.index import DERIVED_COLUMNS
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
@@ -156,6 +163,8 @@ def _encoded(result: Mapping[str, Any], given: Given) -> Record:
     if "length" in kept.columns and not made.fields.keys() & set(SEQUENCES):
         own.pop("length", None)
     columns |= {**_measured(result, columns), **kept.columns, **own}
+    if type(result.get("length")) in (int, float) and not fields.keys() & set(COUNTED):
+        columns["length"] = result["length"]
     return Record(key, dict(sorted(members.items())), fields, columns)
 
 
@@ -174,7 +183,8 @@ def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
             continue
         codec, old = codecs.of(field), source.members.get(field.member)
         try:
-            is_copied = name not in touched and not (codec.in_json or codec.is_array)
+            is_kept = old is not None and name not in touched and not codec.in_json
+            is_copied = is_kept and not codec.is_array  # which is measured again
             rate = result.get(rate_key(name))
             new = Stored(field, old) if is_copied else codec.encode(name, result[name], field, rate)
         except ValueError:
@@ -183,7 +193,7 @@ def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
             columns |= new.columns
         if codec.in_json and is_number(name, new.field) and name not in ("length", "duration"):
             columns[name] = new.payload
-        kept[name] = new if codec.in_json or name in touched else new._replace(payload=old)
+        kept[name] = new._replace(payload=old) if is_kept else new
     # Of the fields that share a file, a changed one decides: `mask.png` must not undo `mask`.
     changed = {each.field.member: each.payload for name, each in kept.items() if name in touched}
     for name, each in kept.items():
@@ -191,7 +201,7 @@ def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
             kept[name] = each._replace(payload=changed.get(each.field.member, each.payload))
     record = record_of(source.key, kept, columns)
     edited = {f.member for n, f in source.fields.items() if n in touched or n not in kept}
-    intact = {member: source.members[member] for member in record.members.keys() - edited}
+    intact = {m: data for m, data in source.members.items() if m in record.members.keys() - edited}
     return Record(source.key, {**record.members, **intact}, record.fields, columns)
 
 

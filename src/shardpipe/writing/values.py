@@ -14,7 +14,7 @@ from shardpipe.codecs.field import SEQUENCES, as_sequence
 from shardpipe.codecs.files import media
 from shardpipe.errors import DataError
 from shardpipe.format import pictures
-from shardpipe.format.encode import BOOKKEEPING, new_fields, record_of
+from shardpipe.format.encode import BOOKKEEPING, COUNTED, new_fields, record_of
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.writing.patch import MEASURED, VALUE, own_member
@@ -96,6 +96,8 @@ def _record(key: str, values: Mapping[str, Any], known: Mapping[str, Field]) -> 
             stored[each] = new._replace(field=pictures.inherited(field, known))
         if name in (*SEQUENCES, "image") and name in known:
             cells |= {each: n for each, n in made[name].columns.items() if each in MEASURED}
+            if "length" in known and name not in COUNTED:
+                cells.pop("length", None)  # the samples have their own
         if name == "boxes" and name in known:
             cells["num_boxes"] = len(value)
     return record_of(key, stored, cells)

@@ -15,6 +15,7 @@ from shardpipe.reading.opening import open as open_dataset
 from shardpipe.reading.view import View
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
+from shardpipe.writing.hub import with_files
 from shardpipe.writing.items import ItemReader, sample_pieces
 from shardpipe.writing.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers
 from shardpipe.writing.source import Source
@@ -64,15 +65,17 @@ def write(
     - Bytes named like `noisy.flac` or `mask.png` are stored unchanged. They come back decoded as
       `noisy` (with `noisy.sample_rate`) or `mask`, and as bytes under the whole name.
     - Other bytes are `FIELD.bin`, and come back as they are.
-    - A Pillow image is stored as PNG, or in the format that its name ends in; one that was opened
-      but never loaded keeps its file's bytes and its EXIF orientation. It comes back as uint8
-      `[3, H, W]`, except that a 16-bit image in a field other than `image` keeps its depth and
-      channels.
+    - A Pillow image is stored as PNG, or in the format that its name ends in, with its EXIF
+      orientation. One that was opened but never loaded keeps its file's bytes, as do the pictures
+      of a Hugging Face dataset that is given as `samples`. It comes back as uint8 `[3, H, W]`,
+      except that a 16-bit image in a field other than `image` keeps its depth and channels.
+    - A picture with a palette gives its ids in each channel if its field is named as a mask.
     - A list of Pillow images or of image files' bytes is `FIELD.msg`, and comes back as a list of
       uint8 `[3, H, W]`.
 
-    The index's `length` and `duration` are measured from the audio or array, even if the sample has
-    numbers of those names. Its own `length` counts only beside a list or a vector of floats.
+    The index's `duration` is measured from the audio. Its `length` is the sample's own number of
+    that name, or else the rows of its main array. Beside `input_ids` or `features`, a `length` that
+    differs from their rows is refused.
 
     With `read`, every run first reads up to 16 items to learn how many fill a shard. Items then form
     groups of about that many, and a group that turns out larger continues in a second shard, such
@@ -148,7 +151,7 @@ def write(
     source = Source(
         name="The iterable given to write()",
         kind="samples",
-        pieces=sample_pieces(samples, columns),
+        pieces=sample_pieces(with_files(samples), columns),
         options={"columns": columns} if columns else {},
         info=info,
     )

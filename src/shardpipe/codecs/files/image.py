@@ -29,6 +29,7 @@ _PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _PNG_CHANNELS = {0: [0], 2: [2, 1, 0], 4: [0, 3], 6: [2, 1, 0, 3]}
 _MAYBE_DEEP = (b"II", b"MM", b"P2", b"P3", b"P5", b"P6")  # TIFF, PGM and PPM
 ORIENTATION = 274  # the EXIF tag
+DELIVERED = "shardpipe"  # in the `info` of a Pillow image that a dataset gave
 #: What makes each orientation upright, in this order: transposing, mirroring x, mirroring y.
 TURNS = {
     1: (False, False, False),
@@ -56,6 +57,7 @@ class Look(NamedTuple):
 
     orientation: int = 1  # as in EXIF
     over_white: bool = False
+    ids: bool = False  # each channel has the ids of the file's palette, as of a grey file
 
 
 AS_STORED = Look()
@@ -94,6 +96,15 @@ def has_alpha(data: bytes) -> bool:
         return data[25:26] in (b"\4", b"\6") or data.find(b"tRNS", 0, data.find(b"IDAT")) > 0
     with contextlib.suppress(ValueError), _opened(data) as image:
         return image.has_transparency_data
+    return False
+
+
+def has_palette(data: bytes) -> bool:
+    """Tell from its header whether an image's pixels are ids of colours."""
+    if data[:16] == _PNG or data[:2] == b"\xff\xd8":
+        return data[:16] == _PNG and data[25:26] == b"\3"
+    with contextlib.suppress(ValueError), _opened(data) as image:
+        return image.mode == "P"
     return False
 
 
@@ -190,8 +201,10 @@ def decode(
     data, (x, y, x_end, y_end) = cropped or (data, (0, 0, *read_size(data)))
     is_usual = data[:2] in (b"\xff\xd8", b"\x89P", b"RI", b"BM")
     flags = _rgb() | _REDUCING[reduction]
-    if look.over_white:
-        pixels: NDArray[Any] | None = _over_white(data)
+    if look.ids:
+        pixels: NDArray[Any] | None = decode_raw(data).repeat(3, axis=2)
+    elif look.over_white:
+        pixels = _over_white(data)
     else:
         pixels = _imdecode(data, flags) if is_usual else _decode_other(bytes(data))
     shape = -((y - y_end) // reduction), -((x - x_end) // reduction), 3
@@ -241,7 +254,11 @@ def decode_pil(data: bytes, look: Look = AS_STORED, *, rgb: bool) -> "Image":
     image = _load(data)
     if image.mode != "RGB" and (rgb or image.format == "JPEG"):
         # Pillow would clip deeper values, where `decode` scales them.
-        image = Image.fromarray(decode(data)) if image.mode[0] in "IF" else image.convert("RGB")
+        is_ours = look.ids or image.mode[0] in "IF"
+        image = (
+            Image.fromarray(decode(data, Look(ids=look.ids))) if is_ours else image.convert("RGB")
+        )
+    image.info[DELIVERED] = True  # so that writing it does not turn it away from its boxes
     return cast("Image.Image", turned(image, look.orientation))
 
 

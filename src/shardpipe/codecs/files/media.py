@@ -76,7 +76,8 @@ def from_pil(picture: Any, extension: str | None = None, **options: Any) -> byte
             return own
         name = {"jpg": "jpeg", "tif": "tiff", "pgm": "ppm"}.get(extension or "", extension)
         name = name or ("tiff" if picture.mode in ("I", "F") else "png")
-        if getattr(picture, "fp", None) and picture.format != "TIFF":  # which Pillow turns itself
+        # Pillow turns a TIFF itself, and a sample's picture is as its dataset gave it.
+        if picture.format != "TIFF" and image.DELIVERED not in picture.info:
             options = (
                 image.orientation_option(picture.getexif().get(image.ORIENTATION, 1)) | options
             )

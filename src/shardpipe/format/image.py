@@ -1,3 +1,0 @@
-"""Moved to `shardpipe.codecs.files.image`."""
-
-from shardpipe.codecs.files.image import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `shardpipe.codecs.files.media`."""
-
-from shardpipe.codecs.files.media import *  # noqa: F403
