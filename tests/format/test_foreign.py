@@ -235,17 +235,41 @@ def test_own_shards_are_opened_through_their_manifest(tmp_path, run_cli):
 
 
 @pytest.mark.parametrize("size", [1, 20_000])
-def test_samples_added_after_indexing_are_not_lost_in_silence(tmp_path, run_cli, caplog, size):
+def test_samples_added_after_indexing_are_not_lost_in_silence(tmp_path, run_cli, size):
     file = write_tar(tmp_path / "0.tar", [("a.txt", b"")])
     run_cli("index", tmp_path)
     write_tar(tmp_path / "1.tar", [("c.txt", b"")])
-    assert len(sp.open(tmp_path)) == 1 and "1.tar" in caplog.text
     write_tar(file, [("a.txt", b""), ("b.txt", bytes(size))])
     for url in (tmp_path, file):
         with pytest.raises(sp.ShardpipeError, match="changed since it was indexed"):
             sp.open(url)
     run_cli("index", tmp_path, "--overwrite", "--workers", 1)
     assert keys(sp.open(tmp_path)) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_only_tar_files_that_were_left_out_on_purpose_may_be_missing_from_an_index(
+    tmp_path, run_cli, caplog, apart
+):
+    folder = tmp_path / "data"
+    for name in ("x/train", "y/train", "y/val"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_tar(folder / f"{name}.tar", [(f"{name}.txt", b"")])
+    index = tmp_path / "index" if apart else None
+    command = "index", folder / "*/train*.tar", "--out", index or folder, "--workers", 1
+    run_cli(*command)
+    assert len(sp.open(folder, index=index)) == 2 and not caplog.text
+
+    for name, count in [("y/train-2", 3), ("y/test", 3)]:  # the first is added, the second left out
+        write_tar(folder / f"{name}.tar", [(f"{name}.txt", b"")])
+        with pytest.raises(sp.ShardpipeError, match=f"not in its index: 1, such as {name}.tar"):
+            sp.open(folder, index=index)
+        assert len(sp.open(folder, index=index, version=1)) == 2
+        run_cli(*command)
+        assert len(sp.open(folder, index=index)) == count and not caplog.text
+
+    (index or folder).joinpath("shardpipe-left-out.json").unlink()  # as earlier releases left it
+    assert len(sp.open(folder, index=index)) == 3 and "y/test.tar" in caplog.text
 
 
 def test_shards_indexed_on_the_spot_reach_workers(tmp_path):

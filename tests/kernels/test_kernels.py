@@ -220,5 +220,5 @@ def test_installing_needs_no_compiler(tmp_path):
     show = [sys.executable, "-c", "from shardpipe import kernels; print(kernels.status)"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "SHARDPIPE_KERNELS": ""}
     assert "with a C compiler" in subprocess.check_output(show, env=environment, text=True)
-    for name in ("py.typed", "inspection/preview.css"):
+    for name in ("py.typed", "display/preview.css"):
         assert (tmp_path / "site" / "shardpipe" / name).exists()

@@ -48,13 +48,14 @@ def index(
       shardpipe index 's3://corpus/train-{000000..000146}.tar' --out train-index/
     """
     from shardpipe.reading.opening import places
-    from shardpipe.reading.shards import total_size
+    from shardpipe.reading.shards import LEFT_OUT_NAME, left_out, total_size
     from shardpipe.sources.splits import merged
     from shardpipe.storage import locate
     from shardpipe.writing.engines import LocalWorkers
     from shardpipe.writing.indexing import find_shards, write_index
 
-    files = find_shards(places(shards))
+    files = find_shards(given := places(shards))
+    others = left_out(given, files)
     target = None if out is None else locate(out)
     with progress("Indexing", total_size(files), quiet=quiet) as advance:
         folder, manifest, notes = write_index(
@@ -66,6 +67,8 @@ def index(
             columns=column_names(columns),
             max_errors=max_errors,
         )
+    if not (record := folder / LEFT_OUT_NAME).stat() or record.read() != others:
+        record.write(others)
     notes += merged(shard.path for shard in manifest.shards)
     if not quiet:
         size = byte_amount(sum(shard.bytes for shard in manifest.shards))

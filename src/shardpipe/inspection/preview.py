@@ -1,23 +1,22 @@
 """One self-contained HTML page of samples, spread evenly over a dataset."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
-from shardpipe.errors import DamagedSampleError, DataError, ShardpipeError, Skip, UsageError
-from shardpipe.extras import require
-from shardpipe.format.manifest import TOKENIZER_NAME, is_dense, read_attachment
-from shardpipe.inspection.preview_fields import Meanings, show_fields
-from shardpipe.inspection.preview_html import document, note, short, tag
-from shardpipe.inspection.preview_text import documents
+from shardpipe.display.fields import Meanings
+from shardpipe.display.html import document, note, short, tag
+from shardpipe.display.text import documents
+from shardpipe.errors import DamagedSampleError, ShardpipeError, Skip, UsageError
+from shardpipe.format.manifest import is_dense
 from shardpipe.options import Function, functions
 from shardpipe.reading import opening
-from shardpipe.reading.combining import classes_of
+from shardpipe.reading.cards import damaged_card, meanings_of, sample_card
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.sample import IGNORED_LABEL
-from shardpipe.reading.view import View
 from shardpipe.storage import Location, locate
 from shardpipe.stream.stream import Stream
 from shardpipe.writing.transform import load_transform
@@ -98,9 +97,10 @@ def write_preview(
             some = _spread(min(count, len(rows), count if pack else _ROWS), len(rows))
             cards = [_row_card(rows, at, meanings, problems) for at in some]
             hints.append("In a row, each bar is a document, and struck-out tokens have no loss.")
-    cards += [
-        sample_card(chosen, n, at, meanings, problems, function) for n, at in enumerate(positions)
-    ]
+    for place, (at, columns) in enumerate(zip(positions, chosen.index.to_pylist(), strict=True)):
+        one = chosen.take([place])
+        read = functools.partial(_transformed, one, function, at) if function else None
+        cards.append(sample_card(view_of(one), columns, at, meanings, problems, read))
     if any(card.find(".//img") is not None or card.find(".//svg") is not None for card in cards):
         hints.append("Pictures and sound are reduced copies.")
     footer = tag("footer", " ".join(hints))
@@ -118,7 +118,7 @@ def _row_card(rows: Dataset, position: int, meanings: Meanings, problems: list[s
     try:
         row = rows[position]
     except DamagedSampleError as error:
-        return _damaged(heading, error, problems)
+        return damaged_card(heading, error, problems)
     count, length = row["num_tokens"], len(row["input_ids"])
     ids, starts = row["input_ids"][:count].numpy(), row["position_ids"][:count].numpy() == 0
     ignored = (
@@ -131,35 +131,6 @@ def _row_card(rows: Dataset, position: int, meanings: Meanings, problems: list[s
         tag("figure", *shown),
         note(f"{count:,} tokens, and {length - count:,} of padding"),
     )
-
-
-def _damaged(heading: Element, error: DamagedSampleError, problems: list[str]) -> Element:
-    problems.append(str(error))
-    return tag("article.damaged", heading, tag("p.problem", short(str(error), 1000)))
-
-
-def sample_card(
-    chosen: Dataset,
-    place: int,
-    position: int,
-    meanings: Meanings,
-    problems: list[str],
-    transform: Function | None = None,
-) -> Element:
-    """Show `chosen[place]`, which is at `position` in its dataset. Add any damage to `problems`."""
-    columns = chosen.index.slice(place, 1).to_pylist()[0]
-    heading = tag("h2", tag("bdi", short(columns.pop("key"), 200)), tag("small", f"#{position}"))
-    try:
-        if transform:
-            sample = _transformed(chosen.take([place]), transform, seed=position)
-        else:
-            sample = chosen[place]
-            sample |= {n: v for n, v in columns.items() if n not in sample and v is not None}
-    except DamagedSampleError as error:
-        return _damaged(heading, error, problems)
-    except Skip:
-        return tag("article", heading, note("Skipped: the transform or a decoder raised Skip."))
-    return tag("article", heading, *show_fields(sample, meanings))
 
 
 @dataclass(frozen=True)
@@ -187,30 +158,3 @@ def _transformed(one: Dataset, transform: Function, seed: int) -> dict[str, Any]
         return dict(result)
     values = result if isinstance(result, tuple | list) else [result]
     return {str(number): value for number, value in enumerate(values)}
-
-
-def meanings_of(view: View, problems: list[str]) -> Meanings:
-    """Return a dataset's classes and tokenizer. If that does not load, add why to `problems`."""
-    try:
-        tokenizer = _tokenizer(view)
-    except (DataError, UsageError) as error:
-        tokenizer = None
-        problems.append(str(error))
-    return Meanings(classes_of(view.info), tokenizer)
-
-
-def _tokenizer(view: View) -> Any:
-    """Load the dataset's own copy. A name in a manifest is data, and is never looked up."""
-    for part in view.parts:
-        for attachment in part.store.manifest.attachments:
-            if attachment.path == TOKENIZER_NAME:
-                definition = read_attachment(part.store.folder, attachment)
-                tokenizers = require("tokenizers", "Showing ids as text")
-                try:
-                    return tokenizers.Tokenizer.from_buffer(definition)
-                except ValueError as error:
-                    raise DataError(
-                        f"{part.store.folder / TOKENIZER_NAME} does not load: "
-                        f"{short(str(error), 200)}. Upgrade the package `tokenizers`."
-                    ) from None
-    return None

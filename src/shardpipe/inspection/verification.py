@@ -108,9 +108,8 @@ def _targets(urls: Sequence[str], index: str | None, version: int | None) -> lis
         if folder not in found:
             found[folder] = _Target(open_store(apart or folder, manifest, folder), set())
         found[folder].paths.update(paths if path is None else [path])
-        if path is None:
-            with contextlib.suppress(DataError):  # only its warning of unlisted shards is wanted
-                shards.check_fresh(folder, manifest.shards, whole=True)
+        if path is None and version is None:
+            shards.check_complete(folder, manifest.shards, apart or folder)
     return list(found.values())
 
 

@@ -1,5 +1,6 @@
 """`Dataset`: random access to samples, and views of them."""
 
+import contextlib
 import copy
 import math
 import numbers
@@ -13,7 +14,7 @@ import xxhash
 
 from shardpipe import codecs, system
 from shardpipe.codecs.files import npy
-from shardpipe.errors import Skip, UndecodableError, UsageError
+from shardpipe.errors import Skip, UsageError
 from shardpipe.format import columns, index
 from shardpipe.format.manifest import Field
 from shardpipe.options import whole_number
@@ -56,9 +57,9 @@ class Dataset:
 
     def _repr_html_(self) -> str:
         """Show the dataset in a notebook."""
-        from shardpipe.inspection.notebook import html_of
+        from shardpipe.reading.cards import html_of  # imports torch
 
-        return html_of(self)
+        return html_of(self._view, repr(self), self.version)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_view": self._view}
@@ -83,14 +84,8 @@ class Dataset:
         fetched = Fetched(self._view, np.array([self._position(each) for each in positions]))
         samples: list[dict[str, Any]] = []
         for place in range(len(positions)):
-            if place in fetched.damage:
-                raise fetched.damage[place]
-            try:
-                samples.append(fetched.sample(place))
-            except Skip:
-                continue
-            except UndecodableError as error:
-                raise fetched.undecodable(place, error) from error.__cause__
+            with contextlib.suppress(Skip):
+                samples.append(fetched.sound_sample(place))
         return samples
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -56,6 +56,15 @@ class Fetched:
         )
         return sample
 
+    def sound_sample(self, place: int) -> Sample:
+        """Decode a sample whole, or raise the error that says where it is damaged."""
+        if place in self.damage:
+            raise self.damage[place]
+        try:
+            return self.sample(place)
+        except UndecodableError as error:
+            raise self.undecodable(place, error) from error.__cause__
+
     def undecodable(self, place: int, error: UndecodableError) -> DamagedSampleError:
         """Return the error for a sample that did not decode."""
         samples = self._parts[place].samples

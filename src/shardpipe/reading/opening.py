@@ -227,7 +227,9 @@ def _dataset_or_shards(
         read_version(folder, version) if index is None else shards.require_index(index, version)
     )
     if manifest is not None:
-        shards.check_fresh(folder, manifest.shards, whole=version is None)
+        shards.check_fresh(folder, manifest.shards)
+        if version is None:
+            shards.check_complete(folder, manifest.shards, index or folder)
         return open_store(index or folder, manifest, folder)
     if version in (None, 1) and (files := _foreign_shards(folder)):
         return files

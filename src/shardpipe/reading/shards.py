@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import logging
+import posixpath
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import msgspec
 import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
@@ -25,6 +27,8 @@ from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 
 MAX_UNINDEXED_BYTES = 1 << 30
+#: Beside the index of adopted shards, this lists the tar files that were left out on purpose.
+LEFT_OUT_NAME = "shardpipe-left-out.json"
 COMPRESSED = (".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz", ".tar.zst")
 
 log = logging.getLogger("shardpipe")
@@ -113,13 +117,11 @@ def require_index(folder: Location, version: int | None = None) -> Manifest:
     return manifest
 
 
-def check_fresh(folder: Location, shards: Sequence[Shard], *, whole: bool = False) -> None:
+def check_fresh(folder: Location, shards: Sequence[Shard]) -> None:
     """Refuse adopted shards that have changed, since checksums cannot show added samples."""
     adopted = [shard for shard in shards if shard.end is not None]
-    listed: dict[str, Stat] = {}
-    if adopted and (whole or (folder.path is None and len(adopted) > 8)):
-        with contextlib.suppress(StorageError):  # not every store can list
-            listed = folder.files()
+    paths = [shard.path for shard in adopted]
+    listed = _tars_beside(folder, paths) if folder.path is None and len(paths) > 8 else {}
     for shard in adopted:
         file = folder / shard.path
         status = listed.get(shard.path) or file.stat()
@@ -138,14 +140,48 @@ def check_fresh(folder: Location, shards: Sequence[Shard], *, whole: bool = Fals
             f"{file} has changed since it was indexed: {change}. Restore it, or run `shardpipe "
             "index` again with --overwrite, which discards all updates and deletions."
         )
-    others = set(filter(is_shard_name, listed)) - {shard.path for shard in shards}
-    others = {name for name in others if not re.fullmatch(APPENDED_SHARD, name)}
-    if whole and others:
-        log.warning(
-            "%s has tar files that are not in its index and are not read: %d, such as %s. To read "
-            "them, run `shardpipe index` again.",
-            *(folder, len(others), min(others)),
-        )
+
+
+def left_out(given: Sequence[Location], files: Sequence[Location]) -> bytes:
+    """Return what `LEFT_OUT_NAME` holds for an index of these files, which the user named as `given`."""
+    folder, paths = require_common_folder(files)
+    whole = set(given)  # if a folder is named, nothing in it is left out on purpose
+    others = _tars_beside(folder, paths).keys() - paths
+    return (
+        msgspec.json.encode(sorted(p for p in others if (folder / p).parent not in whole)) + b"\n"
+    )
+
+
+def _tars_beside(folder: Location, paths: Sequence[str]) -> dict[str, Stat]:
+    """List other writers' tar files in the folders of these, by their paths."""
+    found = {}
+    for below in {posixpath.dirname(path) for path in paths}:
+        with contextlib.suppress(StorageError):  # not every store can list
+            for name, status in (folder / below if below else folder).files().items():
+                if is_shard_name(name) and not re.fullmatch(APPENDED_SHARD, name):
+                    found[posixpath.join(below, name)] = status
+    return found
+
+
+def check_complete(folder: Location, shards: Sequence[Shard], index: Location) -> None:
+    """Refuse tar files that have come beside adopted shards since those were indexed."""
+    listed = _tars_beside(folder, [shard.path for shard in shards if shard.end is not None])
+    others = listed.keys() - {shard.path for shard in shards}
+    record = index / LEFT_OUT_NAME
+    is_recorded = bool(others and record.stat())
+    if is_recorded:
+        with contextlib.suppress(ValueError):
+            others -= msgspec.json.decode(record.read(), type=set[str])
+    if not others:
+        return
+    message = (
+        f"{folder} has tar files that are not in its index: {len(others):,}, such as {min(others)}. "
+        "Run `shardpipe index` again: on the folder to add them, or on the indexed shards by name to "
+        "leave them out."
+    )
+    if is_recorded:
+        raise DataError(message)
+    log.warning("%s", message)  # earlier releases did not record what was left out on purpose
 
 
 def _was_appended_to(file: Location, shard: Shard) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.inspection.preview_html import Content, cut_note, note, short, tag
+from shardpipe.display.html import Content, cut_note, note, short, tag
 
 MAX_CHARACTERS = 2000
 MAX_TOKENS = 512

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe.codecs.files.image import opencv
-from shardpipe.inspection.preview_html import Content, cut_note, data_url, note, short, tag
+from shardpipe.display.html import Content, cut_note, data_url, note, short, tag
 
 MAX_BOXES = 300
 MAX_SECONDS = 30

@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from shardpipe.display import media
+from shardpipe.display import text as words
+from shardpipe.display.html import Content, cut_note, short, tag
 from shardpipe.format.encode import BOOKKEEPING
-from shardpipe.inspection import preview_media as media
-from shardpipe.inspection import preview_text as words
-from shardpipe.inspection.preview_html import Content, cut_note, short, tag
 
 MAX_FIELDS = 60
 

@@ -20,7 +20,7 @@ from PIL import Image
 
 import shardpipe as sp
 from shardpipe.format import pieces
-from shardpipe.inspection import notebook
+from shardpipe.reading import cards
 from tests import tars
 from tests.browser import chromium
 from tests.corpora import contents
@@ -384,7 +384,7 @@ def test_a_transform_that_cannot_run_writes_no_page(tokens, run_cli, options, st
 
 def displayed(data):
     """The summary of a dataset in a notebook, and the page in its frame, if it has one."""
-    fragment = parsed(notebook.html_of(data))
+    fragment = parsed(data._repr_html_())
     assert {each.tag for each in fragment.iter()} <= {"div", "pre", "iframe"}
     frame = fragment.find("iframe")
     assert frame is None or frame.get("sandbox") == ""
@@ -411,7 +411,7 @@ def test_a_notebook_reports_a_lost_file(tmp_path, lost):
     numbered(tmp_path, 5)
     data = sp.open(tmp_path)
     (tmp_path / lost).unlink()
-    assert lost in notebook.html_of(data)
+    assert lost in data._repr_html_()
 
 
 def test_a_notebook_reads_neither_a_large_index_nor_a_large_sample(tmp_path, monkeypatch):
@@ -421,10 +421,10 @@ def test_a_notebook_reads_neither_a_large_index_nor_a_large_sample(tmp_path, mon
     (tmp_path / "pieced/index-00000.parquet").unlink()
     pieced = sp.open(tmp_path / "pieced").take([40, 2])
 
-    monkeypatch.setattr(notebook, "_MOST_INDEX_ROWS", 10)
+    monkeypatch.setattr(cards, "_MOST_INDEX_ROWS", 10)
     assert "the index is large" in texts(displayed(plain)[1], "main")[0]
     assert texts(displayed(pieced)[1], "bdi") == ["s40", "s2"]
-    monkeypatch.setattr(notebook, "_MOST_SAMPLE_BYTES", 10)
+    monkeypatch.setattr(cards, "_MOST_SAMPLE_BYTES", 10)
     assert "the sample is large" in texts(displayed(pieced)[1], "main")[0]
 
 

@@ -1,0 +1,1 @@
+"""Values as HTML, for previews and notebooks. It knows nothing of datasets."""
