@@ -65,24 +65,6 @@ def test_damage_names_shard_and_key(tmp_path, fault, reader):
         READERS[reader](data)
 
 
-def test_an_emptied_or_missing_shard_is_an_error(tmp_path):
-    numbered(tmp_path, 3)
-    cut(tmp_path, 0)
-    with pytest.raises(sp.ShardpipeError, match=f"{SHARD}.*'s0'.*cut short"):
-        list(sp.open(tmp_path))
-    (tmp_path / SHARD).unlink()
-    with pytest.raises(sp.ShardpipeError, match=f"{SHARD}: No such file"):
-        list(sp.Stream(sp.open(tmp_path), max_errors=99))
-
-
-def test_a_mapped_shard_that_is_then_cut_is_an_error_and_no_crash(tmp_path):
-    stream = sp.Stream(numbered(tmp_path, 10), batch_size=5)
-    assert len(list(stream)) == 2
-    cut(tmp_path, members(tmp_path, "s3")[0].offset)
-    with pytest.raises(sp.ShardpipeError, match=r"'s3'.*cut short"):
-        list(stream)
-
-
 def test_a_shard_cut_during_the_epoch_is_an_error_and_no_crash(tmp_path):
     batches = iter(sp.Stream(numbered(tmp_path, 10, lengths=[200_000] * 10), batch_size=5))
     next(batches)

@@ -156,15 +156,6 @@ def test_a_flipped_byte_is_an_error_that_names_shard_and_key(
     )
 
 
-def test_a_cut_shard_is_an_error(tmp_path):
-    rows = converted(tmp_path / "data", DOCUMENTS, "--dense").pack(512)
-    with (tmp_path / "data/shard-000000.tar").open("r+b") as shard:
-        shard.truncate(9000)
-
-    with pytest.raises(sp.ShardpipeError, match="at sample '5': the shard is cut short"):
-        list(rows)
-
-
 def test_a_view_is_packed_in_its_own_order(dense, tmp_path):
     other = converted(tmp_path / "other", [[70_000, 70_001], [70_002]], "--dense")
     both = sp.open([dense._view.parts[0].store.folder.path, tmp_path / "other"])

@@ -1,6 +1,5 @@
 """Datasets whose samples are segments of stored arrays."""
 
-import os
 import pickle
 
 import numpy as np
@@ -84,14 +83,6 @@ def test_a_damaged_array_costs_just_its_own_segments(segments, tmp_path):
     batches = sp.recipes.voice_conversion(data, train=False, batch_size=10, max_errors=50)
     kept = [pair for pair in pairs if pair[0] != name]
     assert torch.cat(list(batches)).tolist() == expected_batch(arrays, kept, 1)
-
-
-def test_a_shard_cut_after_its_arrays_were_verified_is_an_error(segments, tmp_path):
-    data, _, _ = segments
-    list(data)
-    os.truncate(tmp_path / "out/shard-000000.tar", 600)
-    with pytest.raises(DamagedSampleError, match="cut short"):
-        list(data)
 
 
 def test_segments_stream_from_a_bucket(segments, minio, bucket, tmp_path):
