@@ -25,7 +25,7 @@ for way in wheel git; do
     # A plain install names the extra that the last demo needs.
     { "$way/bin/shardpipe" demo --kind text 2>&1 || true; } | grep -F 'pip install ".[text]"'
     "$way/bin/shardpipe" preview "$way-demo/shards/train" --out "$way.html"
-    "$way/bin/pip" install --quiet "shardpipe[text] @ ${target/#dist/file://$scratch/dist}"
+    "$way/bin/pip" install --quiet "./source[text]"
     "$way/bin/shardpipe" demo --kind text
     echo "The install from a $way works."
     rm -rf "$way"
