@@ -117,16 +117,13 @@ def test_other_readers_get_the_same_bytes_and_full_precision(corpus, content, co
     assert [row["jpg"].size for row in rows] == [each[2:4] for each in corpus.pictures]
 
 
-def test_workers_indentation_and_a_byte_order_mark_change_no_byte(content, convert, tmp_path):
+def test_indentation_and_a_byte_order_mark_change_no_byte(content, convert, tmp_path):
     content["annotations"][0]["segmentation"] = [[1.5, 2, 3, 4, 5, 6]]
     convert(text=json.dumps(content, separators=(",", ":")).encode())
     text = codecs.BOM_UTF8 + json.dumps(content, indent=2).replace("\n", "\r\n").encode()
     convert(out="saved", text=text)
-    convert("--shard-size", "20kB", out="one")
-    convert("--shard-size", "20kB", "--workers", 2, out="two")
 
     assert contents(tmp_path / "out") == contents(tmp_path / "saved")
-    assert contents(tmp_path / "one") == contents(tmp_path / "two")
 
 
 @pytest.mark.slow

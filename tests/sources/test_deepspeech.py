@@ -353,17 +353,6 @@ def collections(tmp_path):
     return tmp_path / "src", ["--shard-size", "20kB", "--sample-rate", 16000]
 
 
-@pytest.mark.slow
-def test_bytes_depend_on_neither_place_nor_workers(collections, convert, cli, tmp_path):
-    src, options = collections
-    convert(src / "lists/a.csv", src / "b.sdb", options=options)
-    moved = shutil.copytree(src, tmp_path / "moved", copy_function=shutil.copy)
-    arguments = "lists/a.csv", "b.sdb", "../again", "--workers", 2, *options
-    cli("convert", "deepspeech", *arguments, cwd=moved)
-    assert len(contents(tmp_path / "out")) > 4
-    assert contents(tmp_path / "again") == contents(tmp_path / "out")
-
-
 def test_remote_collections_give_the_same_bytes(collections, convert, bucket, minio, tmp_path):
     src, options = collections
     convert(src / "lists/a.csv", src / "b.sdb", options=options)

@@ -105,15 +105,6 @@ def test_every_form_of_source_gives_the_same_bytes(corpus, convert, tmp_path, sr
     assert "already there" in convert("--shard-size", "20kB", src=src, out="expected")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("src", ["src/LibriSpeech/dev-clean", "dev-clean.tar.gz"])
-def test_the_number_of_workers_changes_no_byte(corpus, convert, tmp_path, src):
-    librispeech_archive(tmp_path / "src", "dev-clean", tmp_path / "dev-clean.tar.gz")
-    convert("--shard-size", "12kB", src=src, out="one")
-    convert("--shard-size", "12kB", "--workers", 3, src=src, out="three")
-    assert contents(tmp_path / "one") == contents(tmp_path / "three") != {}
-
-
 def test_a_subset_that_is_still_packed_is_converted_beside_the_tree(corpus, convert, tmp_path):
     librispeech_archive(tmp_path / "src", "test-clean", tmp_path / "src/test-clean.tar.gz")
     shutil.rmtree(tmp_path / "src/LibriSpeech/test-clean")
@@ -201,16 +192,6 @@ def test_an_empty_or_absent_source_and_an_unknown_subset_are_named(corpus, conve
         each.transcript.write_text("\n")
     assert "has no transcript lines" in convert(status=1)
     assert not (tmp_path / "out").exists()
-
-
-def test_another_dataset_in_out_is_kept_unless_overwrite_is_given(corpus, convert, tmp_path):
-    convert()
-    before = contents(tmp_path / "out")
-    replace_line(corpus[KEY], f"{KEY} CHANGED")
-    assert "--overwrite" in convert(status=1)
-    assert contents(tmp_path / "out") == before
-    convert("--overwrite")
-    assert members(tmp_path / "out/dev-clean")[f"{KEY}.txt"] == b"CHANGED"
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -17,7 +18,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import shardpipe as sp
-from shardpipe.writing.stamps import code_of
 from tests.corpora import contents
 from tests.media_corpora import decoded, picture, recording, stored
 
@@ -80,87 +80,76 @@ def test_each_item_is_read_once_and_workers_share_even_one_shard(tmp_path, shard
     assert len(processes) > 1 and os.getpid() not in processes
 
 
-def test_a_second_run_reads_only_what_is_unfinished_or_changed(tmp_path):
-    log, items = tmp_path / "log", list(range(100))
-    read = functools.partial(read_logged, log, 90)
-    write = functools.partial(sp.write, url=tmp_path / "out", workers=1, shard_size="50kB")
-    (tmp_path / "broken").touch()
-    for change, again in [
-        ({}, range(91)),
-        ({}, [0, 1]),
-        ({"read": functools.partial(read)}, [0, 1]),
-    ]:
-        with pytest.raises(sp.ShardpipeError, match="item 90"):
-            write(items, **{"read": read} | change)
-        assert [item for item in reads(log) if item < 80] == [item for item in again if item < 80]
-    (tmp_path / "broken").unlink()
-    items[50] = 1000
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_rerun_gives_what_read_gives_by_now(tmp_path, workers):
+    labels = dict.fromkeys(range(80), 0)  # which lacks the last item
 
-    assert write(items, read=read).index["item"].to_pylist() == items
-    assert 1000 in (again := reads(log)) and not set(again) & set(range(2, 40))
+    def write(name):
+        options = {"workers": workers, "shard_size": "40kB"}
+        return sp.write(range(81), tmp_path / name, read=read, **options)
 
+    def read(item):
+        return {"blob": bytes(3000), "label": labels[item]}
 
-def test_a_group_with_a_skipped_item_is_kept_until_that_item_is_mended(tmp_path):
-    read = functools.partial(read_logged, tmp_path / "log", 5)
-    write = functools.partial(
-        sp.write, range(40), tmp_path / "out", read=read, workers=1, shard_size="50kB", max_errors=1
-    )
-    (tmp_path / "broken").touch()
-    assert write(part="0/2") is None and 4 in reads(tmp_path / "log")
-    assert write(part="0/2") is None and reads(tmp_path / "log") == [0, 1, 5]
-    (tmp_path / "broken").unlink()
-    assert len(write()) == 40
+    with pytest.raises(sp.ShardpipeError, match="item 80"):
+        write("out")
+    labels |= {50: 1, 80: 1}
 
-
-CODE = """
-import argparse, numpy
-LIMIT, CONFIG, LOG = 3, {'rate': 8}, []
-args = argparse.Namespace(mean=numpy.ones(6))
-def helper(text):
-    return text.lower()
-class Reader:
-    def __init__(self):
-        self.options = {"side": 1}
-        self._k = 7
-    def __call__(self, item, scale=2):
-        LOG.append(CONFIG["rate"] * args.mean)
-        return {"text": helper(item)[:LIMIT], "known": item in {"a", "b", "c"}}
-read = Reader()
-"""
+    assert write("out").index["label"].to_pylist() == list(labels.values())
+    write("fresh")
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("first", "second", "join"),
     [
-        ("= 3", "= 4"),
-        ("8", "9"),
-        ("6", "7"),
-        ("7", "0"),
-        ("lower", "upper"),
-        (": 1", ": 2"),
-        ("=2", "=5"),
-        ('"c"', '"d"'),
+        (lambda: 1, lambda: 2, False),
+        (lambda: np.ones(9), lambda: np.ones(9) * 1.1, False),
+        (lambda: np.ones(9), lambda: np.ones(9) + 1e-7, True),
+        (lambda: 0.5, lambda: 0.5 + 1e-9, True),
+        (lambda: os.urandom(9), lambda: os.urandom(9), True),
     ],
+    ids=["labels", "scale", "rounded arrays", "rounded numbers", "noise"],
 )
-def test_any_change_to_read_s_code_is_noticed_but_not_a_comment(old, new):
-    def stamp(text):
-        exec(text, scope := {})
-        return code_of(scope["read"])
+def test_parts_join_unless_read_has_changed_between_them(tmp_path, first, second, join):
+    def write(part, value):
+        options = {"workers": 1, "shard_size": "8kB", "part": part}
+        return sp.write(range(30), tmp_path, read=lambda _: {"value": value()}, **options)
 
-    assert stamp(CODE) == stamp("# A comment.\n" + CODE) != stamp(CODE.replace(old, new))
+    assert write("0/2", first) is None
+    assert (write("1/2", second) is not None) == join
 
 
 @pytest.mark.slow
-def test_parts_in_other_processes_agree_and_torch_stays_unloaded(tmp_path):
-    script = CODE + (
+@pytest.mark.parametrize("draw", ["0", "__import__('torch').rand(1).item()"])
+def test_parts_in_other_processes_agree_and_only_read_imports_torch(tmp_path, draw):
+    script = (
         "import sys, shardpipe as sp\n"
         "items = [{f'{n}{c}' for c in 'abcdef'} for n in range(30)]\n"
-        "sp.write(items, 'out', read=lambda s: read(min(s)), shard_size=9000, part=sys.argv[1])\n"
-        "assert 'torch' not in sys.modules"
+        f"read = lambda item: dict(text=min(item), draw={draw})\n"
+        "sp.write(items, 'out', read=read, shard_size=9000, part=sys.argv[1], workers=1)\n"
+        f"assert ('torch' in sys.modules) == {draw != '0'}"
     )
     for part in ("0/2", "1/2"):
         subprocess.run([sys.executable, "-c", script, part], cwd=tmp_path, check=True)
-    assert len(sp.open(tmp_path / "out")) == 30
+    here = sp.write(range(30), tmp_path / "here", read=lambda _: {"draw": eval(draw)}, workers=1)
+    assert sp.open(tmp_path / "out").index["draw"] == here.index["draw"]
+
+
+def test_a_write_in_the_background_and_the_main_thread_leave_each_other_s_draws_alone(tmp_path):
+    write = functools.partial(sp.write, [[9, 9]] * 40, read=read_sized, workers=1, shard_size=9000)
+    write(tmp_path / "main")
+    random.seed(1)
+    draws = []
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write, tmp_path / "background")
+        while not wait([writing], 0.001).done:
+            draws.append(random.random())
+        writing.result()
+
+    assert contents(tmp_path / "background") == contents(tmp_path / "main")
+    reference = random.Random(1)
+    assert draws and draws == [reference.random() for _ in draws]
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -4,6 +4,7 @@ torch is seeded where it has been imported, which a conversion may never need to
 """
 
 import contextlib
+import functools
 import os
 import random
 import sys
@@ -14,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.errors import ShardpipeError, Skip, TransformError, UndecodableError
+from shardpipe.errors import ShardpipeError, Skip, TransformError, UndecodableError, UsageError
 from shardpipe.reading.sample import CURRENT, Context
 
+_LOCKED_SECONDS = 5
 _lock = threading.RLock()
 
 
@@ -39,6 +41,25 @@ class Home:
         """Whether this thread may seed the global generators, which all threads share."""
         homes = self._thread, threading.main_thread().ident
         return threading.get_ident() in homes or self._process != os.getpid()
+
+
+def is_in_background() -> bool:
+    """Tell whether seeding the global generators here would do so under the main thread's feet."""
+    return threading.current_thread() is not threading.main_thread()
+
+
+@functools.cache
+def free_generators(process: int) -> None:
+    """Make the generators usable in a worker that was forked while another thread was drawing."""
+    np.random.set_bit_generator(np.random.MT19937())  # which has a lock of its own
+    if torch := sys.modules.get("torch"):  # whose generator cannot be replaced
+        (trial := threading.Thread(target=torch.rand, args=[1], daemon=True)).start()
+        trial.join(_LOCKED_SECONDS)
+        if trial.is_alive():
+            raise UsageError(
+                "Another thread was drawing from torch's generator as a worker started, so `read` "
+                "cannot be seeded. Call write() from the main thread, or from a process of its own."
+            )
 
 
 def is_users(function: object) -> bool:

@@ -6,7 +6,7 @@ Member names are only keys of a table here. They never become paths.
 import contextlib
 import posixpath
 from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from typing import NamedTuple, Self
 
 import xxhash
 
@@ -18,28 +18,24 @@ from shardpipe.writing.scratch import append, scratch_file
 
 
 class Member(NamedTuple):
-    """One file of the archive, in the scratch file."""
+    """One file of the archive."""
 
     size: int
     version: str  # a hash of its bytes
+    home: Location | bytes  # the scratch file, which this machine's workers can open, or the bytes
     offset: int
-    content: bytes | None = None  # for a worker on another machine, which has no scratch file
 
+    def read(self) -> bytes:
+        """Return its bytes."""
+        if isinstance(self.home, bytes):
+            return self.home
+        with self.home.open() as scratch:
+            scratch.seek(self.offset)
+            return scratch.read(self.size)
 
-class Spool(NamedTuple):
-    """The scratch file, which worker processes can open too, and what is in it."""
-
-    file: Location
-    members: dict[str, Member]
-
-
-def read_member(file: Location, member: Member) -> bytes:
-    """Read one member back from the scratch file."""
-    if member.content is not None:
-        return member.content
-    with file.open() as scratch:
-        scratch.seek(member.offset)
-        return scratch.read(member.size)
+    def portable(self) -> Self:
+        """Return the member for a worker on another machine, which has no scratch file."""
+        return self._replace(home=self.read())
 
 
 @contextlib.contextmanager
@@ -47,37 +43,25 @@ def spool(
     archive: Location,
     wanted: Callable[[str], bool],
     progress: contextlib.AbstractContextManager[Callable[[int], object]],
-) -> Iterator[Spool]:
+) -> Iterator[dict[str, Member]]:
     """Read the whole archive, check it, and keep the wanted members until the block ends."""
-    with scratch_file() as (scratch, location):
+    members: dict[str, Member] = {}
+    with scratch_file() as (scratch, home):
         try:
-            with progress as advance, archive.open() as raw:
-                members = _unpack(raw, plain(raw, str(archive)), scratch, wanted, advance)
+            with progress as advance, archive.open() as raw, plain(raw, str(archive)) as unpacked:
+                reported = 0
+                for entry in Walk(unpacked.read):
+                    name, target = posixpath.normpath(entry.name), posixpath.normpath(entry.target)
+                    if wanted(name) and entry.kind == "file":
+                        version = xxhash.xxh3_64_hexdigest(entry.data)
+                        members[name] = Member(len(entry.data), version, home, scratch.tell())
+                        append(scratch, entry.data, "the archive")
+                    elif wanted(name) and entry.kind == "hard link" and target in members:
+                        members[name] = members[target]
+                    advance(raw.tell() - reported)
+                    reported = raw.tell()
         except ValueError as error:
             raise DataError(
                 f"{archive} is cut, damaged or no .tar.gz file: {error}. Download or copy it again."
             ) from None
-        yield Spool(location, members)
-
-
-def _unpack(
-    raw: IO[bytes],
-    unpacked: IO[bytes],
-    scratch: IO[bytes],
-    wanted: Callable[[str], bool],
-    advance: Callable[[int], object],
-) -> dict[str, Member]:
-    members: dict[str, Member] = {}
-    reported = 0
-    with unpacked:
-        for entry in Walk(unpacked.read):
-            name, target = posixpath.normpath(entry.name), posixpath.normpath(entry.target)
-            if wanted(name) and entry.kind == "file":
-                version = xxhash.xxh3_64_hexdigest(entry.data)
-                members[name] = Member(len(entry.data), version, scratch.tell())
-                append(scratch, entry.data, "the archive")
-            elif wanted(name) and entry.kind == "hard link" and target in members:
-                members[name] = members[target]
-            advance(raw.tell() - reported)
-            reported = raw.tell()
-    return members
+        yield members

@@ -25,7 +25,7 @@ from shardpipe.sources.classes import Classes
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import read_file
 from shardpipe.writing.annotations import moved
-from shardpipe.writing.source import Note, Piece, Source
+from shardpipe.writing.source import Found, Note, Piece, Source, local_use
 
 #: Maps a file's extension to a member's. All of a dataset's images get the first one that occurs.
 IMAGE_EXTENSIONS = {
@@ -123,6 +123,7 @@ def detection_source(
         across_rules=_as_stored,
         options={"exif": frame} if frame in ("upright", "stored") else {},
         info=info,
+        roots=[folder],
     )
 
 
@@ -155,9 +156,10 @@ def _piece(each: Labelled, schema: int) -> Piece:
 
 def _read(
     folder: Location, fields: Mapping[str, Field], flag: str, frame: Frame, payload: bytes
-) -> Iterator[Record | Note]:
+) -> Iterator[Found]:
     sample: Labelled = pickle.loads(payload)
     file = folder / sample.file
+    yield from local_use(file)
     try:
         data = read_file(file, sample.status, MAX_MEMBER_BYTES)
         width, height = media.checked("image", data).columns.values()

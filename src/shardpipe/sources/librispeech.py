@@ -13,18 +13,18 @@ import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from shardpipe.codecs.files import audio
 from shardpipe.errors import DataError
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
-from shardpipe.sources.archive import Member, read_member, spool
+from shardpipe.sources.archive import Member, spool
 from shardpipe.sources.openslr import MD5
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file, real_name
-from shardpipe.writing.source import Piece, Progress, Source
+from shardpipe.writing.source import Found, Piece, Progress, Source, local_use
 
 MAX_TRANSCRIPT_BYTES = 64 << 20  # real ones have some kilobytes
 
@@ -54,8 +54,7 @@ def find_subsets(
     if src.stat() is not None:
         yield from archive_subsets([src], wanted, container, progress)
         return
-    files = _Files(src, src)
-    tree = _subsets(files, _list_tree(src, wanted))
+    tree = _subsets(src, _list_tree(src, wanted))
     archives = {
         name.removesuffix(_ARCHIVE): src / name
         for name in src.files()
@@ -65,7 +64,7 @@ def find_subsets(
     if not wanted and (tree or archives.keys() & MD5):
         archives = {name: file for name, file in archives.items() if name in MD5}
     chosen = _choose(src, tree.keys() | archives.keys(), wanted)
-    yield {name: _source(files, name, tree[name], container) for name in chosen if name in tree}
+    yield {name: _source(src, name, tree[name], container) for name in chosen if name in tree}
     packed = [archives[name] for name in chosen if name not in tree]
     yield from archive_subsets(packed, [], container, progress)
 
@@ -78,30 +77,36 @@ def archive_subsets(
     for archive in archives:
         status = archive.stat()
         bar = progress(f"Unpacking {archive.name}", status.size if status else None)
-        with spool(archive, _is_data, bar) as spooled:
-            files = _Files(archive, spooled.file)
-            found = _subsets(files, spooled.members)
+        with spool(archive, _is_data, bar) as members:
+            found = _subsets(archive, members)
             chosen = _choose(archive, found, wanted)
             for name in chosen:
                 if seen.setdefault(name, archive) != archive:
                     raise _two_subsets(name, seen[name], archive)
-            yield {name: _source(files, name, found[name], container) for name in chosen}
+            yield {name: _source(archive, name, found[name], container) for name in chosen}
 
 
-@dataclass(frozen=True)
-class _Files:
-    """Reads and names the files of a tree or of an archive."""
+class _Utterance(NamedTuple):
+    key: str
+    text: bytes
+    place: tuple[str, int]  # its transcript and line
+    path: str
+    entry: _Entry
 
-    origin: Location
-    store: Location  # the tree again, or the archive's scratch file
+    def portable(self) -> Self:
+        entry = self.entry
+        return self._replace(entry=entry.portable()) if isinstance(entry, Member) else self
 
-    def read(self, path: str, entry: _Entry) -> bytes:
-        if isinstance(entry, Member):
-            return read_member(self.store, entry)
-        return read_file(self.store / path, entry, MAX_MEMBER_BYTES)
 
-    def describe(self, path: str) -> str:
-        return str(self.origin / path) if self.store == self.origin else f"{path} in {self.origin}"
+def _load(origin: Location, path: str, entry: _Entry, limit: int) -> bytes:
+    """Read a file of a tree or of an archive, or raise ValueError."""
+    if entry.size > limit:
+        raise ValueError(f"it is larger than the limit of {limit >> 20:,} MiB")
+    return entry.read() if isinstance(entry, Member) else read_file(origin / path, entry, limit)
+
+
+def _describe(origin: Location, path: str, entry: _Entry) -> str:
+    return f"{path} in {origin}" if isinstance(entry, Member) else str(origin / path)
 
 
 def _is_data(path: str) -> bool:
@@ -128,7 +133,7 @@ def _list_tree(src: Location, wanted: Sequence[str]) -> dict[str, Stat]:
     return {}
 
 
-def _subsets(files: _Files, entries: Mapping[str, _Entry]) -> dict[str, _Folders]:
+def _subsets(origin: Location, entries: Mapping[str, _Entry]) -> dict[str, _Folders]:
     """Sort files into subsets. A subset is any folder with SPEAKER/CHAPTER/ below it."""
     folders: _Folders = defaultdict(dict)
     for path, entry in entries.items():
@@ -138,16 +143,14 @@ def _subsets(files: _Files, entries: Mapping[str, _Entry]) -> dict[str, _Folders
     subsets: dict[str, _Folders] = {}
     homes: dict[str, str] = {}
     for root in sorted(roots):
-        name = (
-            root[:-1].rpartition("/")[2] if root else real_name(files.origin).removesuffix(_ARCHIVE)
-        )
+        name = root[:-1].rpartition("/")[2] if root else real_name(origin).removesuffix(_ARCHIVE)
         if not _SUBSET_NAME.fullmatch(name):
             raise DataError(
-                f"{files.describe(root)}: {name[:80]!r} cannot name a dataset's folder. Give the "
+                f"{origin / root}: {name[:80]!r} cannot name a dataset's folder. Give the "
                 "subset a plain name, such as train-clean-100."
             )
         if homes.setdefault(name, root) != root:
-            raise _two_subsets(name, files.describe(homes[name]), files.describe(root))
+            raise _two_subsets(name, origin / homes[name], origin / root)
         subsets[name] = {}
     names = {root: name for name, root in homes.items()}
     for folder, content in folders.items():
@@ -177,7 +180,7 @@ def _choose(src: Location, found: Iterable[str], wanted: Sequence[str]) -> Seque
     return wanted or names
 
 
-def _source(files: _Files, name: str, folders: _Folders, container: str) -> Source:
+def _source(origin: Location, name: str, folders: _Folders, container: str) -> Source:
     pieces: dict[str, Piece] = {}
     bad: list[DataError] = []
     places: dict[str, tuple[str, int]] = {}
@@ -185,8 +188,8 @@ def _source(files: _Files, name: str, folders: _Folders, container: str) -> Sour
     for folder, content in sorted(folders.items()):
         flacs = {each[: -len(_FLAC)]: each for each in content if each.lower().endswith(_FLAC)}
         for transcript in sorted(each for each in content if each.lower().endswith(_TRANSCRIPT)):
-            described = files.describe(folder + transcript)
-            for line, key, text in _lines(files, folder + transcript, content[transcript]):
+            listed = origin, folder + transcript, content[transcript]
+            for line, key, text in _lines(*listed, described := _describe(*listed)):
                 place, flac = (described, line), flacs.pop(key, None)
                 if not _KEY.fullmatch(key):
                     cause = (
@@ -207,12 +210,12 @@ def _source(files: _Files, name: str, folders: _Folders, container: str) -> Sour
                     pieces[key] = Piece(
                         packed_size(size, len(stored)),
                         f"{key} {entry.size} {entry.version} {text}",
-                        (key, stored, folder + flac, entry, place),
+                        _Utterance(key, stored, place, folder + flac, entry),
                     )
                     continue
                 bad.append(DataError(f"{_at(place)}: {cause}"))
         unlisted += len(flacs)
-    subset = f"The subset {name} of {files.origin}"
+    subset = f"The subset {name} of {origin}"
     if not pieces and not bad:
         raise DataError(
             f"{subset} has no transcript lines. Restore its *{_TRANSCRIPT} files, or leave it "
@@ -222,8 +225,7 @@ def _source(files: _Files, name: str, folders: _Folders, container: str) -> Sour
         name=subset,
         kind="speech",
         pieces=[*bad, *(pieces[key] for key in sorted(pieces))],
-        read=functools.partial(_read, files, container),
-        embed_bytes=None if files.store == files.origin else functools.partial(_embed_bytes, files),
+        read=functools.partial(_read, origin, container),
         single=True,
         options={"audio": container},
         length=Length("duration", "seconds"),
@@ -231,17 +233,14 @@ def _source(files: _Files, name: str, folders: _Folders, container: str) -> Sour
     )
 
 
-def _lines(files: _Files, path: str, entry: _Entry) -> Iterator[tuple[int, str, str]]:
+def _lines(
+    origin: Location, path: str, entry: _Entry, described: str
+) -> Iterator[tuple[int, str, str]]:
     """Yield the number, id and single-spaced text of each line that is not blank."""
-    if entry.size > MAX_TRANSCRIPT_BYTES:
-        raise DataError(
-            f"{files.describe(path)} is larger than a transcript's limit of "
-            f"{MAX_TRANSCRIPT_BYTES >> 20} MiB. Split the chapter."
-        )
     try:
-        content = decode_text(files.read(path, entry), files.describe(path))
+        content = decode_text(_load(origin, path, entry, MAX_TRANSCRIPT_BYTES), described)
     except ValueError as error:
-        raise DataError(f"Cannot use {files.describe(path)}: {error}. Run again.") from None
+        raise DataError(f"Cannot use {described}: {error}. Correct the file.") from None
     for number, line in enumerate(io.StringIO(content, newline=None), 1):
         if words := line.split():
             yield number, words[0], " ".join(words[1:])
@@ -251,21 +250,12 @@ def _at(place: tuple[str, int]) -> str:
     return f"{place[0]}, line {place[1]}"
 
 
-def _embed_bytes(files: _Files, payload: tuple[str, bytes, str, Member, tuple[str, int]]) -> object:
-    key, text, path, entry, place = payload
-    if entry.size <= MAX_MEMBER_BYTES:
-        entry = entry._replace(content=files.read(path, entry))
-    return key, text, path, entry, place
-
-
-def _read(
-    files: _Files, container: str, payload: tuple[str, bytes, str, _Entry, tuple[str, int]]
-) -> list[Record]:
-    key, text, path, entry, place = payload
+def _read(origin: Location, container: str, utterance: _Utterance) -> Iterator[Found]:
+    key, text, place, path, entry = utterance
+    if isinstance(entry, Stat):
+        yield from local_use(origin / path)
     try:
-        if entry.size > MAX_MEMBER_BYTES:
-            raise ValueError("it is larger than the limit of 2 GiB")
-        sound = files.read(path, entry)
+        sound = _load(origin, path, entry, MAX_MEMBER_BYTES)
         header = _header(sound, container)
         if container == "wav":
             sound = audio.encode(*audio.decode(sound), "wav")
@@ -276,7 +266,7 @@ def _read(
         ) from None
     speaker, chapter, _ = key.split("-", 2)
     columns = {**header.columns(), "speaker": int(speaker), "chapter": int(chapter)}
-    return [Record(key, {container: sound, "txt": text}, _FIELDS[container], columns)]
+    yield Record(key, {container: sound, "txt": text}, _FIELDS[container], columns)
 
 
 def _header(flac: bytes, container: str) -> audio.AudioHeader:

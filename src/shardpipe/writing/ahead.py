@@ -21,10 +21,10 @@ class Reading(NamedTuple):
     records: list[Record]  # at least the first that was read
 
 
-def portable(source: Source, settings: Settings, payload: Any) -> Any:
+def portable(settings: Settings, payload: Any) -> Any:
     """Return a payload in a form that the workers can read, wherever they run."""
-    here = isinstance(settings.workers, LocalWorkers) or type(payload) is Read
-    return payload if here or not source.embed_bytes else source.embed_bytes(payload)
+    here = isinstance(settings.workers, LocalWorkers)
+    return payload if here or not hasattr(payload, "portable") else payload.portable()
 
 
 def read_ahead(
@@ -35,7 +35,8 @@ def read_ahead(
     if limit is None:
         limit = settings.shard_bytes  # for a whole task
         step = max(1, len(payloads) // (_TASKS_PER_WORKER * settings.workers.count))
-    tasks = (payloads[at : at + step] for at in range(0, len(payloads), step))
+    starts = range(0, len(payloads), step)
+    tasks = ([portable(settings, each) for each in payloads[at : at + step]] for at in starts)
     results = settings.workers.map(functools.partial(_read_some, source.read, limit), tasks)
     return itertools.chain.from_iterable(results)
 

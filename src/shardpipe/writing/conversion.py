@@ -25,12 +25,13 @@ from shardpipe.format.manifest import (
     readable_manifest,
 )
 from shardpipe.format.parts import StoredTable, lacks_pieces
-from shardpipe.storage import Location, locate
+from shardpipe.storage import Location
 from shardpipe.tables.files import changed_meanwhile
 from shardpipe.writing.ahead import portable, read_ahead
 from shardpipe.writing.delivery import Delivery
 from shardpipe.writing.engines import LocalWorkers, drain
 from shardpipe.writing.grouping import Grouping
+from shardpipe.writing.probing import probed
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.sharding import (
     Destination,
@@ -59,7 +60,7 @@ class Summary:
     unchanged: bool = False  # the folder held this very dataset already
     appended: int | None = None  # how many samples were added to those that the folder held
     kept_shards: int = 0
-    redone_shards: int = 0  # finished earlier, but from another source or other options
+    redone_shards: int = 0  # finished earlier, but perhaps from other input
     missing_shards: int = 0
     foreign_shards: int = 0  # of the missing: finished, but from another source or other options
     skipped: list[str] = field(default_factory=list)
@@ -120,6 +121,8 @@ class Staging:
         advance: Callable[[int], object],
         purpose: Purpose,
     ) -> None:
+        if source.opaque and settings.part[1] > 1 and purpose != "comparison":
+            source = probed(source, settings)
         self.source, self.transaction, self.settings = source, transaction, settings
         self.summary = Summary()
         self._folder, self._advance, self._purpose = transaction.folder, advance, purpose
@@ -259,7 +262,10 @@ class Staging:
         cut_at = None if source.sizes == "exact" else settings.shard_bytes
         recipe = [shardpipe.__version__, source.kind, source.options, source.info, source.length]
         common = xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe, cut_at, grouping.known]))
-        outdated = self._outdated()
+        # Where the files are is no part of the recipe, since each part may have a copy of its own.
+        places = repr([source.name, *map(str, [*source.roots, *source.watched])])
+        origin = xxhash.xxh3_64_hexdigest(places.encode(errors="replace"))
+        current = self._current(origin)
         fit = functools.partial(conform, known=grouping.known, across_rules=source.across_rules)
         adapters: list[Adapter] = [fit, *source.adapters, pictures.marked]
         if source.lifted:
@@ -269,14 +275,15 @@ class Staging:
             path = f"{WORK_FOLDER}/{number:06d}-{xxhash.xxh3_128_hexdigest(what)}{RECEIPT}"
             self._paths.append(path)
             sizes = [piece.size for piece in pieces]
-            if number % parts != part or (path not in outdated and self._keep(number, pieces)):
+            if number % parts != part or (path in current and self._keep(number, pieces)):
                 self._advance(sum(sizes))
                 continue
             self._in_flight.append((number, sizes))
             yield GroupTask(
                 source=source.name,
+                origin=origin,
                 number=number,
-                payloads=[portable(source, settings, piece.payload) for piece in pieces],
+                payloads=[portable(settings, piece.payload) for piece in pieces],
                 cut_at=cut_at,
                 adapters=adapters,
                 length=source.length,
@@ -295,19 +302,19 @@ class Staging:
         is_direct = is_alone and self._folder.path is None and MANIFEST_NAME not in self._found
         return Destination(self._folder, path, is_direct)
 
-    def _outdated(self) -> set[str]:
-        """Name this part's receipts for which a file that was used has changed since."""
+    def _current(self, origin: str) -> set[str]:
+        """Name this part's receipts for which nothing that was read can have changed since."""
         part, parts = self.settings.part
-        groups = self._by_group if self.source.sizes != "exact" else {}
+        groups = {} if self.source.opaque else self._by_group
         own = (each for number, paths in groups.items() if number % parts == part for each in paths)
         paths = [path for path in own if path.endswith(RECEIPT)]
         files = [self._folder / path for path in paths]
-        return set(itertools.compress(paths, list(self.settings.workers.map(_is_outdated, files))))
+        verdicts = self.settings.workers.map(functools.partial(_is_current, origin), files)
+        return set(itertools.compress(paths, list(verdicts)))
 
     def _keep(self, number: int, pieces: list[Piece]) -> bool:
         """Tell whether an earlier run finished this group from the same input."""
-        path = self._paths[number]
-        receipt = read_receipt(self._folder / path) if path in self._found else None
+        receipt = read_receipt(self._folder / self._paths[number])
         if receipt is None or not receipt.is_intact(self._found):
             return False
         # A skipped sample may have been repaired, or its failure may have been temporary.
@@ -407,8 +414,9 @@ def _by_group(found: Mapping[str, object]) -> defaultdict[int, list[str]]:
     return groups
 
 
-def _is_outdated(receipt: Location) -> bool:
+def _is_current(origin: str, file: Location) -> bool:
     try:
-        return any(locate(each.url).stat() != each.status for each in read_whole(receipt).used)
+        receipt = read_whole(file)
+        return receipt.origin == origin and not any(each.has_changed() for each in receipt.used)
     except StorageError:  # such as a receipt that another part's commit has cleared up
-        return True
+        return False

@@ -22,18 +22,19 @@ _GRACE_SECONDS = 2
 
 
 class LocalWorkers:
-    """Processes on this machine. One worker, or one task, needs no other process."""
+    """Processes on this machine. One worker, or one task, needs no other, unless `apart`."""
 
-    def __init__(self, count: int | None = None) -> None:
+    def __init__(self, count: int | None = None, *, apart: bool = False) -> None:
+        self._least = 1 if apart else 2
         self.count = system.usable_cores() if count is None else count
 
     def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
         """Yield `function(task)` for each task, in order."""
         tasks = iter(tasks)
-        first = list(itertools.islice(tasks, self.count if self.count > 1 else 0))
+        first = list(itertools.islice(tasks, self.count if self.count >= self._least else 0))
         count = len(first)
         tasks = itertools.chain(drain(first), tasks)
-        if count <= 1:
+        if count < self._least:
             yield from map(function, tasks)
             return
         context = system.process_context()

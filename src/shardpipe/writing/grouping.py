@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from shardpipe.errors import DataError
 from shardpipe.format.conform import settle
 from shardpipe.format.record import Record
-from shardpipe.writing.ahead import Reading, portable, read_ahead
+from shardpipe.writing.ahead import Reading, read_ahead
 from shardpipe.writing.engines import drain
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import Piece, Read, Source
@@ -86,12 +86,8 @@ class Grouping:
                 break
         payloads = [piece.payload for _, piece in places]
         if source.sizes != "exact":
-            sent = [portable(source, settings, payload) for payload in payloads]
-            readings = list(
-                read_ahead(
-                    source, settings, sent, 0 if source.sizes == "rough" else settings.shard_bytes
-                )
-            )
+            limit = 0 if source.sizes == "rough" else settings.shard_bytes
+            readings = list(read_ahead(source, settings, payloads, limit))
         elif all(type(payload) is Read for payload in payloads):
             readings = [Reading(each, each[0].size, list(each)) for each in payloads]
         else:

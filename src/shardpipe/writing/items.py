@@ -1,11 +1,13 @@
 """The source of `write`: samples as they are, or items and a function that reads them."""
 
 import contextlib
-import importlib
+import io
+import itertools
 import os
 import pickle
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import xxhash
@@ -16,8 +18,8 @@ from shardpipe.format.record import Record
 from shardpipe.plan.draws import derive
 from shardpipe.reading import calls
 from shardpipe.reading.sample import Context
-from shardpipe.writing import stamps
-from shardpipe.writing.source import Found, Note, Piece, encoded_piece
+from shardpipe.writing.engines import LocalWorkers
+from shardpipe.writing.source import Found, Note, Piece, encoded_piece, read_piece
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
@@ -35,34 +37,60 @@ def sample_pieces(samples: Iterable[Any], columns: list[str]) -> Iterator[Piece 
         yield encoded_piece(found) if isinstance(found, Record) else found
 
 
+def item_pieces(items: Iterable[Any]) -> Iterator[Piece]:
+    """Make a piece of each item of a `read` function."""
+    for position, item in enumerate(items):
+        try:
+            # Pickled now, since a generator may yield one dict again and again.
+            payload, stamp = pickle.dumps(item), _stamp(item)
+        except Exception as error:  # pickling fails in many ways
+            raise UsageError(
+                f"Item {position} cannot be pickled for the workers: {error}. Give items such as "
+                "paths or rows, and open files within `read`."
+            ) from None
+        yield Piece(1, f"{position} {stamp}", (position, payload))
+
+
+class _Stamper(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        # The order of a set of strings differs from process to process.
+        return sorted(map(_stamp, value)) if isinstance(value, set | frozenset) else None
+
+
+def _stamp(item: object) -> str:
+    _Stamper(file := io.BytesIO(), 5).dump(item)
+    return xxhash.xxh3_128_hexdigest(file.getvalue())
+
+
 class ItemReader:
     """Runs the user's `read`, seeded by the item's position."""
 
     def __init__(self, read: Callable[[Any], Any], columns: list[str]) -> None:
         self._read = read
         self._columns = columns
-        self._owner = os.getpid()
-        code = stamps.code_of(read)
-        self._seed = xxhash.xxh3_64_intdigest(code.encode(errors="replace"))
-        self._uses_torch = "'torch" in code
-
-    def pieces(self, items: Iterable[Any]) -> Iterator[Piece]:
-        """Make a piece of each item."""
-        for position, item in enumerate(items):
-            try:
-                # Pickled now, since a generator may yield one dict again and again.
-                payload, stamp = pickle.dumps(item), stamps.pickled(item)
-            except Exception as error:  # pickling fails in many ways
-                raise UsageError(
-                    f"Item {position} cannot be pickled for the workers: {error}. Give items such as "
-                    "paths or rows, and open files within `read`."
-                ) from None
-            digest = xxhash.xxh3_128_hexdigest(stamp, self._seed)
-            yield Piece(1, f"{position} {digest}", (position, payload))
+        self._owner, self._in_background = os.getpid(), calls.is_in_background()
 
     def __call__(self, payload: tuple[int, bytes]) -> Iterator[Found]:
-        if self._uses_torch:
-            importlib.import_module("torch")  # so that it is seeded, even if `read` imports it
+        if self._in_background:
+            if os.getpid() == self._owner:
+                (found,) = LocalWorkers(1, apart=True).map(self._whole, [payload])
+                yield from found
+                return
+            calls.free_generators(os.getpid())
+        had_torch, given = "torch" in sys.modules, 0
+        with contextlib.closing(self._seeded(payload)) as reading:
+            for each in reading:
+                if had_torch != ("torch" in sys.modules):
+                    break
+                yield each
+                given += 1
+        if had_torch != ("torch" in sys.modules):  # `read` imported it, too late to have it seeded
+            yield from itertools.islice(self._seeded(payload), given, None)
+
+    def _whole(self, payload: tuple[int, bytes]) -> list[Found]:
+        return list(read_piece(self, payload))
+
+    def _seeded(self, payload: tuple[int, bytes]) -> Generator[Found, None, None]:
         position, item = payload[0], pickle.loads(payload[1])
         context, made = Context(derive(2, position), 0, 0.0, {}), 0
         kept = calls.generators_kept() if os.getpid() == self._owner else contextlib.nullcontext()

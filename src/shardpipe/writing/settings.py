@@ -53,10 +53,10 @@ class Settings:
         return ErrorLimit(0, f"To skip bad samples, pass {spelled('max_errors', 'N')}.")
 
 
-def start_workers(engine: str, count: int | None) -> Workers:
+def start_workers(engine: str, count: int | None, *, apart: bool = False) -> Workers:
     """Return the workers of the engine with this name."""
     if engine == "local":
-        return LocalWorkers(count)
+        return LocalWorkers(count, apart=apart)
     if engine != "ray":
         raise UsageError(f"engine is {engine!r}. Choose 'local' or 'ray'.")
     from shardpipe.writing.ray_engine import RayWorkers

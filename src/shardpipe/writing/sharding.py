@@ -28,6 +28,7 @@ from shardpipe.writing.transaction import UPLOADING, Transaction
 class Receipt(msgspec.Struct):
     """What became of one group's pieces."""
 
+    origin: str  # a digest of where the source's files were
     shards: list[Shard] = []  # under their final names
     files: list[tuple[str, Stat | None]] = []  # where they are, and their state if it may change
     first_key: str = ""
@@ -38,7 +39,7 @@ class Receipt(msgspec.Struct):
     schema: bytes = b""  # of the index rows
     # These two are large, and are left out where the stored receipt has them.
     rows: bytes = b""
-    used: list[Used] = []  # files that were read, beyond those in the pieces' stamps
+    used: list[Used] = []
 
     def is_intact(self, found: Mapping[str, Stat]) -> bool:
         """Tell whether a listing has the shards as they were written."""
@@ -64,6 +65,7 @@ class GroupTask:
     """The pieces of one group, and where its shards go."""
 
     source: str
+    origin: str
     number: int
     payloads: Iterable[Any]
     cut_at: int | None  # the most bytes in a shard, if the group may become several
@@ -86,7 +88,7 @@ def group_of(name: str) -> int:
 
 def pack(read: Callable[[Any], Iterable[Found]], task: GroupTask) -> Receipt:
     """Write the shards, then their receipt, which tells a later run that they are finished."""
-    receipt, rows, destination = Receipt(), Rows(task.source), task.destination
+    receipt, rows, destination = Receipt(task.origin), Rows(task.source), task.destination
     records = dense.bundled(_records(read, task, receipt), dense.bundle_bytes(task.cut_at))
     record = next(records, None)
     while record:

@@ -15,7 +15,7 @@ from shardpipe.errors import DataError, UsageError
 from shardpipe.format.dense import Bundle
 from shardpipe.format.record import Record
 from shardpipe.plan.draws import derive, permutations
-from shardpipe.writing.ahead import portable, read_ahead
+from shardpipe.writing.ahead import read_ahead
 from shardpipe.writing.scratch import append, scratch_file
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import Note, Piece, Source, encoded_piece, read_piece
@@ -35,6 +35,7 @@ def shuffled(source: Source, seed: int, settings: Settings) -> Source:
         pieces=list(permuted) if isinstance(pieces, list) else permuted,
         sizes=source.sizes if source.single else "exact",
         computes=source.computes and source.single,
+        opaque=source.opaque and source.single,
         total_size=source.total_size if source.single else None,
         options=source.options | {"shuffle": seed},
         notes=notes,
@@ -62,7 +63,7 @@ def _records(
     pieces = iter(source.pieces)
     while some := list(_some(pieces, settings)):
         yield from (each for each in some if isinstance(each, DataError))
-        payloads = [portable(source, settings, p.payload) for p in some if isinstance(p, Piece)]
+        payloads = [p.payload for p in some if isinstance(p, Piece)]
         for reading in read_ahead(source, settings, payloads):
             for found in read_piece(source.read, reading.payload):
                 if isinstance(found, Bundle):

@@ -8,6 +8,7 @@ A source that cannot know the sizes of its pieces gives weights instead. A pilot
 form of this protocol.
 """
 
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -22,7 +23,7 @@ from shardpipe.errors import DamagedFileError, DataError
 from shardpipe.format import pictures
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
-from shardpipe.storage import Location, Stat
+from shardpipe.storage import Location, Stat, locate
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -47,10 +48,30 @@ class Note(NamedTuple):
 
 
 class Used(NamedTuple):
-    """A file that was read but is in no piece's stamp. If it changes, its shard is rewritten."""
+    """A file that was read. A rerun keeps the shard unread only if the file has not changed."""
 
     url: str
-    status: Stat | None
+    state: str
+
+    def has_changed(self) -> bool:
+        """Tell whether the file may be another by now."""
+        file = locate(self.url)
+        return [self] != local_use(file) if file.path else self.state != repr(file.stat())
+
+
+def local_use(file: Location) -> list[Used]:
+    """Note the state of a local file that is about to be read.
+
+    A stamp can hold only its size and modification time, which copies on other machines share, but
+    which an edit may also keep. No edit keeps the change time. A remote file's version suffices.
+    """
+    if file.path is None:
+        return []
+    try:
+        now = os.stat(file.path)
+    except OSError:  # which reading reports
+        return [Used(str(file), "")]
+    return [Used(str(file), f"{now.st_size} {now.st_mtime_ns} {now.st_ctime_ns} {now.st_ino}")]
 
 
 #: Changes a record on its way into a shard, or raises ValueError.
@@ -88,6 +109,7 @@ class Source:
     sizes: Literal["exact", "rough", "weights"] = "exact"
     computes: bool = False  # reading takes much longer than writing what was read
     holds_input: bool = False  # payloads hold the data itself, so few groups fit in memory
+    opaque: bool = False
     single: bool = False  # no piece holds more than one sample
     options: dict[str, Any] = field(default_factory=dict)  # all that shapes the records; no paths
     info: dict[str, Any] = field(default_factory=dict)  # becomes `Dataset.info`
@@ -99,8 +121,7 @@ class Source:
     # Files that many samples come from. If one has changed by the end, nothing is committed.
     watched: dict[Location, Stat | None] = field(default_factory=dict)
     attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says
-    # Puts into a payload what only this machine can read, for a worker on another.
-    embed_bytes: Callable[[Any], Any] | None = None
+    roots: Sequence[Location] = ()
     total_size: int | None = None  # of the pieces, for the progress bar, unless they are a list
     notes: Counter[str] = field(default_factory=Counter)
 
@@ -118,6 +139,7 @@ def encoded_piece(record: Record) -> Piece:
     """Make a piece of a sample that was encoded as it was listed."""
     stamp = xxhash.xxh3_128(record.key.encode())
     stamp.update(msgspec.json.encode(record.fields))  # equal bytes may be of another type
+    stamp.update(repr(record.columns).encode())
     for member, payload in record.members.items():
         stamp.update(f"/{member}/{len(payload)}/".encode())
         stamp.update(payload)

@@ -77,6 +77,9 @@ class _Run(NamedTuple):
     samples: list[_Sample]
     payloads: list[dict[str, bytes]] | None = None  # for a worker that cannot reach the file
 
+    def portable(self) -> "_Run":
+        return self._replace(payloads=list(_payloads(self))) if self.file.spooled else self
+
 
 def shard_files(store: Store) -> list[File]:
     """List a store's shards."""
@@ -112,7 +115,7 @@ def stored_source(
         name=str(stores[0].folder),
         kind="samples" if transform or first.kind == KIND else first.kind,
         pieces=(_piece(run, transform) for run in runs()),
-        embed_bytes=_embed_bytes,
+        opaque=transform is not None,
         read=functools.partial(_read, transform=transform),
         adapters=[fit] if len(stores) > 1 else [],
         across_rules=pictures.redrawn,
@@ -230,10 +233,6 @@ def _piece(run: _Run, transform: RecordTransform | None) -> Piece:
     )
     size = sum(_size(sample, run.fields) for sample in run.samples)
     return Piece(size, xxhash.xxh3_128_hexdigest(what.encode()), run)
-
-
-def _embed_bytes(run: _Run) -> _Run:
-    return run._replace(payloads=list(_payloads(run))) if run.file.spooled else run
 
 
 def _payloads(run: _Run) -> Iterator[dict[str, bytes]]:

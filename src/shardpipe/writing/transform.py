@@ -65,6 +65,8 @@ class OfflineTransform:
     """Applies the transform `MODULE:NAME` to stored records. Each worker imports it again."""
 
     def __init__(self, name: str, *, trust_pickle: bool) -> None:
+        if calls.is_in_background():
+            raise UsageError("--transform seeds the random generators. Run it in the main thread.")
         #: Makes the record of each result.
         self.encode: Callable[[Mapping[str, Any], Given], Record] = _encoded
         self._name = name

@@ -10,13 +10,14 @@ import msgspec
 from shardpipe import codecs
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
+from shardpipe.reading import calls
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.opening import open as open_dataset
 from shardpipe.reading.view import View
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
 from shardpipe.writing.hub import with_files
-from shardpipe.writing.items import ItemReader, sample_pieces
+from shardpipe.writing.items import ItemReader, item_pieces, sample_pieces
 from shardpipe.writing.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers
 from shardpipe.writing.source import Source
 from shardpipe.writing.stages import write_source
@@ -45,8 +46,8 @@ def write(
 ) -> Dataset:
     """Write a dataset atomically, and open it.
 
-    It holds one shard in memory at a time. If it is killed, the same call keeps the finished shards
-    and continues. The bytes are the same for any workers, engine or parts.
+    It holds one shard in memory at a time. If it is killed, the same call finishes the
+    dataset. The bytes are the same for any workers, engine or parts.
 
     All samples need the same fields, and `__key__` defaults to the position. Each kind of value is
     stored in its own way:
@@ -79,10 +80,9 @@ def write(
 
     With `read`, every run first reads up to 16 items to learn how many fill a shard. Items then form
     groups of about that many, and a group that turns out larger continues in a second shard, such
-    as `shard-000012_0001.tar`. A rerun keeps a finished shard unless its items or the code of `read`
-    have changed. That code includes its arguments, your helper functions, and the numbers, strings
-    and NumPy arrays that they name, such as `args.rate`, but not global lists, tensors, libraries or
-    the content of files.
+    as `shard-000012_0001.tar`. Since `read` may depend on anything, a rerun reads all items
+    again. To save the work of a long job, write it in parts. Parts join only if `read`
+    gives each of them the same samples for the first items.
 
     Args:
         samples: Dicts, or a `Dataset`, whose members are copied as they are. With `read`, any
@@ -146,7 +146,7 @@ def write(
         append=append,
         new_keys=new_keys,
         quiet=not progress,
-        workers=start_workers(engine, count),
+        workers=start_workers(engine, count, apart=bool(read) and calls.is_in_background()),
     )
     source = Source(
         name="The iterable given to write()",
@@ -163,15 +163,15 @@ def write(
         elif view.row_length:
             source.info = samples.info | info
     if read:
-        source.read = reader = ItemReader(read, columns)
-        source.pieces, source.sizes, source.computes = reader.pieces(samples), "weights", True
+        source.read, source.opaque = ItemReader(read, columns), True
+        source.pieces, source.sizes, source.computes = item_pieces(samples), "weights", True
         source.total_size = len(samples) if isinstance(samples, Sized) else None
     out = locate(url, storage_options=storage_options)
     summary = write_source(source, out, settings)
     for message in summary.skipped:
         log.warning("Skipped: %s", message)
-    if read and summary.kept_shards:
-        log.warning("Kept %d shards that an earlier run wrote to %s.", summary.kept_shards, out)
+    if summary.foreign_shards:
+        log.warning("Other parts wrote to %s from other items or with another `read`.", out)
     if append and summary.unchanged:
         log.warning("%s has these samples already, so nothing was appended.", out)
     if summary.manifest is None:

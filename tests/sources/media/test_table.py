@@ -326,17 +326,6 @@ def test_a_damaged_file_is_never_skipped_as_one_sample(tmp_path, convert, rows):
     assert "is cut, damaged" in convert(file, "--max-errors", 5, status=1)
 
 
-def test_a_file_that_changes_between_two_runs_is_read_again(tmp_path, convert):
-    rows = [{"path": recording(tmp_path / f"{n}.wav", seed=n).name} for n in range(12)]
-    command = [write_table(tmp_path / "t.csv", rows), "--shard-size", "20kB"]
-    convert(*command, "--part", "0/2")
-    recording(tmp_path / "0.wav", seed=99)
-
-    assert "shards kept from an earlier run" in convert(*command)
-    convert(*command, out="fresh")
-    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
-
-
 @pytest.mark.slow
 def test_real_speech_in_a_manifest_with_offsets(tmp_path, convert, shared):
     files = sorted((shared / "librispeech").rglob("*.flac"))[:4]

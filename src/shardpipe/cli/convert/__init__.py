@@ -14,7 +14,7 @@ from shardpipe.cli.convert.tokens import tokens
 app = new_app(
     """Pack a corpus into tar shards with an index.
 
-    If a conversion is interrupted, run it again. It keeps the shards that are finished.
+    If a conversion is interrupted, run it again. It keeps the finished shards whose input is unchanged.
 
     \b
     What you have                                              Command

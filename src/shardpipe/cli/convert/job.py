@@ -256,7 +256,7 @@ def _report(summary: "Summary", out: "Location", seconds: float, parts: int) -> 
         "samples appended": summary.appended,
         "of those, there now from another source or other options": summary.foreign_shards,
         "shards kept from an earlier run": summary.kept_shards,
-        "shards written again because the source or options changed": summary.redone_shards,
+        "shards written again in case the source or options changed": summary.redone_shards,
         "bad samples skipped": len(summary.skipped),
         **summary.notes,
     }

@@ -24,7 +24,7 @@ from shardpipe.sources.surveying import batches
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables.files import read_file, watch
-from shardpipe.writing.source import Note, Piece, Progress, Source, Workers
+from shardpipe.writing.source import Found, Note, Piece, Progress, Source, Workers, local_use
 
 _PIECES_PER_SHARD = 64  # the clips of a piece share their SDB's read-ahead
 
@@ -106,10 +106,12 @@ def _pieces(clips: list[Clip], target: Target, least_bytes: int) -> Iterator[Pie
             start, size = end, 0
 
 
-def _read(target: Target, clips: list[Clip]) -> Iterator[Record | Note | DataError]:
+def _read(target: Target, clips: list[Clip]) -> Iterator[Found]:
     fields = {"audio": Field(target.extension, "audio", layout="pad")}
     if clips[0].text is not None:
         fields["text"] = Field("txt", "text", layout="list")
+    for file in dict.fromkeys(clip.file for clip in clips):
+        yield from local_use(file)
     with contextlib.ExitStack() as stack:
         opened = functools.cache(lambda file: stack.enter_context(file.open()))
         for clip in clips:

@@ -15,7 +15,7 @@ from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources.media.cuts import Cut, Recording
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import read_file
-from shardpipe.writing.source import Found, Note, Source, Used
+from shardpipe.writing.source import Found, Note, Source, Used, local_use
 
 T = TypeVar("T")
 
@@ -139,6 +139,7 @@ class _Reader:
         if isinstance(origin, Command):
             return functools.partial(_output, origin)
         file, status = origin
+        self.used += local_use(file)
         if status is None:
             try:
                 status = file.stat()
@@ -146,7 +147,8 @@ class _Reader:
                 if file.path is None:
                     raise  # a failing network is not this sample's fault
                 raise ValueError(str(error).rstrip(".")) from None
-            self.used.append(Used(str(file), status))
+            if file.path is None:
+                self.used.append(Used(str(file), repr(status)))
         if status is None:
             raise ValueError("there is no such file; relative paths start at --root")
         if not status.size:  # a pipe or a device has size 0 too, and must not be opened

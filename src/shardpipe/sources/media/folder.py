@@ -19,7 +19,7 @@ from shardpipe.sources.classes import Classes
 from shardpipe.sources.media.entries import Entry, File, media_source, read_entries
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file
-from shardpipe.writing.source import Found, Piece, Source
+from shardpipe.writing.source import Found, Piece, Source, local_use
 
 MAX_CAPTION_BYTES = 64 << 20
 
@@ -151,10 +151,13 @@ def _read(
 ) -> Iterator[Found]:
     label, files = payload
     name, *beside = files
+    yield from (use for each in beside for use in local_use(folder / each))
     values = {_BESIDE[_extension(each)]: _caption(folder / each, files[each]) for each in beside}
     values |= {} if label is None else {"label": label}
     origins = {kind: File(folder / name, files[name])}
-    return read_entries([Entry(str(folder), name.rpartition(".")[0], origins, None, values)], [])
+    yield from read_entries(
+        [Entry(str(folder), name.rpartition(".")[0], origins, None, values)], []
+    )
 
 
 def _caption(file: Location, status: Stat) -> Any:

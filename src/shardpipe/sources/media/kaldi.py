@@ -127,6 +127,7 @@ def _source(folder: Location, root: Location | None, channel: int | None, trust:
         pieces=pieces(),
         read=_read,
         sizes="weights",
+        opaque=command is not None,
         single=segments is None,
         computes=segments is not None or command is not None or channel is not None,
         options={} if channel is None else {"channel": channel},

@@ -24,7 +24,7 @@ from shardpipe.tables import arrow
 from shardpipe.tables.contract import TableFile, Types, common_type, plain_name
 from shardpipe.tables.files import resolve, watch
 from shardpipe.tables.table import open_table, survey
-from shardpipe.writing.source import Found, Piece, Source
+from shardpipe.writing.source import Found, Piece, Source, local_use
 
 _BATCH_BYTES = 8 << 20
 
@@ -83,6 +83,7 @@ def table_sources(
             },
             info={"classes": labels} if labels else {},
             watched=watched[split],
+            roots=[home.root for home in homes],
             notes=notes,
         )
         notes = Counter()
@@ -190,9 +191,10 @@ def _read(roles: Roles, homes: list[Home], payload: tuple[Any, ...]) -> Iterator
     rows: Iterable[tuple[str, Any]]
     if roles.embedded:
         file, first, groups, size, count = what[0]
+        yield from local_use(file)
         batches = arrow.read_batches(file, first, groups, 1 + _BATCH_BYTES * count // max(size, 1))
         rows = (row for start, batch in batches for row in arrow.records(str(file), start, batch))
     else:
         rows = zip(what[0], pickle.loads(what[1]), strict=True)
     entries = (roles.entry(place, row, homes[number]) for place, row in rows)
-    return read_entries(entries, roles.indexed)
+    yield from read_entries(entries, roles.indexed)

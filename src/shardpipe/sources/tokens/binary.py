@@ -20,13 +20,12 @@ from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format import dense
 from shardpipe.format.manifest import IDS, Field
-from shardpipe.format.record import Record
 from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.sources.tokens.lists import Range, array_field, outside
 from shardpipe.sources.tokens.records import EMPTY, WIDER
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import changed_meanwhile, watch
-from shardpipe.writing.source import Note, Piece, Source
+from shardpipe.writing.source import Found, Note, Piece, Source, local_use
 
 FLAT_TYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 
@@ -204,7 +203,8 @@ def _flat(
 
 def _read(
     field: Field, vocab_size: int | None, end_id: int | None, bundle_bytes: int, run: _Run
-) -> Iterator[Record | Note | DataError]:
+) -> Iterator[Found]:
+    yield from local_use(run.file)
     ids, stored = _ids(run), npy.stored_dtype(field)
     keys: Sequence[int]
     if run.lengths is None:
