@@ -19,7 +19,7 @@ from shardpipe.storage import locate
 from shardpipe.writing.conversion import convert
 from shardpipe.writing.engines import LocalWorkers
 from shardpipe.writing.settings import Settings
-from shardpipe.writing.source import ItemTable, Piece, Source
+from shardpipe.writing.source import Facts, Item, Segments, Source
 from tests.corpora import contents, librispeech_tree
 from tests.helpers import eventually, is_running
 from tests.interruptions import before_step
@@ -32,10 +32,10 @@ def read_word(word):
     return [encode_sample(word[0], sample, ())]
 
 
-def words(version, read=read_word, **more):
+def words(version, read=read_word, **facts):
     """Three shards, whose sizes are the same in every version."""
-    pieces = [Piece(1, word, word) for word in (letter + version for letter in "abc")]
-    return Source(name="words", kind="samples", pieces=pieces, read=read, **more)
+    items = [Item(1, word, word) for word in (letter + version for letter in "abc")]
+    return Source(name="words", items=items, read=read, facts=Facts(**facts))
 
 
 def run(source, out, part=(0, 1), **options):
@@ -143,7 +143,7 @@ def test_parts_of_another_source_or_options_do_not_join(tmp_path, expected, othe
 
 
 def segments(start):
-    return ItemTable("values", 2, lambda: [pa.table({"row": [0], "start": [start]})])
+    return Segments("values", 2, lambda: [pa.table({"row": [0], "start": [start]})])
 
 
 def reading(columns=None, **fields):
@@ -161,15 +161,15 @@ def reading(columns=None, **fields):
 @pytest.mark.parametrize("part", [(0, 1), (0, 2)])
 def test_only_the_same_dataset_is_already_there(tmp_path, part):
     text = read_word("a")[0].fields["text"]
-    first = words("new", reading({"score": 1, "odd": float("nan")}), items=segments(0))
+    first = words("new", reading({"score": 1, "odd": float("nan")}), segments=segments(0))
     run(first, tmp_path)
     before = contents(tmp_path)
     assert run(first, tmp_path, part).unchanged
     for change in (
-        {"items": segments(1)},
-        {"items": None},
-        {"kind": "speech"},
-        {"pieces": first.pieces[:2]},
+        {"facts": Facts(segments=segments(1))},
+        {"facts": Facts()},
+        {"facts": Facts(kind="speech", segments=segments(0))},
+        {"items": first.items[:2]},
         {"read": reading()},
         {"read": reading({"score": 1.5, "odd": float("nan")})},
         {"read": reading({"score": 1, "odd": float("nan"), "more": 1})},

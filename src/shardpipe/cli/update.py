@@ -83,8 +83,7 @@ def update(
     """Add or replace fields, or delete samples, as a new version.
 
     Give one of tables, --transform, --delete and --delete-where. Only --erase rewrites shards. An
-    empty cell of a CSV keeps the old value. If --transform is interrupted, run it again and it
-    continues where it stopped.
+    empty cell of a CSV keeps the old value. If --transform is interrupted, run it again.
 
     \b
     Example:

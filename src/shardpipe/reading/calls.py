@@ -51,7 +51,8 @@ def is_in_background() -> bool:
 @functools.cache
 def free_generators(process: int) -> None:
     """Make the generators usable in a worker that was forked while another thread was drawing."""
-    np.random.set_bit_generator(np.random.MT19937())  # which has a lock of its own
+    # A new generator has a lock of its own.
+    np.random.set_bit_generator(np.random.MT19937())  # type: ignore[attr-defined]
     if torch := sys.modules.get("torch"):  # whose generator cannot be replaced
         (trial := threading.Thread(target=torch.rand, args=[1], daemon=True)).start()
         trial.join(_LOCKED_SECONDS)

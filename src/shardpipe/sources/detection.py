@@ -25,7 +25,7 @@ from shardpipe.sources.classes import Classes
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import read_file
 from shardpipe.writing.annotations import moved
-from shardpipe.writing.source import Found, Note, Piece, Source, local_use
+from shardpipe.writing.source import Facts, Found, Item, Note, Source, Work, local_use
 
 #: Maps a file's extension to a member's. All of a dataset's images get the first one that occurs.
 IMAGE_EXTENSIONS = {
@@ -116,14 +116,15 @@ def detection_source(
     schema = xxhash.xxh3_64_intdigest(msgspec.json.encode(fields))
     return Source(
         name=name,
-        kind="detection",
-        pieces=[_piece(each, schema) if isinstance(each, Labelled) else each for each in found],
+        items=[_item(each, schema) if isinstance(each, Labelled) else each for each in found],
         read=functools.partial(_read, folder, fields, flag, frame),
-        single=True,
-        across_rules=_as_stored,
-        options={"exif": frame} if frame in ("upright", "stored") else {},
-        info=info,
-        roots=[folder],
+        facts=Facts(
+            kind="detection",
+            across_rules=_as_stored,
+            options={"exif": frame} if frame in ("upright", "stored") else {},
+            info=info,
+        ),
+        work=Work(single=True, roots=[folder]),
     )
 
 
@@ -147,11 +148,11 @@ def _renumbered(
     return [renumber(each) if isinstance(each, Labelled) else each for each in found], new
 
 
-def _piece(each: Labelled, schema: int) -> Piece:
+def _item(each: Labelled, schema: int) -> Item:
     text = msgspec.json.encode([each.id, each.boxes, each.labels, each.flags, each.extras])
     stamp = f"{each.file} {each.status} {each.stated_size} {xxhash.xxh3_64_hexdigest(text, schema)}"
     # Pickled, because each forked worker's garbage collector would touch, and so copy, objects.
-    return Piece(packed_size(each.status.size, len(text)), stamp, pickle.dumps(each))
+    return Item(packed_size(each.status.size, len(text)), stamp, pickle.dumps(each))
 
 
 def _read(

@@ -24,7 +24,7 @@ from shardpipe.sources.archive import Member, spool
 from shardpipe.sources.openslr import MD5
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file, real_name
-from shardpipe.writing.source import Found, Piece, Progress, Source, local_use
+from shardpipe.writing.source import Facts, Found, Item, Progress, Source, Work, local_use
 
 MAX_TRANSCRIPT_BYTES = 64 << 20  # real ones have some kilobytes
 
@@ -181,7 +181,7 @@ def _choose(src: Location, found: Iterable[str], wanted: Sequence[str]) -> Seque
 
 
 def _source(origin: Location, name: str, folders: _Folders, container: str) -> Source:
-    pieces: dict[str, Piece] = {}
+    items: dict[str, Item] = {}
     bad: list[DataError] = []
     places: dict[str, tuple[str, int]] = {}
     unlisted = 0
@@ -207,7 +207,7 @@ def _source(origin: Location, name: str, folders: _Folders, container: str) -> S
                     entry, stored = content[flac], text.encode()
                     # LibriSpeech's FLACs have about 4/7 of the size of their samples.
                     size = entry.size if container == "flac" else entry.size * 7 // 4
-                    pieces[key] = Piece(
+                    items[key] = Item(
                         packed_size(size, len(stored)),
                         f"{key} {entry.size} {entry.version} {text}",
                         _Utterance(key, stored, place, folder + flac, entry),
@@ -216,19 +216,19 @@ def _source(origin: Location, name: str, folders: _Folders, container: str) -> S
                 bad.append(DataError(f"{_at(place)}: {cause}"))
         unlisted += len(flacs)
     subset = f"The subset {name} of {origin}"
-    if not pieces and not bad:
+    if not items and not bad:
         raise DataError(
             f"{subset} has no transcript lines. Restore its *{_TRANSCRIPT} files, or leave it "
             "out with --subsets."
         )
     return Source(
         name=subset,
-        kind="speech",
-        pieces=[*bad, *(pieces[key] for key in sorted(pieces))],
+        items=[*bad, *(items[key] for key in sorted(items))],
         read=functools.partial(_read, origin, container),
-        single=True,
-        options={"audio": container},
-        length=Length("duration", "seconds"),
+        facts=Facts(
+            kind="speech", options={"audio": container}, length=Length("duration", "seconds")
+        ),
+        work=Work(single=True),
         notes=+Counter({"audio files without a transcript line": unlisted}),
     )
 

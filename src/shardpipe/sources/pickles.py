@@ -33,7 +33,7 @@ from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
 from shardpipe.storage import Location
 from shardpipe.tables import compressed
 from shardpipe.tables.files import broken_links, changed_meanwhile, is_litter, watch
-from shardpipe.writing.source import ItemTable, Piece, Source, encoded_piece
+from shardpipe.writing.source import Facts, Item, Segments, Source, Work, encoded_item
 
 FEATURES = "features"
 _SUFFIXES = (".pkl", ".pickle", ".pk", ".p", ".pt", ".pth")
@@ -48,7 +48,7 @@ class _Entry(NamedTuple):
 
 class _Checked(NamedTuple):
     key: str
-    outcome: Piece | DataError
+    outcome: Item | DataError
     frames: int = 0
 
 
@@ -75,24 +75,26 @@ def pickle_source(
 
     source = Source(
         name=str(src),
-        kind="features",
-        pieces=(each.outcome for each in checked(last=True)),
-        single=True,
+        items=(each.outcome for each in checked(last=True)),
+        facts=Facts(
+            kind="features", info={name: values.tolist() for name, values in statistics.items()}
+        ),
+        work=Work(
+            single=True, total=sum(files.values()) if files else sum(map(_bytes_of, held)) or None
+        ),
         watched=watched,
         notes=notes + splits.merged(files or ()),
-        info={name: values.tolist() for name, values in statistics.items()},
-        total_size=sum(files.values()) if files else sum(map(_bytes_of, held)) or None,
     )
     if index:
-        stamps = _add_items(source, checked(last=False), *index, max_errors)
-        source.pieces = _unchanged(source.name, source.pieces, checked(last=True), stamps)
+        stamps = _add_segments(source, checked(last=False), *index, max_errors)
+        source.items = _unchanged(source.name, source.items, checked(last=True), stamps)
     return source
 
 
-def _add_items(
+def _add_segments(
     source: Source, samples: Iterable[_Checked], file: Location, size: int, max_errors: int
 ) -> list[str]:
-    """Read the pairs into the source's items, and make the bad pairs its pieces.
+    """Read the pairs into the source's segments, and make the bad pairs its items.
 
     Returns the stamps of the samples that the pairs refer to.
     """
@@ -100,35 +102,35 @@ def _add_items(
     stamps: list[str] = []
     lengths, bad = [], []
     for key, outcome, frames in samples:
-        row = len(stamps) if isinstance(outcome, Piece) else SKIPPED
+        row = len(stamps) if isinstance(outcome, Item) else SKIPPED
         rows[key] = AMBIGUOUS if key in rows else row
-        if isinstance(outcome, Piece):
+        if isinstance(outcome, Item):
             stamps.append(outcome.stamp)
             lengths.append(frames)
             continue
         bad.append(outcome)
         if len(bad) > max_errors:  # the conversion stops at these, before it writes a shard
-            source.pieces = bad
+            source.items = bad
             return []
     pairs = read_pairs(file, rows, lengths, size, max_errors)
     if not pairs.chunks and len(pairs.errors) <= max_errors:
         why = "".join(f" {error}" for error in [*bad, *pairs.errors][:1])
         raise DataError(f"{file} holds no usable pairs. Check the index.{why}")
-    source.pieces = pairs.errors
-    source.items = ItemTable(FEATURES, size, pairs.tables)
-    source.options = {"segment_size": size}
+    source.items = pairs.errors
+    source.facts.segments = Segments(FEATURES, size, pairs.tables)
+    source.facts.options = {"segment_size": size}
     source.notes["pairs left out with their skipped arrays"] = pairs.of_skipped
     return stamps
 
 
 def _unchanged(
-    name: str, first: Iterable[Piece | DataError], samples: Iterable[_Checked], stamps: list[str]
-) -> Iterator[Piece | DataError]:
-    """Yield `first` and then the samples' pieces, which must be those that `_add_items` saw."""
+    name: str, first: Iterable[Item | DataError], samples: Iterable[_Checked], stamps: list[str]
+) -> Iterator[Item | DataError]:
+    """Yield `first` and then the samples' items, which must be those that `_add_segments` saw."""
     yield from first
     expected = iter(stamps)
     for _, outcome, _ in samples:
-        if isinstance(outcome, Piece) and outcome.stamp != next(expected, None):
+        if isinstance(outcome, Item) and outcome.stamp != next(expected, None):
             raise changed_meanwhile(name)
         yield outcome
     if next(expected, None):
@@ -246,7 +248,7 @@ def _check(
                         f"{_form(own)}. Give the statistics of these arrays."
                     )
         known = merged
-        yield _Checked(key, encoded_piece(record), len(sample[FEATURES]) if segments else 0)
+        yield _Checked(key, encoded_item(record), len(sample[FEATURES]) if segments else 0)
 
 
 def _sample(value: Any) -> dict[str, Any]:

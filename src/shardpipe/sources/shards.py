@@ -69,8 +69,8 @@ def open_source(
         ]
         source = stored_source(View(parts), shard_bytes, transform, [files for _, files in inputs])
         source.name = "The output of pipe:" if src.startswith("pipe:") else inputs[0][1][0].label
-        source.options |= {"fields": sorted(fields)} if fields else {}
-        source.options |= transform.options if transform else {}
+        source.facts.options |= {"fields": sorted(fields)} if fields else {}
+        source.facts.options |= transform.options if transform else {}
         source.notes = notes
         yield source
 

@@ -1,4 +1,4 @@
-"""Have workers read pieces and send back the records, for a pilot, a small job or a shuffle."""
+"""Have workers read items and send back the records, for a pilot, a small job or a shuffle."""
 
 import functools
 import itertools
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from shardpipe.format.record import Record
 from shardpipe.writing.engines import LocalWorkers
 from shardpipe.writing.settings import Settings
-from shardpipe.writing.source import Found, Read, Source, read_piece
+from shardpipe.writing.source import Found, Read, Source, read_item
 
 _TASKS_PER_WORKER = 32
 
 
 class Reading(NamedTuple):
-    """What reading one piece gave."""
+    """What reading one item gave."""
 
-    payload: Any  # `Read`; but the piece's own payload if it held too much to send back
+    payload: Any  # `Read`; but the item's own payload if it held too much to send back
     size: int  # of the records, as far as they were read
     records: list[Record]  # at least the first that was read
 
@@ -30,7 +30,7 @@ def portable(settings: Settings, payload: Any) -> Any:
 def read_ahead(
     source: Source, settings: Settings, payloads: Sequence[Any], limit: int | None = None
 ) -> Iterator[Reading]:
-    """Read pieces in order. With a `limit`, each is read alone, and only up to so many bytes."""
+    """Read items in order. With a `limit`, each is read alone, and only up to so many bytes."""
     step = 1
     if limit is None:
         limit = settings.shard_bytes  # for a whole task
@@ -51,7 +51,7 @@ def _read_some(
             continue
         records: list[Record] = []
         found, size = Read(), 0
-        for each in read_piece(read, payload):
+        for each in read_item(read, payload):
             found.append(each)
             if isinstance(each, Record):
                 # One record is in memory anyway, however large it is.

@@ -225,13 +225,13 @@ def _fitted(
             f"{out} is an index whose shards are in another folder. Add the new shards there, and run "
             "`shardpipe index` again."
         )
-    info = dict(source.info)
+    info = dict(source.facts.info)
     fields = {
         n: each
         for n, each in base.fields.items()
         if codecs.of(each).takes_json or each.dtype == "bfloat16"
     } | first.fields
-    fit = functools.partial(conform, known=fields, across_rules=source.across_rules)
+    fit = functools.partial(conform, known=fields, across_rules=source.facts.across_rules)
     adapters: list[Adapter] = [*source.adapters, fit]
     known, own = classes_of(base.info), classes_of(info)
     if known and own[: len(known)] != known[: len(own)]:
@@ -253,8 +253,12 @@ def _fitted(
     if new_keys:
         adapters.insert(0, functools.partial(_if_new, keys := _known_keys(out, base)))
         fitting += xxhash.xxh3_64_hexdigest(keys.data)
-    options = source.options | {"fitted": fitting}
-    return dataclasses.replace(source, info=info, adapters=adapters, options=options)
+    options = source.facts.options | {"fitted": fitting}
+    return dataclasses.replace(
+        source,
+        facts=dataclasses.replace(source.facts, info=info, options=options),
+        adapters=adapters,
+    )
 
 
 def _relabelled(numbers: list[int], record: Record) -> Record:

@@ -42,7 +42,7 @@ from shardpipe.writing.sharding import (
     read_receipt,
     read_whole,
 )
-from shardpipe.writing.source import Adapter, Piece, Source, read_piece
+from shardpipe.writing.source import Adapter, Item, Source, read_item
 from shardpipe.writing.transaction import RECEIPT, UPLOADING, Transaction, foreign_uploads
 
 _FEW_GROUPS = 8  # with this few, one group per worker would leave workers idle for long
@@ -70,7 +70,7 @@ class Summary:
 def convert(
     source: Source, out: Location, settings: Settings, advance: Callable[[int], object] = int
 ) -> Summary:
-    """Write a source as a dataset, reporting progress in the sizes of its pieces."""
+    """Write a source as a dataset, reporting progress in the sizes of its items."""
     transaction = Transaction(out)
     found = transaction.listing()
     if MANIFEST_NAME in found and not settings.overwrite:
@@ -121,7 +121,7 @@ class Staging:
         advance: Callable[[int], object],
         purpose: Purpose,
     ) -> None:
-        if source.opaque and settings.part[1] > 1 and purpose != "comparison":
+        if source.work.opaque and settings.part[1] > 1 and purpose != "comparison":
             source = probed(source, settings)
         self.source, self.transaction, self.settings = source, transaction, settings
         self.summary = Summary()
@@ -130,8 +130,8 @@ class Staging:
         self._by_group = _by_group(self._found)
         self._paths: list[str] = []  # of all parts' receipts
         self._own: dict[int, Receipt] = {}  # this part's, kept or written
-        self._unlisted: list[str] = []  # bad samples that never became pieces
-        self._in_flight: deque[tuple[int, list[int]]] = deque()  # each task's group and piece sizes
+        self._unlisted: list[str] = []  # bad samples that never became items
+        self._in_flight: deque[tuple[int, list[int]]] = deque()  # each task's group and item sizes
         self.is_packed = False
 
     def run(self) -> Delivery | None:
@@ -149,7 +149,15 @@ class Staging:
         for receipt in receipts:
             self._count_errors(receipt)
             summary.notes.update(receipt.notes)
-        return Delivery(self.source, self._folder, dict(zip(self._paths, receipts, strict=True)))
+        delivery = Delivery(
+            self.source, self._folder, dict(zip(self._paths, receipts, strict=True))
+        )
+        absent = [name for name in self.settings.columns if name not in delivery.schema.names]
+        if absent and delivery.shards:
+            raise DataError(
+                f"No sample of {self.source.name} has a number or string {absent[0]!r} for the index."
+            )
+        return delivery
 
     def create(self, delivery: Delivery) -> Manifest | None:
         """Commit a delivery as the first version. Return None if another writer has prevented that."""
@@ -193,10 +201,12 @@ class Staging:
         source, listed = self.source, defaultdict[int, list[Shard]](list)
         for shard in manifest.shards:
             listed[group_of(shard.path)].append(shard)
-        facts = msgspec.json.decode(msgspec.json.encode([source.kind, source.options, source.info]))
+        facts = msgspec.json.decode(
+            msgspec.json.encode([source.facts.kind, source.facts.options, source.facts.info])
+        )
         return (
             [manifest.kind, manifest.options, manifest.info] == facts
-            and manifest.attachments == list_attachments(source.attachments)
+            and manifest.attachments == list_attachments(source.facts.attachments)
             and set(listed) <= set(range(len(self._paths)))
             and all(listed[number] == each.shards for number, each in self._own.items())
         )
@@ -224,13 +234,13 @@ class Staging:
         grouping = Grouping(source, self.settings)
         tasks = self._tasks(grouping)
         together: Iterator[GroupTask] = iter(())
-        shares_groups = source.computes and workers.count > 1
-        if shares_groups and source.holds_input and isinstance(workers, LocalWorkers):
+        shares_groups = source.work.computes and workers.count > 1
+        if shares_groups and source.work.holds_input and isinstance(workers, LocalWorkers):
             together = tasks
         elif shares_groups:
             few = max(_FEW_GROUPS, workers.count)
             first = list(itertools.islice(tasks, few + 1))
-            if len(first) <= few and grouping.pieces_are_small:
+            if len(first) <= few and grouping.items_are_small:
                 together = drain(first)
             tasks = itertools.chain(drain(first), tasks)
         for task in together:
@@ -259,23 +269,31 @@ class Staging:
     def _tasks(self, grouping: Grouping) -> Iterator[GroupTask]:
         source, settings = self.source, self.settings
         part, parts = settings.part
-        cut_at = None if source.sizes == "exact" else settings.shard_bytes
-        recipe = [shardpipe.__version__, source.kind, source.options, source.info, source.length]
+        cut_at = None if source.work.sizes == "exact" else settings.shard_bytes
+        recipe = [
+            shardpipe.__version__,
+            source.facts.kind,
+            source.facts.options,
+            source.facts.info,
+            source.facts.length,
+        ]
         common = xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe, cut_at, grouping.known]))
         # Where the files are is no part of the recipe, since each part may have a copy of its own.
-        places = repr([source.name, *map(str, [*source.roots, *source.watched])])
+        places = repr([source.name, *map(str, [*source.work.roots, *source.watched])])
         origin = xxhash.xxh3_64_hexdigest(places.encode(errors="replace"))
         current = self._current(origin)
-        fit = functools.partial(conform, known=grouping.known, across_rules=source.across_rules)
+        fit = functools.partial(
+            conform, known=grouping.known, across_rules=source.facts.across_rules
+        )
         adapters: list[Adapter] = [fit, *source.adapters, pictures.marked]
-        if source.lifted:
-            adapters.append(functools.partial(lift, source.lifted))
-        for number, pieces in enumerate(grouping.groups(self._skip_unlisted)):
-            what = msgspec.msgpack.encode([common, [piece.stamp for piece in pieces]])
+        if settings.columns:
+            adapters.append(functools.partial(lift, settings.columns))
+        for number, items in enumerate(grouping.groups(self._skip_unlisted)):
+            what = msgspec.msgpack.encode([common, [item.stamp for item in items]])
             path = f"{WORK_FOLDER}/{number:06d}-{xxhash.xxh3_128_hexdigest(what)}{RECEIPT}"
             self._paths.append(path)
-            sizes = [piece.size for piece in pieces]
-            if number % parts != part or (path in current and self._keep(number, pieces)):
+            sizes = [item.size for item in items]
+            if number % parts != part or (path in current and self._keep(number, items)):
                 self._advance(sum(sizes))
                 continue
             self._in_flight.append((number, sizes))
@@ -283,10 +301,10 @@ class Staging:
                 source=source.name,
                 origin=origin,
                 number=number,
-                payloads=[portable(settings, piece.payload) for piece in pieces],
+                payloads=[portable(settings, item.payload) for item in items],
                 cut_at=cut_at,
                 adapters=adapters,
-                length=source.length,
+                length=source.facts.length,
                 errors=settings.error_limit,
                 destination=None if self._purpose == "comparison" else self._destination(number),
             )
@@ -305,14 +323,14 @@ class Staging:
     def _current(self, origin: str) -> set[str]:
         """Name this part's receipts for which nothing that was read can have changed since."""
         part, parts = self.settings.part
-        groups = {} if self.source.opaque else self._by_group
+        groups = {} if self.source.work.opaque else self._by_group
         own = (each for number, paths in groups.items() if number % parts == part for each in paths)
         paths = [path for path in own if path.endswith(RECEIPT)]
         files = [self._folder / path for path in paths]
         verdicts = self.settings.workers.map(functools.partial(_is_current, origin), files)
         return set(itertools.compress(paths, list(verdicts)))
 
-    def _keep(self, number: int, pieces: list[Piece]) -> bool:
+    def _keep(self, number: int, items: list[Item]) -> bool:
         """Tell whether an earlier run finished this group from the same input."""
         receipt = read_receipt(self._folder / self._paths[number])
         if receipt is None or not receipt.is_intact(self._found):
@@ -321,7 +339,7 @@ class Staging:
         still_bad = sum(
             isinstance(each, DataError)
             for place in dict(receipt.skipped)
-            for each in read_piece(self.source.read, pieces[place].payload)
+            for each in read_item(self.source.read, items[place].payload)
         )
         if still_bad != len(receipt.skipped):
             return False

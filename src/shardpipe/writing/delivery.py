@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import StorageError
 from shardpipe.format import index
 from shardpipe.format.assemble import Assembler
 from shardpipe.format.manifest import Field, Items, Manifest, features, list_attachments
@@ -55,10 +55,6 @@ class Delivery:
     def describe(self, scratch: Path) -> Manifest:
         """Write the index and the attachments to a folder, and return the manifest."""
         source, assembler, items = self._source, Assembler(scratch), None
-        if absent := [name for name in source.lifted if name not in self.schema.names]:
-            raise DataError(
-                f"No sample of {source.name} has a number or string {absent[0]!r} for the index."
-            )
         parts, fields = assembler.write("index", self.tables(), self.schema), dict(self.fields)
         for name, each in fields.items():
             if (
@@ -66,23 +62,23 @@ class Delivery:
                 and index.member_column(each.member, "size") not in assembler.with_nulls
             ):
                 fields[name] = replace(each, partial=False)
-        if source.items:
+        if source.facts.segments:
             columns = pa.schema({"row": pa.int64(), "start": pa.int64()})
-            segments = assembler.write("items", source.items.tables(), columns)
-            items = Items(source.items.field, source.items.length, segments)
-        for name, data in source.attachments.items():
+            segments = assembler.write("items", source.facts.segments.tables(), columns)
+            items = Items(source.facts.segments.field, source.facts.segments.length, segments)
+        for name, data in source.facts.attachments.items():
             (scratch / name).write_bytes(data)
         return Manifest(
             requires=features(fields, items),
-            kind=source.kind,
-            fingerprint=assembler.fingerprint(fields, source.info, items and items.length),
+            kind=source.facts.kind,
+            fingerprint=assembler.fingerprint(fields, source.facts.info, items and items.length),
             samples=sum(shard.samples for shard in self.shards),
             fields=fields,
             length=next(iter(self._receipts.values())).length,
-            info=source.info,
-            options=source.options,
+            info=source.facts.info,
+            options=source.facts.options,
             items=items,
             index=parts,
             shards=self.shards,
-            attachments=list_attachments(source.attachments),
+            attachments=list_attachments(source.facts.attachments),
         )

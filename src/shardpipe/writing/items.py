@@ -19,13 +19,13 @@ from shardpipe.plan.draws import derive
 from shardpipe.reading import calls
 from shardpipe.reading.sample import Context
 from shardpipe.writing.engines import LocalWorkers
-from shardpipe.writing.source import Found, Note, Piece, encoded_piece, read_piece
+from shardpipe.writing.source import Found, Item, Note, encoded_item, read_item
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
 
 
-def sample_pieces(samples: Iterable[Any], columns: list[str]) -> Iterator[Piece | DataError]:
+def encoded(samples: Iterable[Any], columns: list[str]) -> Iterator[Item | DataError]:
     """Encode samples as they come."""
     for position, sample in enumerate(samples):
         if not isinstance(sample, Mapping):
@@ -34,11 +34,11 @@ def sample_pieces(samples: Iterable[Any], columns: list[str]) -> Iterator[Piece 
                 "function that makes them."
             )
         found = _encoded(sample, f"Sample {position}", str(position), columns)
-        yield encoded_piece(found) if isinstance(found, Record) else found
+        yield encoded_item(found) if isinstance(found, Record) else found
 
 
-def item_pieces(items: Iterable[Any]) -> Iterator[Piece]:
-    """Make a piece of each item of a `read` function."""
+def listed(items: Iterable[Any]) -> Iterator[Item]:
+    """Describe the items of a `read` function."""
     for position, item in enumerate(items):
         try:
             # Pickled now, since a generator may yield one dict again and again.
@@ -48,7 +48,7 @@ def item_pieces(items: Iterable[Any]) -> Iterator[Piece]:
                 f"Item {position} cannot be pickled for the workers: {error}. Give items such as "
                 "paths or rows, and open files within `read`."
             ) from None
-        yield Piece(1, f"{position} {stamp}", (position, payload))
+        yield Item(1, f"{position} {stamp}", (position, payload))
 
 
 class _Stamper(pickle.Pickler):
@@ -88,7 +88,7 @@ class ItemReader:
             yield from itertools.islice(self._seeded(payload), given, None)
 
     def _whole(self, payload: tuple[int, bytes]) -> list[Found]:
-        return list(read_piece(self, payload))
+        return list(read_item(self, payload))
 
     def _seeded(self, payload: tuple[int, bytes]) -> Generator[Found, None, None]:
         position, item = payload[0], pickle.loads(payload[1])

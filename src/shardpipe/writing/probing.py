@@ -1,6 +1,6 @@
 """Keep parts from joining if they ran a user's code under different conditions.
 
-Nothing shows what such code depends on, so each part runs it on the first pieces, and the results
+Nothing shows what such code depends on, so each part runs it on the first items, and the results
 become part of every stamp.
 """
 
@@ -18,19 +18,19 @@ from shardpipe.codecs.files import npy
 from shardpipe.format.record import Record
 from shardpipe.writing.ahead import read_ahead
 from shardpipe.writing.settings import Settings
-from shardpipe.writing.source import Piece, Source
+from shardpipe.writing.source import Item, Source
 
-_ENOUGH = 8  # in the pieces' sizes: so many items of a `read`, or one run of stored samples
+_ENOUGH = 8  # in the items' sizes: so many calls of a `read`, or one run of stored samples
 
 
 def probed(source: Source, settings: Settings) -> Source:
-    """Return the source with stamps that depend on what its first pieces give here and now."""
-    rest, head, payloads, size = iter(source.pieces), [], [], 0
-    while size < _ENOUGH and (piece := next(rest, None)):
-        head.append(piece)
-        if isinstance(piece, Piece):
-            payloads.append(piece.payload)
-            size += piece.size
+    """Return the source with stamps that depend on what its first items give here and now."""
+    rest, head, payloads, size = iter(source.items), [], [], 0
+    while size < _ENOUGH and (item := next(rest, None)):
+        head.append(item)
+        if isinstance(item, Item):
+            payloads.append(item.payload)
+            size += item.size
 
     def probe() -> str:
         readings = read_ahead(source, settings, payloads, settings.shard_bytes // _ENOUGH)
@@ -38,11 +38,11 @@ def probed(source: Source, settings: Settings) -> Source:
 
     if (found := probe()) != probe():
         found = ""  # Results that differ every time, as dithered audio does, show nothing.
-    pieces = (
-        each._replace(stamp=each.stamp + found) if isinstance(each, Piece) else each
+    items = (
+        each._replace(stamp=each.stamp + found) if isinstance(each, Item) else each
         for each in itertools.chain(head, rest)
     )
-    return dataclasses.replace(source, pieces=pieces)
+    return dataclasses.replace(source, items=items)
 
 
 def _digest(records: Iterable[Record]) -> str:

@@ -29,10 +29,11 @@ def reduced(source: Source, max_side: int | None, sample_rate: int | None) -> So
         return source
     return dataclasses.replace(
         source,
-        read=functools.partial(_read, source.read, source.name, source.kind, max_side, sample_rate),
-        sizes="weights",
-        computes=True,
-        options=source.options | given,
+        read=functools.partial(
+            _read, source.read, source.name, source.facts.kind, max_side, sample_rate
+        ),
+        facts=dataclasses.replace(source.facts, options=source.facts.options | given),
+        work=dataclasses.replace(source.work, sizes="weights", computes=True),
     )
 
 

@@ -1,4 +1,4 @@
-"""Write the shards of one group of pieces. This is all that a conversion worker does."""
+"""Write the shards of one group of items. This is all that a conversion worker does."""
 
 import contextlib
 import re
@@ -21,12 +21,12 @@ from shardpipe.format.tar import BLOCK, TarWriter
 from shardpipe.storage import Location, Stat
 from shardpipe.writing.index_rows import Rows
 from shardpipe.writing.settings import ErrorLimit
-from shardpipe.writing.source import Adapter, Found, Note, Used, read_piece
+from shardpipe.writing.source import Adapter, Found, Note, Used, read_item
 from shardpipe.writing.transaction import UPLOADING, Transaction
 
 
 class Receipt(msgspec.Struct):
-    """What became of one group's pieces."""
+    """What became of one group's items."""
 
     origin: str  # a digest of where the source's files were
     shards: list[Shard] = []  # under their final names
@@ -34,7 +34,7 @@ class Receipt(msgspec.Struct):
     first_key: str = ""
     fields: dict[str, Field] = {}
     length: Length | None = None
-    skipped: list[tuple[int, str]] = []  # the place of each bad sample's piece, and the message
+    skipped: list[tuple[int, str]] = []  # the place of each bad sample's item, and the message
     notes: dict[str, int] = {}
     schema: bytes = b""  # of the index rows
     # These two are large, and are left out where the stored receipt has them.
@@ -62,7 +62,7 @@ class Destination(NamedTuple):
 
 @dataclass
 class GroupTask:
-    """The pieces of one group, and where its shards go."""
+    """The items of one group, and where its shards go."""
 
     source: str
     origin: str
@@ -161,7 +161,7 @@ def _records(
     """Yield the group's records, and collect its notes, bad samples and used files."""
     notes: Counter[str] = Counter()
     for place, payload in enumerate(task.payloads):
-        for found in _conformed(read_piece(read, payload), task):
+        for found in _conformed(read_item(read, payload), task):
             if isinstance(found, Record):
                 yield found
             elif isinstance(found, Used):

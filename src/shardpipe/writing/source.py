@@ -1,16 +1,13 @@
-"""The protocol between an input format and the converter.
+"""The contract between an input format and the converter.
 
-A source lists *pieces* cheaply and in order. The converter groups them into shards by size, and
-a worker, perhaps on another machine, turns each piece into records.
-
-A source that cannot know the sizes of its pieces gives weights instead. A pilot
-(`writing/grouping.py`) then reads the first pieces to scale them. `write(read=)` is the public
-form of this protocol.
+A source is what `write(items, read=)` takes: items, listed cheaply and in order, a function that reads
+one, and what is known of the dataset. The converter groups the items into shards by size, and a
+worker, perhaps on another machine, turns each into records.
 """
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -32,11 +29,15 @@ R = TypeVar("R")
 Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], object]]]
 
 
-class Piece(NamedTuple):
-    """The least work that a worker takes: usually one sample, or a run of small ones."""
+class Item(NamedTuple):
+    """The least work that a worker takes: usually one sample, or a run of small ones.
 
-    size: int  # see `Source.sizes`
-    stamp: str  # changes whenever its records would; equal on every machine and run
+    A payload that only this machine can read needs a method `portable`, which returns one with the
+    data in it.
+    """
+
+    size: int  # see `Work.sizes`
+    stamp: str  # equal on every machine; with `Used`, it shows whether the records would change
     payload: Any  # picklable, for `Source.read`
 
 
@@ -80,10 +81,10 @@ Found = Record | Note | Used | DataError
 
 
 class Read(list[Found]):
-    """The payload of a piece that has been read already."""
+    """The payload of an item that has been read already."""
 
 
-class ItemTable(NamedTuple):
+class Segments(NamedTuple):
     """Segments of an array field that take the place of whole samples."""
 
     field: str
@@ -92,37 +93,50 @@ class ItemTable(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Source:
-    """One dataset to be written.
+class Facts:
+    """What is known of a dataset before its samples are read. The fields follow from the records."""
 
-    A `DataError` that `pieces` or `read` yields, or that `read` raises, is one bad sample, which
-    `--max-errors` may skip. One that `pieces` raises ends the conversion.
-    """
-
-    name: str  # for messages
-    kind: str  # speech, features, detection, tokens, ...
-    pieces: Iterable[Piece | DataError]
-    read: Callable[[Any], Iterable[Found]] = iter  # not called for a payload that is `Read`
-    # What the size of a piece is. "exact": very nearly its `format.tar.packed_size`, so that a group
-    # of pieces is one shard. "rough": a guess at that, so that a group may be cut into several.
-    # "weights": only in proportion to that, at a ratio that a pilot finds.
-    sizes: Literal["exact", "rough", "weights"] = "exact"
-    computes: bool = False  # reading takes much longer than writing what was read
-    holds_input: bool = False  # payloads hold the data itself, so few groups fit in memory
-    opaque: bool = False
-    single: bool = False  # no piece holds more than one sample
+    kind: str = "samples"  # or speech, features, detection, tokens, ...
     options: dict[str, Any] = field(default_factory=dict)  # all that shapes the records; no paths
     info: dict[str, Any] = field(default_factory=dict)  # becomes `Dataset.info`
     length: Length | None = None  # inferred from the records if not given
-    items: ItemTable | None = None
-    lifted: Collection[str] = ()  # values of the samples to put in the index as well
-    adapters: Sequence[Adapter] = ()
+    segments: Segments | None = None
+    attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says
     across_rules: Callable[[Record, str], Record] = pictures.remeasured  # see `conform`
+
+
+@dataclass(kw_only=True)
+class Work:
+    """What reading the items involves, so that it can be shared out, and kept after a failure."""
+
+    # What the size of an item is. "exact": very nearly its `format.tar.packed_size`, so that a group
+    # of items is one shard. "rough": a guess at that, so that a group may be cut into several.
+    # "weights": only in proportion to that, at a ratio that `grouping` finds from the first items.
+    sizes: Literal["exact", "rough", "weights"] = "exact"
+    total: int | None = None  # of the sizes, for the progress bar, unless the items are a list
+    single: bool = False  # no item holds more than one sample
+    computes: bool = False  # reading takes much longer than writing what was read
+    holds_input: bool = False  # payloads hold the data itself, so few groups fit in memory
+    opaque: bool = False  # it runs a user's code, which may depend on anything
+    roots: Sequence[Location] = ()  # folders, apart from the source, in which it finds files
+
+
+@dataclass(kw_only=True)
+class Source:
+    """One dataset to be written.
+
+    A `DataError` that `items` or `read` yields, or that `read` raises, is one bad sample, which
+    `max_errors` may skip. One that `items` raises ends the conversion.
+    """
+
+    name: str  # for messages
+    items: Iterable[Item | DataError]
+    read: Callable[[Any], Iterable[Found]] = iter  # not called for a payload that is `Read`
+    facts: Facts = field(default_factory=Facts)
+    work: Work = field(default_factory=Work)
+    adapters: Sequence[Adapter] = ()
     # Files that many samples come from. If one has changed by the end, nothing is committed.
     watched: dict[Location, Stat | None] = field(default_factory=dict)
-    attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says
-    roots: Sequence[Location] = ()
-    total_size: int | None = None  # of the pieces, for the progress bar, unless they are a list
     notes: Counter[str] = field(default_factory=Counter)
 
 
@@ -135,19 +149,19 @@ class Workers(Protocol):
         """Yield results in order, with few tasks in flight. Make each worth 50 ms or more."""
 
 
-def encoded_piece(record: Record) -> Piece:
-    """Make a piece of a sample that was encoded as it was listed."""
+def encoded_item(record: Record) -> Item:
+    """Make an item of a sample that was encoded as it was listed."""
     stamp = xxhash.xxh3_128(record.key.encode())
     stamp.update(msgspec.json.encode(record.fields))  # equal bytes may be of another type
     stamp.update(repr(record.columns).encode())
     for member, payload in record.members.items():
         stamp.update(f"/{member}/{len(payload)}/".encode())
         stamp.update(payload)
-    return Piece(record.size, stamp.hexdigest(), Read([record]))
+    return Item(record.size, stamp.hexdigest(), Read([record]))
 
 
-def read_piece(read: Callable[[Any], Iterable[Found]], payload: Any) -> Iterator[Found]:
-    """Yield what a piece holds. A `DataError` that ends the reading comes last."""
+def read_item(read: Callable[[Any], Iterable[Found]], payload: Any) -> Iterator[Found]:
+    """Yield what an item holds. A `DataError` that ends the reading comes last."""
     try:
         yield from payload if type(payload) is Read else read(payload)
     except DamagedFileError:

@@ -1,7 +1,5 @@
 """The one call by which `write` and every converter turn a source into a dataset."""
 
-import dataclasses
-
 from shardpipe.errors import UsageError
 from shardpipe.progress import progress
 from shardpipe.storage import Location
@@ -10,7 +8,7 @@ from shardpipe.writing.conversion import Summary, convert
 from shardpipe.writing.reducing import reduced
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.shuffling import shuffled
-from shardpipe.writing.source import Piece, Source
+from shardpipe.writing.source import Item, Source
 
 
 def write_source(source: Source, out: Location, settings: Settings) -> Summary:
@@ -20,17 +18,16 @@ def write_source(source: Source, out: Location, settings: Settings) -> Summary:
             "--new-keys (new_keys=True) is for appending. Pass --append (append=True) too."
         )
     if columns := list(settings.columns):
-        options = source.options | {"columns": columns}
-        source = dataclasses.replace(source, lifted=columns, options=options)
-    in_bytes = source.sizes != "weights"
+        source.facts.options = source.facts.options | {"columns": columns}
+    in_bytes = source.work.sizes != "weights"
     source = reduced(source, settings.max_side, settings.sample_rate)
     if settings.shuffle is not None:
         source = shuffled(source, settings.shuffle, settings)
-    total = source.total_size
-    if isinstance(source.pieces, list):
-        total = sum(piece.size for piece in source.pieces if isinstance(piece, Piece))
+    total = source.work.total
+    if isinstance(source.items, list):
+        total = sum(item.size for item in source.items if isinstance(item, Item))
         # Bad samples come first, so that they stop a conversion before it has written anything.
-        source.pieces.sort(key=lambda piece: isinstance(piece, Piece))
-    in_bytes |= source.sizes != "weights"
+        source.items.sort(key=lambda item: isinstance(item, Item))
+    in_bytes |= source.work.sizes != "weights"
     with progress(out.name, total, quiet=settings.quiet, in_bytes=in_bytes) as advance:
         return (append if settings.append else convert)(source, out, settings, advance)

@@ -29,7 +29,7 @@ from shardpipe.reading.view import CLASS_FACTS, Part, View
 from shardpipe.storage import Location
 from shardpipe.writing import deleted
 from shardpipe.writing.append import ADDED_FIELDS
-from shardpipe.writing.source import Found, ItemTable, Note, Piece, Source
+from shardpipe.writing.source import Facts, Found, Item, Note, Segments, Source, Work
 
 _RUN_BYTES = 4 << 20
 _SHARD = "_shard"
@@ -113,21 +113,27 @@ def stored_source(
         options[ADDED_FIELDS] = added
     return Source(
         name=str(stores[0].folder),
-        kind="samples" if transform or first.kind == KIND else first.kind,
-        pieces=(_piece(run, transform) for run in runs()),
-        opaque=transform is not None,
+        items=(_item(run, transform) for run in runs()),
         read=functools.partial(_read, transform=transform),
+        facts=Facts(
+            kind="samples" if transform or first.kind == KIND else first.kind,
+            across_rules=pictures.redrawn,
+            options=options,
+            info=_agreed([each.info for each in manifests])
+            | {n: view.info[n] for n in CLASS_FACTS if n in view.info and "classes" in view.info},
+            length=first.length if stays else None,
+            segments=Segments(items.field, items.length, lambda: _segments(stores))
+            if items
+            else None,
+            attachments=_attachments(stores),
+        ),
+        work=Work(
+            opaque=transform is not None,
+            total=sum(s.bytes for each in manifests for s in each.shards)
+            if view.positions is None
+            else None,
+        ),
         adapters=[fit] if len(stores) > 1 else [],
-        across_rules=pictures.redrawn,
-        options=options,
-        info=_agreed([each.info for each in manifests])
-        | {n: view.info[n] for n in CLASS_FACTS if n in view.info and "classes" in view.info},
-        length=first.length if stays else None,
-        items=ItemTable(items.field, items.length, lambda: _items(stores)) if items else None,
-        attachments=_attachments(stores),
-        total_size=sum(s.bytes for each in manifests for s in each.shards)
-        if view.positions is None
-        else None,
     )
 
 
@@ -223,7 +229,7 @@ def _size(sample: _Sample, fields: Mapping[str, Field]) -> int:
     return stored_size(fields, [each.size for each in sample.members.values()])
 
 
-def _piece(run: _Run, transform: RecordTransform | None) -> Piece:
+def _item(run: _Run, transform: RecordTransform | None) -> Item:
     content = [
         (sample.key, sample.columns, [(name, each.xxh3) for name, each in sample.members.items()])
         for sample in run.samples
@@ -232,7 +238,7 @@ def _piece(run: _Run, transform: RecordTransform | None) -> Piece:
         (content, run.fields, sorted(run.unwanted), transform and (transform.stamp, run.position))
     )
     size = sum(_size(sample, run.fields) for sample in run.samples)
-    return Piece(size, xxhash.xxh3_128_hexdigest(what.encode()), run)
+    return Item(size, xxhash.xxh3_128_hexdigest(what.encode()), run)
 
 
 def _payloads(run: _Run) -> Iterator[dict[str, bytes]]:
@@ -314,7 +320,7 @@ def _folded(
     return Record(sample.key, dict(sorted(result.items())), fields, kept)
 
 
-def _items(stores: list[Store]) -> Iterator[pa.Table]:
+def _segments(stores: list[Store]) -> Iterator[pa.Table]:
     first = 0
     for store in stores:
         assert store.manifest.items

@@ -27,10 +27,10 @@ from shardpipe.writing.delivery import Delivery
 from shardpipe.writing.patch import VALUE, Patch, Patching
 from shardpipe.writing.revision import Revision, digest
 from shardpipe.writing.settings import Settings, start_workers
-from shardpipe.writing.source import Source
+from shardpipe.writing.source import Facts, Source
 from shardpipe.writing.stored import stored_source
 from shardpipe.writing.transaction import Transaction
-from shardpipe.writing.values import ROW, changed_by_transform, is_single, piece_of
+from shardpipe.writing.values import ROW, changed_by_transform, is_single, item_of
 
 if TYPE_CHECKING:
     from shardpipe.writing.transform import OfflineTransform
@@ -111,8 +111,10 @@ class Changer:
         rows = iter(rows)
         if not (first := list(itertools.islice(rows, 1))):
             return Summary(self._base, unchanged=True)
-        pieces = (piece_of(row, self._base.fields) for row in itertools.chain(first, rows))
-        return self._update_from(Source(name="The update", kind="update", pieces=pieces), "update")
+        items = (item_of(row, self._base.fields) for row in itertools.chain(first, rows))
+        return self._update_from(
+            Source(name="The update", items=items, facts=Facts(kind="update")), "update"
+        )
 
     def compute(self, transform: "OfflineTransform", names: set[str]) -> Summary:
         """Store what a transform adds to each sample or changes in it."""
@@ -132,8 +134,10 @@ class Changer:
         source = stored_source(
             View([Part(Samples(store), fields, 0)]), self._settings.shard_bytes, transform
         )
-        source.items, source.length, source.attachments = None, None, {}
-        source.sizes, source.computes, source.options = "rough", True, {"of": base.fingerprint}
+        source.facts = Facts(
+            options={"of": base.fingerprint}, across_rules=source.facts.across_rules
+        )
+        source.work.sizes, source.work.computes = "rough", True
         return self._update_from(source, what, id)
 
     def _store(self, manifest: Manifest) -> Store:

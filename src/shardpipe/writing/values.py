@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 from msgspec.structs import replace
 
 from shardpipe import codecs
@@ -18,7 +17,7 @@ from shardpipe.format.encode import BOOKKEEPING, COUNTED, new_fields, record_of
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.writing.patch import MEASURED, VALUE, own_member
-from shardpipe.writing.source import Piece, encoded_piece
+from shardpipe.writing.source import Item, encoded_item
 
 if TYPE_CHECKING:
     from shardpipe.writing.transform import Given
@@ -35,8 +34,8 @@ def is_single(kind: pa.DataType) -> bool:
     return kind in (pa.large_string(), pa.int64(), pa.float64(), pa.bool_(), pa.null())
 
 
-def piece_of(row: Any, known: Mapping[str, Field]) -> Piece:
-    """Make a piece of one of `update`'s dicts."""
+def item_of(row: Any, known: Mapping[str, Field]) -> Item:
+    """Make an item of one of `update`'s dicts."""
     if not isinstance(row, Mapping) or row.get("__key__") is None:
         raise DataError(f"update() needs dicts with '__key__', but got {row!r:.80}. Add the key.")
     try:
@@ -45,9 +44,8 @@ def piece_of(row: Any, known: Mapping[str, Field]) -> Piece:
         raise DataError(
             f"Cannot update sample {row['__key__']!r}: {error}. Nothing was changed."
         ) from None
-    piece = encoded_piece(record)
-    stamp = xxhash.xxh3_128_hexdigest(f"{piece.stamp} {record.columns!r}".encode())
-    return Piece(max(piece.size, _LEAST_BYTES), stamp, piece.payload)
+    item = encoded_item(record)
+    return item._replace(size=max(item.size, _LEAST_BYTES))
 
 
 def changed_by_transform(

@@ -1,5 +1,6 @@
 """`write`: samples, or items and a function that reads them, to a dataset."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sized
@@ -17,9 +18,9 @@ from shardpipe.reading.view import View
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
 from shardpipe.writing.hub import with_files
-from shardpipe.writing.items import ItemReader, item_pieces, sample_pieces
+from shardpipe.writing.items import ItemReader, encoded, listed
 from shardpipe.writing.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers
-from shardpipe.writing.source import Source
+from shardpipe.writing.source import Facts, Source, Work
 from shardpipe.writing.stages import write_source
 from shardpipe.writing.stored import stored_source
 
@@ -148,24 +149,22 @@ def write(
         quiet=not progress,
         workers=start_workers(engine, count, apart=bool(read) and calls.is_in_background()),
     )
-    source = Source(
-        name="The iterable given to write()",
-        kind="samples",
-        pieces=sample_pieces(with_files(samples), columns),
-        options={"columns": columns} if columns else {},
-        info=info,
-    )
-    if isinstance(samples, Dataset) and not read:
-        view = view_of(samples)
-        if _can_be_copied(view):
-            source = stored_source(view, settings.shard_bytes, prune=True)
-            source.info, source.lifted = source.info | info, columns
-        elif view.row_length:
-            source.info = samples.info | info
+    name, facts = "The iterable given to write()", Facts(info=info)
+    facts.options = {"columns": columns} if columns else {}
+    view = view_of(samples) if isinstance(samples, Dataset) else None
     if read:
-        source.read, source.opaque = ItemReader(read, columns), True
-        source.pieces, source.sizes, source.computes = item_pieces(samples), "weights", True
-        source.total_size = len(samples) if isinstance(samples, Sized) else None
+        total = len(samples) if isinstance(samples, Sized) else None
+        work = Work(sizes="weights", total=total, computes=True, opaque=True)
+        reader = ItemReader(read, columns)
+        source = Source(name=name, items=listed(samples), read=reader, facts=facts, work=work)
+    elif view is not None and _can_be_copied(view):
+        source = stored_source(view, settings.shard_bytes, prune=True)
+        source.facts.info |= info
+        settings = dataclasses.replace(settings, columns=columns)
+    else:
+        if view is not None and view.row_length:
+            facts.info = view.info | info
+        source = Source(name=name, items=encoded(with_files(samples), columns), facts=facts)
     out = locate(url, storage_options=storage_options)
     summary = write_source(source, out, settings)
     for message in summary.skipped:

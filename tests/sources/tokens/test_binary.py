@@ -15,7 +15,7 @@ SEQUENCES = counting([3, 0, 2500, 1, 7, 40, 2])
 @pytest.fixture
 def convert(tmp_path, run_cli, monkeypatch):
     """A function that gives the documents by key, or the error. Small files span many pieces."""
-    for name, value in {"_PIECE_TOKENS": 64, "_LONGEST_FLAT": 16, "_DOCUMENTS_AT_ONCE": 3}.items():
+    for name, value in {"_ITEM_TOKENS": 64, "_LONGEST_FLAT": 16, "_DOCUMENTS_AT_ONCE": 3}.items():
         monkeypatch.setattr(binary, name, value)
 
     def run(*arguments, status=0):

@@ -146,7 +146,7 @@ class Job:
         """Convert each source into a folder of its name, unless listing any found it to be bad."""
         self.is_listed = True
         for source in sources.values():
-            listed = source.pieces if isinstance(source.pieces, list) else []
+            listed = source.items if isinstance(source.items, list) else []
             for earlier, error in enumerate(each for each in listed if isinstance(each, DataError)):
                 self.settings.error_limit.admit(error, earlier)
         for name, source in sources.items():

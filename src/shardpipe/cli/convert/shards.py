@@ -68,7 +68,7 @@ def shards(
         fields=set(spaced_names(fields)),
         transform=function,
     ) as source:
-        if source.items and job.settings.max_errors:
+        if source.facts.segments and job.settings.max_errors:
             raise UsageError(
                 "Segments refer to samples by position, so none can be skipped. Leave out "
                 "--max-errors."

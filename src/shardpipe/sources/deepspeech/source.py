@@ -24,9 +24,18 @@ from shardpipe.sources.surveying import batches
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables.files import read_file, watch
-from shardpipe.writing.source import Found, Note, Piece, Progress, Source, Workers, local_use
+from shardpipe.writing.source import (
+    Facts,
+    Found,
+    Item,
+    Note,
+    Progress,
+    Source,
+    Workers,
+    local_use,
+)
 
-_PIECES_PER_SHARD = 64  # the clips of a piece share their SDB's read-ahead
+_ITEMS_PER_SHARD = 64  # the clips of an item share their SDB's read-ahead
 
 _Survey = Callable[[], list[Clip | DataError]]
 
@@ -57,11 +66,13 @@ def deepspeech_source(
     notes["samples with an empty transcript"] = texts[""]
     return Source(
         name=first_and_more(files),
-        kind="speech",
-        pieces=[*bad, *_pieces(clips, target, shard_bytes // _PIECES_PER_SHARD)],
+        items=[*bad, *_items(clips, target, shard_bytes // _ITEMS_PER_SHARD)],
         read=functools.partial(_read, target),
-        options={"audio": target.extension, "sample_rate": sample_rate},
-        length=Length("duration", "seconds"),
+        facts=Facts(
+            kind="speech",
+            options={"audio": target.extension, "sample_rate": sample_rate},
+            length=Length("duration", "seconds"),
+        ),
         watched=watched,
         notes=notes,
     )
@@ -94,7 +105,7 @@ def _surveys(files: Sequence[Location], notes: Counter[str]) -> list[_Survey]:
     return tasks
 
 
-def _pieces(clips: list[Clip], target: Target, least_bytes: int) -> Iterator[Piece]:
+def _items(clips: list[Clip], target: Target, least_bytes: int) -> Iterator[Item]:
     start = size = 0
     for end, clip in enumerate(clips, 1):
         size += packed_size(target.size(clip.form, clip.size))
@@ -102,7 +113,7 @@ def _pieces(clips: list[Clip], target: Target, least_bytes: int) -> Iterator[Pie
         if size >= least_bytes or end == len(clips):
             run = clips[start:end]
             stamp = [(each.key, each.text, each.version, each.size, each.form) for each in run]
-            yield Piece(size, repr(stamp), run)
+            yield Item(size, repr(stamp), run)
             start, size = end, 0
 
 

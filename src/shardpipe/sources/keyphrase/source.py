@@ -26,7 +26,7 @@ from shardpipe.tables.contract import Chunk, sound
 from shardpipe.tables.files import watch
 from shardpipe.tables.lines import chunk_bytes
 from shardpipe.tables.table import Records, stamp
-from shardpipe.writing.source import Note, Piece, Source, Workers
+from shardpipe.writing.source import Facts, Item, Note, Source, Work, Workers
 
 
 class _Stage(NamedTuple):
@@ -90,20 +90,22 @@ def keyphrase_source(
     surveys = list(workers.map(functools.partial(_survey, schema), rows.chunks(size)))
     return Source(
         name=name,
-        kind="keyphrase",
-        pieces=_pieces(rows.chunks_again(size, [each.stamp for each in surveys]), surveys),
+        items=_items(rows.chunks_again(size, [each.stamp for each in surveys]), surveys),
         read=functools.partial(_read, schema, tokenizer),
-        options={**dataclasses.asdict(options), "tokenizer": tokenizer.name},
-        info={
-            "keyphrase": dataclasses.asdict(options),
-            "pad_id": tokenizer.pad_id,
-            "tokenizer": tokenizer.describe(),
-        },
-        length=Length("length", "tokens"),
-        attachments=tokenizer.attachments(),
+        facts=Facts(
+            kind="keyphrase",
+            options={**dataclasses.asdict(options), "tokenizer": tokenizer.name},
+            info={
+                "keyphrase": dataclasses.asdict(options),
+                "pad_id": tokenizer.pad_id,
+                "tokenizer": tokenizer.describe(),
+            },
+            length=Length("length", "tokens"),
+            attachments=tokenizer.attachments(),
+        ),
+        work=Work(total=sum(survey.size for survey in surveys)),
         watched=watched,
         notes=merged(files) + rows.notes(),
-        total_size=sum(survey.size for survey in surveys),
     )
 
 
@@ -184,10 +186,10 @@ def _survey(schema: _Schema, chunk: Chunk) -> _Survey:
     return _Survey(stamp(chunk), documents, size)
 
 
-def _pieces(chunks: Iterator[Chunk], surveys: list[_Survey]) -> Iterator[Piece]:
+def _items(chunks: Iterator[Chunk], surveys: list[_Survey]) -> Iterator[Item]:
     first = 0
     for chunk, survey in zip(chunks, surveys, strict=True):
-        yield Piece(survey.size, f"{first} {survey.stamp}", (first, chunk))
+        yield Item(survey.size, f"{first} {survey.stamp}", (first, chunk))
         first += survey.documents
 
 

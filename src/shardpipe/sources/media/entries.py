@@ -15,7 +15,7 @@ from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources.media.cuts import Cut, Recording
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import read_file
-from shardpipe.writing.source import Found, Note, Source, Used, local_use
+from shardpipe.writing.source import Facts, Found, Note, Used, local_use
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class File(NamedTuple):
     """A media file."""
 
     location: Location
-    status: Stat | None = None  # if it was listed, and so is part of its piece's stamp
+    status: Stat | None = None  # if it was listed, and so is part of its item's stamp
 
     def __str__(self) -> str:
         return str(self.location)
@@ -55,11 +55,11 @@ class Entry(NamedTuple):
     values: Mapping[str, Any]
 
 
-def media_source(kinds: Collection[str], **more: Any) -> Source:
-    """Make a source of samples with these kinds of media."""
+def media_facts(kinds: Collection[str], **more: Any) -> Facts:
+    """Describe samples with these kinds of media."""
     if "audio" in kinds:
-        return Source(kind="speech", length=Length("duration", "seconds"), **more)
-    return Source(kind="images", **more)
+        return Facts(kind="speech", length=Length("duration", "seconds"), **more)
+    return Facts(kind="images", **more)
 
 
 def gathered(items: Iterable[tuple[str | None, T]]) -> Iterator[list[T]]:

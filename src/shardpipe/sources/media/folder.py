@@ -16,10 +16,10 @@ from shardpipe.errors import DataError
 from shardpipe.format.tar import packed_size
 from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes
-from shardpipe.sources.media.entries import Entry, File, media_source, read_entries
+from shardpipe.sources.media.entries import Entry, File, media_facts, read_entries
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file
-from shardpipe.writing.source import Found, Piece, Source, local_use
+from shardpipe.writing.source import Found, Item, Source, Work, local_use
 
 MAX_CAPTION_BYTES = 64 << 20
 
@@ -115,7 +115,7 @@ def _sort(folder: Location, files: dict[str, Stat], kind: str, fixed: Classes | 
 
 def _source(split: _Split, kind: media.Kind, classes: Classes | None) -> Source:
     classes = classes if split.classes else None
-    pieces: list[Piece | DataError] = []
+    items: list[Item | DataError] = []
     used: set[str] = set()
     for name in split.media:
         stem, label = name.rpartition(".")[0], None
@@ -126,20 +126,18 @@ def _source(split: _Split, kind: media.Kind, classes: Classes | None) -> Source:
                 raise ValueError(f"{lacking[0]} is missing, while others have such a file. Add it")
             label = classes.label(name.partition("/")[0]) if classes else None
         except ValueError as error:
-            pieces.append(DataError(f"{split.folder / name}: {error}, or remove the file."))
+            items.append(DataError(f"{split.folder / name}: {error}, or remove the file."))
             continue
         payload = label, {each: split.files[each] for each in names}
         size = packed_size(*(each.size for each in payload[1].values()), *([16] if classes else []))
-        pieces.append(Piece(size, repr(payload), payload))
+        items.append(Item(size, repr(payload), payload))
     left = [name for name in split.files if name not in used]
-    return media_source(
-        [kind],
+    return Source(
         name=str(split.folder),
-        pieces=pieces,
+        items=items,
         read=functools.partial(_read, split.folder, kind),
-        sizes="rough",
-        single=True,
-        info={"classes": classes.names} if classes else {},
+        facts=media_facts([kind], info={"classes": classes.names} if classes else {}),
+        work=Work(sizes="rough", single=True),
         notes=Counter(
             {f"files that were not read, such as {name}": len(left) for name in left[:1]}
         ),

@@ -22,12 +22,12 @@ from shardpipe.sources.media.entries import (
     Entry,
     File,
     gathered,
-    media_source,
+    media_facts,
     read_entries,
 )
 from shardpipe.storage import Location, locate
 from shardpipe.tables.files import exists, read_list, resolve, watch
-from shardpipe.writing.source import Found, Piece, Source
+from shardpipe.writing.source import Found, Item, Source, Work
 
 MAX_LIST_BYTES = 4 << 30
 
@@ -105,7 +105,7 @@ def _source(folder: Location, root: Location | None, channel: int | None, trust:
         together = recording if segments and not seekable else None
         return together, Entry(place, id, {"audio": origin}, cut, values)
 
-    def pieces() -> Iterator[Piece | DataError]:
+    def items() -> Iterator[Item | DataError]:
         utterances = recordings if segments is None else segments
         texts = lists.get("text", utterances)
         for id in (id for id in texts if id not in utterances):
@@ -119,21 +119,22 @@ def _source(folder: Location, root: Location | None, channel: int | None, trust:
                 yield from (each for each in found if isinstance(each, DataError))
                 continue
             stamp = xxhash.xxh3_128_hexdigest(repr([each[1:] for each in entries]).encode())
-            yield Piece(len(entries), stamp, pickle.dumps(entries))
+            yield Item(len(entries), stamp, pickle.dumps(entries))
 
-    return media_source(
-        ["audio"],
+    return Source(
         name=str(folder),
-        pieces=pieces(),
+        items=items(),
         read=_read,
-        sizes="weights",
-        opaque=command is not None,
-        single=segments is None,
-        computes=segments is not None or command is not None or channel is not None,
-        options={} if channel is None else {"channel": channel},
+        facts=media_facts(["audio"], options={} if channel is None else {"channel": channel}),
+        work=Work(
+            sizes="weights",
+            opaque=command is not None,
+            single=segments is None,
+            computes=segments is not None or command is not None or channel is not None,
+            total=len(recordings if segments is None else segments),
+        ),
         watched=watched,
         notes=Counter({f"files that were not read ({', '.join(left)})": len(left)}),
-        total_size=len(recordings if segments is None else segments),
     )
 
 

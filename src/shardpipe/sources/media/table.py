@@ -17,14 +17,14 @@ from shardpipe.sources.classes import Classes
 from shardpipe.sources.media import columns
 from shardpipe.sources.media.columns import Home, Named, Roles
 from shardpipe.sources.media.cuts import SEEKABLE
-from shardpipe.sources.media.entries import gathered, media_source, read_entries
+from shardpipe.sources.media.entries import gathered, media_facts, read_entries
 from shardpipe.storage import Location
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables import arrow
 from shardpipe.tables.contract import TableFile, Types, common_type, plain_name
 from shardpipe.tables.files import resolve, watch
 from shardpipe.tables.table import open_table, survey
-from shardpipe.writing.source import Found, Piece, Source, local_use
+from shardpipe.writing.source import Found, Item, Source, Work, local_use
 
 _BATCH_BYTES = 8 << 20
 
@@ -61,29 +61,35 @@ def table_sources(
         homes = [
             Home(root or _root(t, roles), t.class_names(roles.named.label or "")) for t in each
         ]
-        pieces = (
+        items = (
             _stretches(each, shard_bytes // 32)
             if roles.embedded
             else _rows(each, roles, types, notes)
         )
-        sources[split] = media_source(
-            roles.media,
+        sources[split] = Source(
             name=first_and_more([table.file for table in each]),
-            pieces=pieces,
+            items=items,
             read=functools.partial(_read, roles, homes),
-            sizes="rough" if roles.embedded else "weights",
-            single=not (roles.embedded or roles.named.offset),
-            computes=bool(roles.named.offset) or channel is not None,
-            options={
-                "columns": {
-                    r: plain_name(n) for r, n in (roles.named._asdict() | roles.media).items() if n
+            facts=media_facts(
+                roles.media,
+                options={
+                    "columns": {
+                        r: plain_name(n)
+                        for r, n in (roles.named._asdict() | roles.media).items()
+                        if n
+                    },
+                    "fields": list(roles.fields),
+                    **({} if channel is None else {"channel": channel}),
                 },
-                "fields": list(roles.fields),
-                **({} if channel is None else {"channel": channel}),
-            },
-            info={"classes": labels} if labels else {},
+                info={"classes": labels} if labels else {},
+            ),
+            work=Work(
+                sizes="rough" if roles.embedded else "weights",
+                single=not (roles.embedded or roles.named.offset),
+                computes=bool(roles.named.offset) or channel is not None,
+                roots=[home.root for home in homes],
+            ),
             watched=watched[split],
-            roots=[home.root for home in homes],
             notes=notes,
         )
         notes = Counter()
@@ -150,8 +156,8 @@ def _root(table: TableFile, roles: Roles) -> Location:
 
 def _rows(
     tables: list[TableFile], roles: Roles, types: Types, notes: Counter[str]
-) -> Iterator[Piece | DataError]:
-    """Make a piece of each row, or of all the cuts of a recording that must be decoded whole."""
+) -> Iterator[Item | DataError]:
+    """Make an item of each row, or of all the cuts of a recording that must be decoded whole."""
     column = roles.media.get("audio") if roles.named.offset else None
 
     def listed(table: TableFile) -> Iterator[tuple[str | None, tuple[str, Any]]]:
@@ -167,15 +173,15 @@ def _rows(
                 yield values[0]
                 continue
             data = pickle.dumps(values, 5)  # a third of the memory
-            yield Piece(
+            yield Item(
                 len(rows), xxhash.xxh3_128_hexdigest(data, described), (number, places, data)
             )
         notes.update(table.notes())
 
 
-def _stretches(tables: list[TableFile], size: int) -> list[Piece]:
+def _stretches(tables: list[TableFile], size: int) -> list[Item]:
     return [
-        Piece(
+        Item(
             each.size + each.rows * 3 * MEMBER_OVERHEAD,
             f"{table.file.name} {status} {each.groups}",
             (number, each),

@@ -25,7 +25,7 @@ from shardpipe.sources.tokens.lists import Range, array_field, outside
 from shardpipe.sources.tokens.records import EMPTY, WIDER
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import changed_meanwhile, watch
-from shardpipe.writing.source import Found, Note, Piece, Source, local_use
+from shardpipe.writing.source import Found, Item, Note, Source, local_use
 
 FLAT_TYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 
@@ -34,7 +34,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _MEGATRON_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 #: llm.c begins its flat files with 256 int32s, the first of which gives the type.
 _LLM_C_TYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
-_PIECE_TOKENS = 1 << 22
+_ITEM_TOKENS = 1 << 22
 _LONGEST_FLAT = 1 << 20  # tokens in a document of a flat file
 _DOCUMENTS_AT_ONCE = 1 << 16
 
@@ -58,7 +58,7 @@ def described(
     eos: bool,
     shard_bytes: int,
 ) -> Source:
-    """Fill in `source` with the pieces of these files and the function that reads them."""
+    """Fill in `source` with the items of these files and the function that reads them."""
     if dtype is not None and dtype.lower() not in FLAT_TYPES:
         raise UsageError(f"--dtype is {dtype!r}. Choose one of {', '.join(FLAT_TYPES)}.")
     flat = np.dtype(dtype.lower()).newbyteorder("<") if dtype else None
@@ -81,20 +81,22 @@ def described(
     highest = (vocab_size or 1) - 1
     if not vocab_size and (run := next((each for each in runs() if each.tokens), None)):
         highest = max(1 << 8, min(int(_ids(run).max()), (1 << 63) - 1))
-    field = replace(array_field(IDS, Range({"i"}, 0, highest), source.info["pad_id"]), dense=True)
+    field = replace(
+        array_field(IDS, Range({"i"}, 0, highest), source.facts.info["pad_id"]), dense=True
+    )
 
-    def piece(run: _Run) -> Piece:
+    def item(run: _Run) -> Item:
         lengths = b"" if run.lengths is None else run.lengths.tobytes()
         stamp = source.watched[run.file], *run[1:5], xxhash.xxh3_64_hexdigest(lengths), field
-        return Piece(
+        return Item(
             run.tokens * npy.stored_dtype(field).itemsize + len(lengths) // 2, repr(stamp), run
         )
 
-    source.pieces, source.sizes = map(piece, runs()), "rough"
+    source.items, source.work.sizes = map(item, runs()), "rough"
     source.read = functools.partial(
         _read, field, vocab_size, end_id, dense.bundle_bytes(shard_bytes)
     )
-    source.options = {"dense": True, "dtype": flat and flat.name, "cut_after": end_id}
+    source.facts.options = {"dense": True, "dtype": flat and flat.name, "cut_after": end_id}
     return source
 
 
@@ -160,7 +162,7 @@ def _indexed(data: Location, status: Stat, index: Location) -> Iterator[_Run]:
             ).size:
                 raise wrong(f"sequence {span[0] + bad[0]:,} is not where the lengths put it")
             starts = starts[edges - span[0]]
-            for low, high in _stretches(starts, _PIECE_TOKENS):
+            for low, high in _stretches(starts, _ITEM_TOKENS):
                 tokens = int(starts[high] - starts[low])
                 yield _Run(data, dtype, offset, tokens, 0, np.diff(starts[low : high + 1]))
                 offset += tokens * dtype.itemsize
@@ -192,7 +194,7 @@ def _flat(
                 "Check --dtype, or copy the file again."
             )
         while left:
-            tokens = min(left, _PIECE_TOKENS)
+            tokens = min(left, _ITEM_TOKENS)
             if end_id is not None and tokens < left:
                 back = tokens - _LONGEST_FLAT
                 tail = _array(stream, dtype, offset + back * dtype.itemsize, _LONGEST_FLAT)

@@ -41,7 +41,7 @@ from shardpipe.tables.contract import Chunk, sound
 from shardpipe.tables.files import watch
 from shardpipe.tables.lines import chunk_bytes
 from shardpipe.tables.table import Records, stamp
-from shardpipe.writing.source import Piece, Source, Workers
+from shardpipe.writing.source import Facts, Item, Source, Workers
 
 #: A model needs these as tensors, so one odd record must not turn the field into JSON.
 _MODEL_LISTS = ("labels", "attention_mask", "token_type_ids", "position_ids")
@@ -84,11 +84,13 @@ def tokens_source(
         pad_id = tokenizer.pad_id if tokenizer else 0
     source = Source(
         name=", ".join(map(str, sources)),
-        kind="tokens",
-        pieces=[],
-        info={"pad_id": pad_id, **({"tokenizer": tokenizer.describe()} if tokenizer else {})},
-        length=Length("length", "tokens"),
-        attachments=tokenizer.attachments() if tokenizer else {},
+        items=[],
+        facts=Facts(
+            kind="tokens",
+            info={"pad_id": pad_id, **({"tokenizer": tokenizer.describe()} if tokenizer else {})},
+            length=Length("length", "tokens"),
+            attachments=tokenizer.attachments() if tokenizer else {},
+        ),
         watched=watch(files),
         notes=notes + splits.merged(files),
     )
@@ -118,18 +120,18 @@ def _of_records(
         fields=choices.fields,
         dense=choices.dense,
     )
-    source.options = {"ids_from": schema.origin}
+    source.facts.options = {"ids_from": schema.origin}
     if choices.fields is not None:
-        source.options["fields"] = sorted(choices.fields)
+        source.facts.options["fields"] = sorted(choices.fields)
     if left := [name for name in schema.dropped if name not in (schema.origin, "tools")]:
         source.notes[f"fields left out ({', '.join(left)})"] = len(left)
     if schema.form == "text" and "messages" in schema.names:
         source.notes["fields 'messages' that were not tokenized; see --text-field"] = 1
     if tokenizer and schema.form == "chat":
-        source.info["template"] = xxhash.xxh3_64_hexdigest(chats.template(tokenizer).encode())
+        source.facts.info["template"] = xxhash.xxh3_64_hexdigest(chats.template(tokenizer).encode())
     if tokenizer and schema.form == "text" and choices.dense:
         schema = replace(schema, end_id=tokenizer.require_end_id() if choices.eos else None)
-        source.info["end_id"] = schema.end_id
+        source.facts.info["end_id"] = schema.end_id
 
     survey = functools.partial(_survey, replace(schema, tokenizer=None))
     if choices.dense:
@@ -139,14 +141,14 @@ def _of_records(
     counts, ranges = [count for some, _ in found for count in some], dict[str, Range]()
     for name, values in (each for _, some in found for each in some.items()):
         ranges.setdefault(name, Range()).merge(values)
-    schema.arrays.update(_arrays(schema, ranges, source.info["pad_id"], source.notes))
+    schema.arrays.update(_arrays(schema, ranges, source.facts.info["pad_id"], source.notes))
     source.read, types = functools.partial(records.read, schema), repr(schema.arrays)
 
-    def pieces(chunks: Iterator[Chunk], sizes: list[int]) -> Iterator[Piece]:
+    def items(chunks: Iterator[Chunk], sizes: list[int]) -> Iterator[Item]:
         first = 0
         for number, chunk in enumerate(chunks):
             weight = sizes[number] if sizes else len(chunk.data)
-            yield Piece(weight, f"{first} {stamp(chunk)} {types}", (first, chunk))
+            yield Item(weight, f"{first} {stamp(chunk)} {types}", (first, chunk))
             first += chunk.record_count()
         source.notes.update(rows.notes())
 
@@ -155,13 +157,13 @@ def _of_records(
             votes = sum(count.per_token[name] for count in counts)
             if name in _MODEL_LISTS or (schema.form == "ids" and votes >= 0):
                 schema.per_token.add(name)
-        source.options["dense"] = True
-        source.pieces = pieces(rows.chunks(size), [])
-        source.sizes, source.computes, source.holds_input = "weights", True, True
+        source.facts.options["dense"] = True
+        source.items = items(rows.chunks(size), [])
+        source.work.sizes, source.work.computes, source.work.holds_input = "weights", True, True
     else:
         sizes = [_packed_size(count, schema) for count in counts]
-        source.pieces = pieces(rows.chunks_again(size, [each.stamp for each in counts]), sizes)
-        source.total_size = sum(sizes)
+        source.items = items(rows.chunks_again(size, [each.stamp for each in counts]), sizes)
+        source.work.total = sum(sizes)
     return source
 
 
