@@ -19,7 +19,7 @@ from shardpipe.cli.report import (
 )
 
 if TYPE_CHECKING:
-    from shardpipe.inspection.summary import FieldSummary, Histogram, Summary
+    from shardpipe.inspection.summary import Description, FieldSummary, Histogram
 
 _BAR, _MOST_CLASSES, _CLASSES_IN_LINE, _MOST_RATES = 40, 100, 6, 12
 _LAYOUTS = {"stack": "stacked", "pad": "padded", "list": "a list"}
@@ -82,14 +82,14 @@ def info(
         print_lines(_history(summary) if versions else _lines(summary))
 
 
-def _history(summary: "Summary") -> Iterator[str]:
+def _history(summary: "Description") -> Iterator[str]:
     for each in summary.datasets:
         yield each.path
         rows = [[str(v.version), plural(v.samples, "sample"), v.change] for v in each.versions]
         yield from table(rows, ">><")
 
 
-def _lines(summary: "Summary") -> Iterator[str]:
+def _lines(summary: "Description") -> Iterator[str]:
     for each in summary.datasets:
         count = f", {plural(each.samples, 'sample')}" if len(summary.datasets) > 1 else ""
         version = f", version {each.version}" if each.version > 1 else ""

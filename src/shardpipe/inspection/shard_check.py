@@ -7,10 +7,10 @@ from typing import BinaryIO, NamedTuple
 
 from msgspec import Struct
 
-from shardpipe.format.index import MEMBER_COLUMNS, decode_table, member_column
+from shardpipe.format.index import decode_table
 from shardpipe.format.manifest import Field, Shard
 from shardpipe.format.walk import HashedWalk
-from shardpipe.reading.tars import check_member
+from shardpipe.reading.tars import Member, members_in
 from shardpipe.storage import Location
 
 
@@ -37,6 +37,7 @@ class ShardTask(NamedTuple):
     fields: Mapping[str, Field]
     rows: bytes | None  # Parquet; None if that part of the index is damaged
     decode: bool
+    added: int | None = None  # its number, if an update added the file
 
 
 def check_shard(task: ShardTask) -> DamagedFile | None:
@@ -77,14 +78,6 @@ def _walk(stream: BinaryIO, shard: Shard, members: "_Members") -> list[str]:
     return [] if walk.digest.hexdigest() == shard.xxh3 else ["its checksum is not the manifest's"]
 
 
-class _Member(NamedTuple):
-    row: int
-    extension: str
-    size: int
-    xxh3: int
-    type: int  # of a dense document's values
-
-
 class _Members:
     """The members that the index expects in a shard, and the faults of those checked so far."""
 
@@ -94,53 +87,48 @@ class _Members:
         for name, field in task.fields.items():
             self._fields[field.member][name] = field
         # By offset, which hard links share.
-        self._unchecked: defaultdict[int, list[_Member]] = defaultdict(list)
+        self._unchecked: defaultdict[int, list[tuple[int, Member]]] = defaultdict(list)
         self._faults: dict[int, str] = {}
         self._bad_header: dict[int, str] = {}
         if task.rows is None:
             return
         rows = decode_table(task.rows)
         self._keys = rows["key"]
-        for extension in self._fields:
-            columns = (rows[member_column(extension, what)].to_pylist() for what in MEMBER_COLUMNS)
-            name = member_column(extension, "type")
-            types = rows[name].to_pylist() if name in rows.column_names else [0] * rows.num_rows
-            for row, (offset, size, xxh3, code) in enumerate(zip(*columns, types, strict=True)):
-                if offset is not None:
-                    self._unchecked[offset].append(_Member(row, extension, size, xxh3, code or 0))
+        for row, members in enumerate(members_in(rows, self._fields)):
+            for member in (each for each in members if each.added == task.added):
+                self._unchecked[member.offset].append((row, member))
 
     def meet(self, offset: int, data: bytes) -> None:
         """Check a payload that a header led to, if the index has one of that size there."""
         expected = self._unchecked.get(offset)
-        if expected and all(each.size == len(data) for each in expected):
+        if expected and all(each.size == len(data) for _, each in expected):
             self._check(self._unchecked.pop(offset), data)
 
     def blame_header(self, offset: int) -> None:
         """Note that the walk stopped just before this offset, which may be a payload's."""
-        for member in self._unchecked.get(offset, ()):
-            self._bad_header[member.row] = f"the tar header of its {member.extension!r} is damaged"
+        for row, member in self._unchecked.get(offset, ()):
+            self._bad_header[row] = f"the tar header of its {member.name!r} is damaged"
 
     def check_the_rest(self, stream: BinaryIO) -> None:
         """Go by the index to the payloads that no header led to: they may be intact."""
         for offset in sorted(self._unchecked):
             expected = self._unchecked.pop(offset)
             stream.seek(offset)
-            data = stream.read(max(each.size for each in expected))
-            for each in expected:  # an empty value starts where the next one does
-                self._check([each], data[: each.size])
+            # An empty value starts where the next one does.
+            self._check(expected, stream.read(max(each.size for _, each in expected)))
 
     def damaged(self) -> list[DamagedSample]:
         """List the faults in the order of the index."""
         faults = sorted((self._bad_header | self._faults).items())
         return [DamagedSample(self._keys[row].as_py(), cause) for row, cause in faults]
 
-    def _check(self, expected: list[_Member], data: bytes) -> None:
-        for row, extension, size, xxh3, code in expected:
+    def _check(self, expected: list[tuple[int, Member]], data: bytes) -> None:
+        for row, member in expected:
             try:
-                members = {extension: check_member(extension, data, size, xxh3, code)}
+                checked = {member.name: member.checked(data[: member.size])}
                 if self._decode:
                     from shardpipe.reading.codecs import decode_fields
 
-                    decode_fields(self._fields[extension], members.get, {})
+                    decode_fields(self._fields[member.name], checked.get, {})
             except ValueError as error:
                 self._faults.setdefault(row, str(error))

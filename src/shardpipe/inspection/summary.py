@@ -56,7 +56,7 @@ class FieldSummary(Struct):
     partial: bool
 
 
-class Segments(Struct):
+class SegmentSummary(Struct):
     """What the samples of a dataset of segments are cut from."""
 
     length: int
@@ -92,7 +92,7 @@ class Histogram(Struct):
     counts: list[int]
 
 
-class Summary(Struct):
+class Description(Struct):
     """What `shardpipe info --json` prints."""
 
     datasets: list[OneDataset]
@@ -100,7 +100,7 @@ class Summary(Struct):
     shards: int
     bytes: int
     length: Total | None
-    segments: Segments | None
+    segments: SegmentSummary | None
     fields: dict[str, FieldSummary]
     columns: list[str]
     sample_rates: dict[int, int]  # how many recordings have each
@@ -111,7 +111,7 @@ class Summary(Struct):
     python: str
 
 
-def summarize(urls: Sequence[str], index: str | None, version: int | None = None) -> Summary:
+def summarize(urls: Sequence[str], index: str | None, version: int | None = None) -> Description:
     """Open a dataset, or several as one, and describe it."""
     data = opening.open(urls, index=index, version=version)
     view = view_of(data)
@@ -122,13 +122,13 @@ def summarize(urls: Sequence[str], index: str | None, version: int | None = None
     arrays = sum(store.manifest.samples for store in stores)
     names = (name for store in stores for name in store.index.schema.names)
     classes = view.info.get("classes")
-    return Summary(
+    return Description(
         datasets=datasets,
         samples=len(data),
         shards=len(shards),
         bytes=sum(each.bytes for each in datasets),
         length=Total(total, first.length.unit) if first.length else None,
-        segments=Segments(first.items.length, arrays) if first.items else None,
+        segments=SegmentSummary(first.items.length, arrays) if first.items else None,
         fields=_fields(stores, {name: each.layout for name, each in view.batching.items()}),
         columns=[name for name in dict.fromkeys(names) if not name.startswith("_")],
         sample_rates=sample_rates(view),

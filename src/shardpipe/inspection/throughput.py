@@ -47,7 +47,7 @@ class Run(Struct):
     limit: str
 
 
-class Settings(Struct):
+class Recommendation(Struct):
     """What to pass to `Stream` and `Loader`."""
 
     batch_size: int
@@ -65,7 +65,7 @@ class Measurement(Struct):
     runs: list[Run]
     limit: str
     advice: str
-    settings: Settings
+    settings: Recommendation
 
 
 def measure(
@@ -103,7 +103,7 @@ def measure(
         runs=runs,
         limit=chosen.limit,
         advice=_ADVICE[chosen.limit],
-        settings=Settings(batch_size, chosen.num_workers),
+        settings=Recommendation(batch_size, chosen.num_workers),
     )
 
 

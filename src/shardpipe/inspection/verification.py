@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.columns import stored_members
@@ -175,42 +174,24 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
         while shard.samples and start >= count:
             start, (count, rows) = start - count, next(parts)
             if rows is not None and manifest.added:
-                rows = _sort_out(rows, members, elsewhere)
+                _note_added(rows, members, elsewhere)
         if shard.path in target.paths:
             own = None if rows is None else encode_table(rows.slice(start, shard.samples))
             yield ShardTask(store.shard_folder / shard.path, shard, fields, own, decode)
         start += shard.samples
     for number, shard in enumerate(manifest.added):
         own = encode_table(pa.concat_tables(elsewhere.pop(number))) if number in elsewhere else None
-        yield ShardTask(store.folder / shard.path, shard, fields, own, decode)
+        yield ShardTask(store.folder / shard.path, shard, fields, own, decode, number)
 
 
-def _sort_out(
-    rows: pa.Table, members: list[str], elsewhere: defaultdict[int, list[pa.Table]]
-) -> pa.Table:
-    """Note the rows with members in added files. Return all rows, with only the other members."""
-    files = {
-        m: to_numpy(rows[name], missing=-1)
-        if (name := member_column(m, "file")) in rows.column_names
-        else np.full(rows.num_rows, -1)
-        for m in members
-    }
-
-    def only_in(file: int, places: NDArray[np.intp]) -> pa.Table:
-        some = rows.take(places)
-        for member, own in files.items():
-            name = member_column(member, "offset")
-            offsets = pa.array(
-                to_numpy(some[name], missing=0),
-                mask=(own[places] != file) | ~some[name].is_valid().to_numpy(),
-            )
-            some = some.set_column(some.column_names.index(name), name, offsets)
-        return some
-
-    stacked = np.stack(list(files.values()))
-    for file in np.unique(stacked[stacked >= 0]).tolist():
-        elsewhere[file].append(only_in(file, np.flatnonzero((stacked == file).any(axis=0))))
-    return only_in(-1, np.arange(rows.num_rows))
+def _note_added(
+    rows: pa.Table, members: list[str], by_file: defaultdict[int, list[pa.Table]]
+) -> None:
+    """List the rows that have members in added files under the numbers of those."""
+    names = {member_column(member, "file") for member in members}.intersection(rows.column_names)
+    files = np.array([to_numpy(rows[name], missing=-1) for name in names])
+    for file in np.unique(files[files >= 0]).tolist():
+        by_file[file].append(rows.take(np.flatnonzero((files == file).any(axis=0))))
 
 
 def _read_part(

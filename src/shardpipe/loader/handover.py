@@ -45,7 +45,7 @@ class Slots:
         return self._file.map(slot * self.slot_bytes, min(size, self.slot_bytes))
 
 
-class Receipt(NamedTuple):
+class SlotReceipt(NamedTuple):
     """A worker's description of a slot that it has filled."""
 
     used: int  # how many of the slot's bytes are filled
@@ -83,13 +83,13 @@ class SlotWriter:
         self._used = stop + -stop % _ALIGNMENT
         return np.ndarray(shape, dtype, self._mappings[-1][0], start)
 
-    def dump(self, value: Any) -> Receipt:
+    def dump(self, value: Any) -> SlotReceipt:
         """Pickle a value into the slot, after its arrays."""
         data, start = self._pickle(value), self._used
         if not self._has_room(len(data)):
-            return Receipt(start, data)
+            return SlotReceipt(start, data)
         self.allocate((len(data),), np.uint8).data[:] = data
-        return Receipt(self._used, slice(start, start + len(data)))
+        return SlotReceipt(self._used, slice(start, start + len(data)))
 
     def snapshot(self, value: Any) -> Any:
         """Pickle a value now, for a later `dump`, so that changes in between do not affect it."""
@@ -155,7 +155,7 @@ class SlotReader:
         self._slots = slots
 
     def load(
-        self, receipt: Receipt, release: Callable[[], object], *, copy: bool, pinned: bool
+        self, receipt: SlotReceipt, release: Callable[[], object], *, copy: bool, pinned: bool
     ) -> Any:
         """Unpickle what a worker dumped. `release` is called when nothing uses the slot any more.
 

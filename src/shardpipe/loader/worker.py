@@ -15,7 +15,7 @@ import torch
 
 from shardpipe import system
 from shardpipe.errors import ShardpipeError, UsageError, WorkerError, as_own
-from shardpipe.loader.handover import Receipt, Slots, SlotWriter
+from shardpipe.loader.handover import SlotReceipt, Slots, SlotWriter
 from shardpipe.stream.meter import Meter
 from shardpipe.stream.pipeline import BatchResult, Pipeline
 from shardpipe.stream.schedule import Lane
@@ -67,7 +67,7 @@ class Board:
 def serve(
     pipeline: Pipeline, connection: Connection, slots: Slots, board: Board, number: int
 ) -> None:
-    """Run tasks, and answer each with a `Receipt` and the seconds spent in each stage."""
+    """Run tasks, and answer each with a `SlotReceipt` and the seconds spent in each stage."""
     system.become_worker()
     board.answer_with_stacks()
     _use_one_thread(blas=pipeline.stages.runs_users_code or bool(pipeline.stages.transforms))
@@ -91,7 +91,7 @@ def serve(
             return
 
 
-def _run(pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter) -> Receipt:
+def _run(pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter) -> SlotReceipt:
     slot.clear()
     results: Iterator[Any] = _results(pipeline, task, slot, meter)
     if pipeline.stages.shows_batches:  # a user's function may reuse one buffer for every batch

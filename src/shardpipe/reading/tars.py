@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
@@ -121,7 +122,7 @@ class TarStore(Store):
         data, wrong = self._reader.read_checked(ranges, hashes)
         for number in wrong:
             size = int(ranges.sizes[number])
-            cause, data[number] = mismatch(request.member, len(data[number]), size), bytes(size)
+            cause, data[number] = _mismatch(request.member, len(data[number]), size), bytes(size)
             for place in np.ravel(places_of(number)).tolist():
                 damage.setdefault(place, self.damaged(request.rows[place], cause, request.member))
         return data
@@ -250,14 +251,38 @@ def stored_types(store: Store, rows: Ints | slice, field: Field) -> tuple[Ints, 
     return np.where(bare, types, usual), np.where(bare, 0, npy.HEADER_BYTES)
 
 
-def check_member(member: str, data: bytes, size: int, xxh3: int, type_code: int) -> bytes:
-    """Return a member as `fetch` would, for those who read a shard in order, or raise ValueError."""
-    if len(data) < size or xxh3_64_intdigest(data) != xxh3:
-        raise ValueError(mismatch(member, len(data), size))
-    return dense.with_header(data, type_code)
+class Member(NamedTuple):
+    """A member as the index lists it, for those who read a shard in order and past any cache."""
+
+    name: str
+    offset: int
+    size: int
+    xxh3: int
+    added: int | None  # the number of the added file that holds it, if its row's shard does not
+    type: int | None  # of a dense document's values
+
+    def checked(self, data: bytes) -> bytes:
+        """Return the bytes at its offset as `fetch` would, or raise `ValueError`."""
+        if xxh3_64_intdigest(data) != self.xxh3:
+            raise ValueError(_mismatch(self.name, len(data), self.size))
+        return dense.with_header(data, self.type or 0)
 
 
-def mismatch(member: str, found: int, expected: int) -> str:
+def members_in(rows: pa.Table, names: Collection[str]) -> Iterator[list[Member]]:
+    """Yield for each row of an index those of the named members that it has."""
+    for batch in rows.to_batches(4096):
+        found: list[list[Member]] = [[] for _ in range(len(batch))]
+        for name in names:
+            columns = (member_column(name, what) for what in (*MEMBER_COLUMNS, "file", "type"))
+            absent = [None] * len(batch)
+            values = (batch[c].to_pylist() if c in rows.column_names else absent for c in columns)
+            for own, member in zip(found, map(Member, [name] * len(batch), *values), strict=True):
+                if member.offset is not None:
+                    own.append(member)
+        yield from found
+
+
+def _mismatch(member: str, found: int, expected: int) -> str:
     """Describe why a checksum failed."""
     if found < expected:
         return f"the shard is cut short, with {found:,} of the {expected:,} bytes of its {member!r}"

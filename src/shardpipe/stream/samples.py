@@ -25,7 +25,7 @@ from shardpipe.stream.stages import FILLER_KEY, SAMPLE_KEY, STAND_IN_KEY, Stages
 _MOST_MISSES = 64  # unusable candidates for a filler, in a row
 
 
-class Samples(NamedTuple):
+class BatchSamples(NamedTuple):
     """The samples of one batch, and what it lost."""
 
     samples: list[Any]
@@ -65,7 +65,7 @@ class SampleMaker:
         self._batching = batching
         self._meter = meter
 
-    def make(self, planned: Step, fetched: Fetched, run: slice, max_errors: int) -> Samples:
+    def make(self, planned: Step, fetched: Fetched, run: slice, max_errors: int) -> BatchSamples:
         """Return the samples. A damaged or skipped one leaves a gap, which a filler may take."""
         positions, seeds = planned.positions.tolist(), self._seeds(planned)
         samples, lost, damage = [], [], list[DamagedSampleError]()
@@ -82,7 +82,7 @@ class SampleMaker:
                     raise too_damaged(damage[0], max_errors)
         marks = [number >= planned.real for number in range(len(samples))]
         if all(sample is not None for sample in samples):
-            return Samples(samples, fetched.keys[run], marks, [], [], intact=True)
+            return BatchSamples(samples, fetched.keys[run], marks, [], [], intact=True)
 
         members = [
             None
@@ -95,7 +95,7 @@ class SampleMaker:
         for each in batch if self._stages.keeps_columns else ():
             finish_decoding(each.sample)  # an intact batch would copy their stored bytes
         samples, keys, _, _, marks = map(list, zip(*batch, strict=True))
-        return Samples(samples, keys, marks, lost, [*map(str, damage)], intact=False)
+        return BatchSamples(samples, keys, marks, lost, [*map(str, damage)], intact=False)
 
     def _seeds(self, planned: Step) -> list[int]:
         if not self._stages.sample_context:

@@ -24,7 +24,7 @@ from shardpipe.format.manifest import ATTACHMENT_NAME, Field, read_attachment, r
 from shardpipe.format.parts import StoredTable
 from shardpipe.format.record import Record, stored_size
 from shardpipe.reading.store import Store
-from shardpipe.reading.tars import check_member
+from shardpipe.reading.tars import Member, members_in
 from shardpipe.reading.view import CLASS_FACTS, Part, View
 from shardpipe.storage import Location
 from shardpipe.writing import deleted
@@ -53,18 +53,11 @@ class File(NamedTuple):
     spooled: bool = False
 
 
-class _Member(NamedTuple):
-    offset: int
-    size: int
-    xxh3: int
-    added: Location | None  # where it is, if not in its sample's shard
-    type: int  # of a dense document's values
-
-
 class _Sample(NamedTuple):
     key: str
-    members: Mapping[str, _Member]
+    members: Mapping[str, Member]
     columns: dict[str, Any]
+    added: Mapping[int | None, Location]  # its dataset's added files
 
 
 class _Run(NamedTuple):
@@ -205,24 +198,14 @@ def _index_rows(view: View) -> Iterator[tuple[int, pa.Table]]:
 
 
 def _samples(part: Part, rows: pa.Table) -> Iterator[tuple[int, _Sample]]:
-    added = {n: part.store.folder / each.path for n, each in enumerate(part.store.manifest.added)}
+    files = (part.store.folder / each.path for each in part.store.manifest.added)
+    added: dict[int | None, Location] = dict(enumerate(files))
     public = [name for name in rows.column_names if name != "key" and not name.startswith("_")]
-    members = {
-        member: [
-            index.member_column(member, what) for what in (*index.MEMBER_COLUMNS, "file", "type")
-        ]
-        for member in sorted(part.members)
-    }
-    for batch in rows.to_batches(4096):
-        for row in batch.to_pylist():
-            placed = {
-                member: _Member(
-                    row[offset], row[size], row[xxh3], added.get(row.get(file)), row.get(kind) or 0
-                )
-                for member, (offset, size, xxh3, file, kind) in members.items()
-                if row[offset] is not None
-            }
-            yield row[_SHARD], _Sample(row["key"], placed, {name: row[name] for name in public})
+    values = rows.select([_SHARD, "key", *public]).to_batches(4096)
+    each_row = itertools.chain.from_iterable(batch.to_pylist() for batch in values)
+    for row, members in zip(each_row, members_in(rows, sorted(part.members)), strict=True):
+        shard, key = row.pop(_SHARD), row.pop("key")
+        yield shard, _Sample(key, {each.name: each for each in members}, row, added)
 
 
 def _size(sample: _Sample, fields: Mapping[str, Field]) -> int:
@@ -245,15 +228,15 @@ def _payloads(run: _Run) -> Iterator[dict[str, bytes]]:
     with contextlib.ExitStack() as stack:
         opened = functools.cache(lambda file: stack.enter_context(file.open()))
 
-        def read(member: _Member) -> bytes:
-            stream = opened(member.added or run.file.location)
-            stream.seek(member.offset + (0 if member.added else run.file.start))
+        def read(member: Member, added: Location | None) -> bytes:
+            stream = opened(added or run.file.location)
+            stream.seek(member.offset + (0 if added else run.file.start))
             return bytes(stream.read(member.size))
 
         for sample in run.samples:
             # A remote file is slow to read backwards.
-            in_order = sorted(sample.members.items(), key=lambda item: item[1].offset)
-            yield dict(sorted((name, read(member)) for name, member in in_order))
+            in_order = sorted(sample.members.values(), key=lambda member: member.offset)
+            yield {each.name: read(each, sample.added.get(each.added)) for each in in_order}
 
 
 def _read(run: _Run, transform: RecordTransform | None) -> Iterator[Found]:
@@ -261,10 +244,7 @@ def _read(run: _Run, transform: RecordTransform | None) -> Iterator[Found]:
     for number, members in enumerate(run.payloads or _payloads(run)):
         sample = run.samples[number]
         try:
-            members = {
-                name: check_member(name, members[name], each.size, each.xxh3, each.type)
-                for name, each in sample.members.items()
-            }
+            members = {name: each.checked(members[name]) for name, each in sample.members.items()}
             records = [_folded(run, sample, members, fields)]
             if transform:
                 records = transform(records[0], run.position + number)

@@ -17,7 +17,7 @@ _LEAST_MEAN_BYTES = 64 << 10
 _FEW_REQUESTS = 1024
 
 
-class Request(NamedTuple):
+class MergedRange(NamedTuple):
     """One range to fetch, and the place of the first wanted range in it."""
 
     need: int
@@ -26,7 +26,7 @@ class Request(NamedTuple):
     stop: int
 
 
-def merge(ranges: Ranges, largest: int, spare_bytes: int) -> list[Request]:
+def merge(ranges: Ranges, largest: int, spare_bytes: int) -> list[MergedRange]:
     """Cover the ranges with requests of about `largest` bytes at most, in the order of need.
 
     Only where that would make very many tiny requests are up to `spare_bytes` of gaps fetched too.
@@ -52,4 +52,4 @@ def merge(ranges: Ranges, largest: int, spare_bytes: int) -> list[Request]:
         starts[firsts],
         np.maximum.reduceat(stops, firsts),
     )
-    return sorted(map(Request, *(column.tolist() for column in columns)))
+    return sorted(map(MergedRange, *(column.tolist() for column in columns)))
