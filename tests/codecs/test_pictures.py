@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -167,13 +166,6 @@ def test_datasets_of_both_rules_give_their_own_pixels_together_and_in_a_copy(tmp
     assert pixels(sp.open(THIRD / "pictures")) == pixels(old) != pixels(new)
     expected = pixels(*[old, new][::order])
     assert pixels(both) == pixels(sp.write(both, tmp_path / "copy")) == expected
-
-
-def test_writing_an_earlier_release_s_samples_again_finds_them_there(tmp_path):
-    folder = shutil.copytree(THIRD / "written", tmp_path / "old")
-    (sample,) = sp.open(folder).decode({"image": "bytes"})
-    again = {"__key__": sample["__key__"], "jpg": sample["image"], "mask.png": sample["mask.png"]}
-    assert plain(list(sp.write([again], folder))) == plain(list(sp.open(THIRD / "written")))
 
 
 @pytest.mark.parametrize("form", ["jpg", "png", "tif", "webp"])

@@ -1,5 +1,6 @@
 """An array of numbers, and the segments and packed rows that views cut from arrays."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +29,9 @@ class Array(Codec):
 
     def create(self, name: str, value: Any) -> Stored:
         dtype = stored = None
-        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # NumPy has no such type
+        if (
+            hasattr(value, "detach") and str(value.dtype) == "torch.bfloat16"
+        ):  # NumPy has no such type
             import torch
 
             value = to_numpy(value.detach().resolve_neg().view(torch.int16)).view(np.uint16)
@@ -36,12 +39,8 @@ class Array(Codec):
         if np.ma.is_masked(value):
             raise ValueError("its mask would be lost")
         array = to_numpy(value)
-        if array.dtype.kind not in "biufc":
-            raise ValueError(f"it is an array of {array.dtype}, not of numbers")
-        if array.dtype.char in "gG":
-            raise ValueError(f"torch has no {array.dtype}")
-        member, dtype = member_for(name, "npy"), dtype or array.dtype.name
-        field = Field(member, self.name, dtype=dtype, stored=stored, shape=array.shape)
+        dtype = dtype or _type_name(array.dtype)
+        field = Field(member_for(name, "npy"), self.name, "stack", dtype, stored, array.shape)
         return Stored(field, npy.encode(array))
 
     def encode(self, name: str, value: Any, field: Field, sample_rate: Any = None) -> Stored:
@@ -152,6 +151,15 @@ def as_tensor(array: NDArray[Any], field: Field) -> "Tensor":
         tensor = to_tensor(array.copy().view(np.int16) if is_bits else array.copy())
         return tensor.view(torch.bfloat16) if is_bits else tensor.bfloat16()
     return to_tensor(array.astype(field.dtype or array.dtype, copy=not array.flags.writeable))
+
+
+@functools.cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    if dtype.kind not in "biufc":
+        raise ValueError(f"it is an array of {dtype}, not of numbers")
+    if dtype.char in "gG":
+        raise ValueError(f"torch has no {dtype}")
+    return dtype.name
 
 
 def _from_list(values: list[Any], field: Field, dtype: str) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """The description of a field, as a manifest holds it, and the name of its member."""
 
+import functools
 import re
 import sys
 from typing import Annotated, Literal
@@ -55,6 +56,7 @@ def as_sequence(name: str, field: Field) -> Field:
     return field
 
 
+@functools.lru_cache(maxsize=1024)
 def member_for(name: str, suffix: str) -> str:
     """Return the extension of a member that holds one field in the format of this suffix."""
     # WebDataset lower-cases extensions, so a name with capitals gets a hash to stay distinct.

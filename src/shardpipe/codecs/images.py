@@ -19,8 +19,9 @@ class Images(Codec):
     takes_json = True  # the empty list
 
     def takes(self, name: str, value: Any) -> bool:
-        first = value[0] if isinstance(value, list | tuple) and value else None
-        return isinstance(first, bytes | media.Media) or media.is_pil(first)
+        if not (isinstance(value, (list, tuple)) and value):
+            return False
+        return isinstance(value[0], (bytes, media.Media)) or media.is_pil(value[0])
 
     def create(self, name: str, value: Any) -> Stored:
         files = [file_of(each) if self.takes(name, [each]) else None for each in value]

@@ -32,7 +32,7 @@ class Json(Codec):
     in_json = True
 
     def takes(self, name: str, value: Any) -> bool:
-        return value is None or isinstance(value, str | int | float | list | tuple | Mapping)
+        return value is None or isinstance(value, (str, int, float, list, tuple, Mapping))
 
     def create(self, name: str, value: Any) -> Stored:
         field = _SINGLE.get(type(value))

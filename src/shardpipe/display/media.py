@@ -8,11 +8,11 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 import soundfile
-import soxr
 from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe.codecs.files.image import opencv
+from shardpipe.codecs.files.transcoding import resample
 from shardpipe.display.html import Content, cut_note, data_url, note, short, tag
 
 MAX_BOXES = 300
@@ -124,7 +124,8 @@ def sound(samples: NDArray[Any], rate: int) -> list[Content]:
         return [note(facts)]
     kept = np.nan_to_num(samples[: MAX_SECONDS * rate]).clip(-1, 1).astype(np.float32)
     target = next((each for each in _MP3_RATES if each >= rate), _MP3_RATES[-1])
-    played, file = kept if target == rate else soxr.resample(kept, rate, target), io.BytesIO()
+    played = kept if target == rate else resample(kept, rate, target, len(kept) * target // rate)
+    file = io.BytesIO()
     # The encoder writes no playable file of less than a few frames.
     played = np.pad(played, (0, max(0, target // 10 - len(played))))
     soundfile.write(file, played, target, format="MP3")

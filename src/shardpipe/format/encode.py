@@ -9,13 +9,15 @@ from shardpipe.codecs.array import length_of
 from shardpipe.codecs.base import Stored
 from shardpipe.codecs.field import SEQUENCES, Field, as_sequence
 from shardpipe.codecs.files import media
-from shardpipe.codecs.plain import JSON
+from shardpipe.codecs.plain import JSON, Json
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
 
 BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
 #: Packing and cropping rely on `length` being the rows of these. Elsewhere a sample's own counts.
 COUNTED = ("input_ids", "features")
+_NUMBERS, _PLAIN = (int, float, bool), Json()
+_FILES = bytes, bytearray, memoryview, media.Media
 _MAIN_EXTENSIONS = media.AUDIO_EXTENSIONS | media.IMAGE_EXTENSIONS
 
 
@@ -27,8 +29,12 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
     stored = new_fields(sample)
     if not stored:
         raise ValueError("it has no fields")
-    values = {n: each.payload for n, each in stored.items() if codecs.of(each.field).in_json}
-    measured = {n: value for each in stored.values() for n, value in each.columns.items()}
+    values, measured = {}, dict[str, Any]()
+    for name, (field, payload, own) in stored.items():
+        if codecs.of(field).in_json:
+            values[name] = payload
+        elif own:
+            measured |= own
     # Budgets count these, so a measured duration replaces the sample's own in the index.
     lengths = _lengths(stored, values) | {n: v for n, v in measured.items() if n == "duration"}
     numbers = {name: value for name, value in values.items() if is_number(name, stored[name].field)}
@@ -37,7 +43,7 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
             raise ValueError(f"it has no number or string {name!r} to put in the index")
     named = {name: values.get(name, sample[name]) for name in columns}
     for name in stored.keys() & SEQUENCES:
-        stored[name] = stored[name]._replace(field=as_sequence(name, stored[name].field))
+        stored[name] = Stored(as_sequence(name, stored[name].field), stored[name].payload)
     return record_of(key, stored, measured | lengths | numbers | named | lengths)
 
 
@@ -51,9 +57,9 @@ def new_fields(sample: Mapping[str, Any]) -> dict[str, Stored]:
             raise ValueError(f"the field name {name!r} is empty or not a string")
         try:
             name.encode()  # half of a surrogate pair fits in neither the manifest nor the index
-            if isinstance(value, bytes | bytearray | memoryview | media.Media) or media.is_pil(
-                value
-            ):
+            if type(value) in _NUMBERS:  # as below, but quickly
+                stored[name] = _PLAIN.create(name, value)
+            elif isinstance(value, _FILES) or media.is_pil(value):
                 stored |= _file_fields(name, value, {*sample, *stored})
             else:
                 stored[name] = codecs.create(name, value)
@@ -83,7 +89,7 @@ def to_json(values: Mapping[str, Any]) -> bytes:
 
 def is_number(name: str, field: Field) -> bool:
     """Tell whether an entry of a JSON member is a number that the index repeats."""
-    return field.shape == () and name != "key" and not name.startswith("_")
+    return field.shape == () and name != "key" and name[0] != "_"
 
 
 def natural_length(record: Record) -> Length | None:

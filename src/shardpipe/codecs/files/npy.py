@@ -24,6 +24,7 @@ def encode(array: NDArray[Any]) -> bytes:
     return header(array.dtype, array.shape) + array.ravel().view(np.uint8).data
 
 
+@functools.lru_cache(maxsize=1024)
 def header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     """Return what comes before an array's values."""
     text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}}}"

@@ -1,10 +1,11 @@
 """Encode a file again: a recording in another container or at another rate, a picture smaller."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import soxr
+from numpy.typing import NDArray
 
 from shardpipe.codecs.files import audio, image, media
 from shardpipe.codecs.files.audio import AudioForm, AudioHeader
@@ -52,15 +53,19 @@ class Target(NamedTuple):
                 raise ValueError(
                     f"its header gives {rate:,} Hz, and only 1 to 768 kHz is resampled"
                 )
-            # soxr rounds the length its own way, and the order of the samples is settled by now.
-            padded = np.pad(np.atleast_2d(samples).T, [(0, rate // new_rate + 2), (0, 0)])
-            samples = soxr.resample(padded, rate, new_rate)[:frames].T
+            samples = resample(samples, rate, new_rate, frames)  # whose number is settled by now
         container: Literal["flac", "wav"] = "flac" if self.extension == "flac" else "wav"
         return audio.encode(samples, new_rate, container, self.depth(form))
 
     def _plain_size(self, form: AudioForm) -> int:
         frames, _, channels = self.header(form)
         return 64 + frames * channels * self.depth(form) // 8
+
+
+def resample(samples: NDArray[Any], rate: int, new_rate: int, frames: int) -> NDArray[Any]:
+    """Resample `[N]` or `[channels, N]` to exactly some frames, where soxr would round its own way."""
+    padded = np.pad(samples, [(0, 0)] * (samples.ndim - 1) + [(0, rate // new_rate + 2)])
+    return np.asarray(soxr.resample(padded.T, rate, new_rate)[:frames].T)
 
 
 def resampled(data: bytes, rate: int) -> tuple[bytes, str] | None:
