@@ -66,7 +66,9 @@ class Array(Codec):
         return as_tensor(npy.decode(data, field)[part.get("block") or part.get("rows", ...)], field)
 
     def header(self, data: Any, field: Field) -> Header:
-        return Header(npy.decode(data, field).shape)
+        if field.mixed or (row := npy.row_shape(field)) is None:
+            return Header(npy.decode(data, field).shape)
+        return Header(((len(data) - npy.HEADER_BYTES) // npy.row_bytes(field), *row))
 
     def ranges(self, field: Field, size: Any, **part: Any) -> list[tuple[Any, Any]]:
         if "rows" not in part or field.mixed or npy.row_shape(field) is None:

@@ -1,6 +1,7 @@
 """The contract of a codec. `tests/codecs/test_contract.py` holds every codec to it."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -135,9 +136,14 @@ def misfit(value: Any, field: Field) -> ValueError:
 
 def to_tensor(array: NDArray[Any]) -> "Tensor":
     """Return a tensor that shares an array's memory."""
+    return _from_numpy()(array)
+
+
+@functools.cache
+def _from_numpy() -> Callable[[NDArray[Any]], "Tensor"]:
     import torch
 
-    return torch.from_numpy(array)
+    return torch.from_numpy
 
 
 def to_numpy(value: Any) -> NDArray[Any]:

@@ -45,7 +45,7 @@ class Encoded:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the whole tensor, which the stored header gives."""
-        return self.header.shape
+        return (self._known or self.header).shape
 
     def __len__(self) -> int:
         return self.shape[0]
