@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -355,3 +356,9 @@ def test_parts_between_which_a_transform_s_file_changed_do_not_join(corpus, conv
     corpus.edit()
     assert "from another source or other options" in convert("out", "--part", "1/2")
     assert "written in" in convert("out", "--part", "0/2")
+
+
+@pytest.mark.parametrize("corpus", [transform], indirect=True)
+def test_a_transform_is_refused_in_a_background_thread(convert):
+    with ThreadPoolExecutor() as pool:
+        assert "main thread" in pool.submit(convert, "out", status=2).result()

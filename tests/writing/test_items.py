@@ -170,6 +170,14 @@ def test_an_exception_names_its_item_and_keeps_its_traceback(
     assert len(write(max_errors=1)) == 79 and f"Skipped: `read` failed on item {bad}" in caplog.text
 
 
+def test_messages_spell_options_as_python_does(tmp_path):
+    sp.write([{"n": 1}], tmp_path)
+    for options, remedy in [({}, "overwrite=True"), ({"new_keys": True}, "append=True")]:
+        with pytest.raises(sp.ShardpipeError, match=remedy) as caught:
+            sp.write([{"n": 2}], tmp_path, **options)
+        assert " --" not in str(caught.value)
+
+
 def test_the_caller_s_generators_are_left_alone_and_items_are_copied(tmp_path):
     def items(row):
         for _ in range(50):

@@ -24,6 +24,7 @@ from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import Field, Manifest, TableFile, read_manifest
 from shardpipe.format.parts import StoredTable, filled
 from shardpipe.format.record import Record, merge_field
+from shardpipe.options import spelled
 from shardpipe.reading.combining import classes_of, meaning
 from shardpipe.storage import Location, locate
 from shardpipe.writing import deleted
@@ -52,7 +53,7 @@ def append(
 ) -> Summary:
     """Add a source's samples to the dataset in a folder, or make one there."""
     if settings.overwrite:
-        raise UsageError("--append and --overwrite exclude each other. Leave one out.")
+        raise UsageError(f"Choose either {spelled('append')} or {spelled('overwrite')}, not both.")
     transaction, base = Transaction(out), None
     if (first := read_manifest(out)) is None:
         check_no_other_shards(out, transaction.listing())
@@ -130,7 +131,7 @@ def _count_deleted(out: Location, base: Manifest, keys: pa.ChunkedArray) -> int:
     if 0 < gone < len(keys):
         raise DataError(
             f"These samples were added to {out} before, and {gone:,} of them were deleted since. To "
-            "leave those out, pass --new-keys (new_keys=True). To bring them back, append only them."
+            f"leave those out, pass {spelled('new_keys', True)}. To bring them back, append only them."
         )
     return int(gone)
 

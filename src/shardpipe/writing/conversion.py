@@ -25,6 +25,7 @@ from shardpipe.format.manifest import (
     readable_manifest,
 )
 from shardpipe.format.parts import StoredTable, lacks_pieces
+from shardpipe.options import spelled
 from shardpipe.storage import Location
 from shardpipe.tables.files import changed_meanwhile
 from shardpipe.writing.ahead import portable, read_ahead
@@ -46,7 +47,6 @@ from shardpipe.writing.source import Adapter, Item, Source, read_item
 from shardpipe.writing.transaction import RECEIPT, UPLOADING, Transaction, foreign_uploads
 
 _FEW_GROUPS = 8  # with this few, one group per worker would leave workers idle for long
-_REMEDY = "--overwrite (overwrite=True)"
 
 #: What staged shards are for: the folder's only dataset, a change beside others, or a comparison.
 Purpose = Literal["dataset", "change", "comparison"]
@@ -106,7 +106,7 @@ def check_no_other_shards(out: Location, found: Mapping[str, object]) -> None:
     if shards and not any(name.startswith((WORK_FOLDER, MANIFEST_NAME)) for name in found):
         raise DataError(
             f"{out} already holds tar files, such as {shards[0]}, that would mix with the new "
-            "shards. Choose another folder, or pass --overwrite."
+            f"shards. Choose another folder, or pass {spelled('overwrite', True)}."
         )
 
 
@@ -166,7 +166,7 @@ class Staging:
         if foreign := foreign_uploads(self.transaction.listing(), delivery.needs):
             raise StorageError(
                 f"Another conversion is writing to {self._folder}, as {foreign[0]} shows. If it has "
-                f"stopped, pass {_REMEDY}."
+                f"stopped, pass {spelled('overwrite', True)}."
             )
         with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
             manifest = delivery.describe(Path(scratch))
@@ -395,9 +395,9 @@ def _compare(staging: Staging) -> Summary:
         is_same = (own.fingerprint, own.length) == (stored.fingerprint, stored.length)
     if not is_same:
         raise DataError(
-            f"{folder} already holds another dataset. Choose another folder, or pass {_REMEDY} to "
-            "replace it with all its versions. (The same source can also give other samples than it "
-            "did in an older release of shardpipe.)"
+            f"{folder} already holds another dataset. Choose another folder, or pass "
+            f"{spelled('overwrite', True)} to replace it with all its versions. (The same source can "
+            "also give other samples than it did in an older release of shardpipe.)"
         )
     check_files(folder, latest := staging.transaction.latest(), latest.shards)
     staging.summary.manifest, staging.summary.unchanged = stored, True
@@ -421,7 +421,9 @@ def check_files(folder: Location, manifest: Manifest, shards: list[Shard]) -> No
 
 
 def _broken(file: Location) -> DataError:
-    return DataError(f"{file} is missing or damaged. Pass {_REMEDY} to write the dataset again.")
+    return DataError(
+        f"{file} is missing or damaged. Pass {spelled('overwrite', True)} to write the dataset again."
+    )
 
 
 def _by_group(found: Mapping[str, object]) -> defaultdict[int, list[str]]:

@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 
 from shardpipe.errors import WorkerError, raising_errors, returning_errors
 from shardpipe.extras import require
+from shardpipe.options import spelled
 
-ray = require("ray", "--engine ray, on every node,")
+ray = require("ray", "The Ray engine, on every node,")
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -74,7 +75,7 @@ def _connect() -> None:
         place = "on this machine" if address == "auto" else f"at RAY_ADDRESS={address} ({error})"
         raise WorkerError(
             f"Found no Ray cluster {place}. Start one with `ray start --head`, set RAY_ADDRESS "
-            "to its HOST:PORT, or leave out --engine ray."
+            f"to its HOST:PORT, or leave out {spelled('engine')}."
         ) from None
     except (RuntimeError, ray.exceptions.RayError) as error:  # another version, or a wrong token
         raise WorkerError(f"Cannot join the Ray cluster: {error}") from None
@@ -92,7 +93,7 @@ def _first_result(running: deque[Any]) -> Any:
     except ray.exceptions.RayError as error:
         raise WorkerError(
             f"Ray lost a task and gave up on it ({type(error).__name__}), most likely for lack "
-            "of memory. Run again with fewer --workers or a smaller --shard-size."
+            f"of memory. Run again with fewer {spelled('workers')} or a smaller {spelled('shard_size')}."
         ) from None
     running.popleft()
     return raising_errors(result)

@@ -1,6 +1,7 @@
 """The one call by which `write` and every converter turn a source into a dataset."""
 
 from shardpipe.errors import UsageError
+from shardpipe.options import spelled
 from shardpipe.progress import progress
 from shardpipe.storage import Location
 from shardpipe.writing.append import append
@@ -14,9 +15,7 @@ from shardpipe.writing.source import Item, Source
 def write_source(source: Source, out: Location, settings: Settings) -> Summary:
     """Pass a source through the stages that the settings ask for, and write or append it."""
     if settings.new_keys and not settings.append:
-        raise UsageError(
-            "--new-keys (new_keys=True) is for appending. Pass --append (append=True) too."
-        )
+        raise UsageError(f"{spelled('new_keys')} is for appending. Pass {spelled('append', True)}.")
     if columns := list(settings.columns):
         source.facts.options = source.facts.options | {"columns": columns}
     in_bytes = source.work.sizes != "weights"
