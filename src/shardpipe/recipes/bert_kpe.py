@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
 from shardpipe.reading.dataset import Dataset, view_of
-from shardpipe.recipes.options import StreamOptions
+from shardpipe.recipes.common import StreamOptions
 from shardpipe.stream import memory
 from shardpipe.stream.stream import Stream
 
@@ -78,7 +78,7 @@ def bert_kpe(
     Raises:
         ShardpipeError: If the data has no keyphrase features, or no labels for training.
     """
-    model_class, widest = _made_for(data, train=train)
+    items = _Items(*_made_for(data, train), train, whole_number("hidden_size", hidden_size, 0))
     if not train and all(stream_options.get(name) is None for name in ("rank", "world_size")):
         stream_options["rank"], stream_options["world_size"] = 0, 1
     return Stream(
@@ -86,13 +86,13 @@ def bert_kpe(
         batch_size=whole_number("batch_size", batch_size, 1),
         shuffle=train,
         seed=seed,
-        batch_transform=_SmallItems(model_class, widest, train=train),
-        device_transform=_LargeItems(model_class, whole_number("hidden_size", hidden_size, 0)),
+        batch_transform=items.small,
+        device_transform=items.large,
         **stream_options,
     )
 
 
-def _made_for(data: Dataset, *, train: bool) -> tuple[str, int]:
+def _made_for(data: Dataset, train: bool) -> tuple[str, int]:
     """Return the model class and the longest phrase that all parts of the data were made for."""
     found = set()
     for part in view_of(data).parts:
@@ -118,89 +118,60 @@ def _made_for(data: Dataset, *, train: bool) -> tuple[str, int]:
     return found.pop()
 
 
-class _SmallItems:
-    """Make all of a model's tuple but the two items that can take hundreds of megabytes."""
-
-    def __init__(self, model_class: str, widest: int, *, train: bool) -> None:
-        self._class, self._widest, self._train = model_class, widest, train
-
-    def __call__(self, batch: dict[str, Any]) -> tuple[Any, ...]:
-        words = batch["valid_ids"].numpy().sum(axis=1)
-        if self._class in ("bert2span", "bert2tag"):
-            mask, labels, counts = self._by_word(batch, words)
-        elif self._class == "bert2chunk":
-            mask, labels, counts = self._by_gram(batch, words)
-        else:
-            mask, labels, counts = self._by_phrase(batch, words)
-        head = batch["input_ids"], _ones(batch["input_ids_lengths"].numpy()), batch["valid_ids"]
-        tail = *(labels if self._train else [counts.tolist()]), batch["__index__"].tolist()
-        return head, mask, tail, int(words.max()), int(counts.max())
-
-    # Each returns a mask (or mention ids), the labels for training, and the counts for testing.
-
-    def _by_word(self, batch: dict[str, Any], words: NDArray[Any]) -> tuple[Any, list[Any], Any]:
-        mask, labels = _ones(words), []
-        if self._train and self._class == "bert2tag":
-            labels = [batch["tags"]]
-        elif self._train:
-            starts = np.zeros(mask.shape, np.int64)
-            rows, first, _ = _spans(batch)
-            starts[rows, first] = 1
-            ends = batch["spans"][:, :, 1].clone(memory_format=torch.contiguous_format)
-            labels = [torch.from_numpy(starts), ends, _ones(batch["spans_lengths"].numpy())]
-        return mask, labels, words
-
-    def _by_gram(self, batch: dict[str, Any], words: NDArray[Any]) -> tuple[Any, list[Any], Any]:
-        inside, blocks = self._grams(words)
-        labels = np.zeros(inside.shape, np.int64)
-        if self._train:
-            rows, first, last = _spans(batch)
-            labels[rows, blocks[last - first] + first] = 1
-        return torch.from_numpy(inside.astype(np.int64)), [torch.from_numpy(labels)], words
-
-    def _by_phrase(self, batch: dict[str, Any], words: NDArray[Any]) -> tuple[Any, list[Any], Any]:
-        inside, _ = self._grams(words)
-        stored, mentions = batch["mention_ids"].numpy(), np.full(inside.shape, -1, np.int64)
-        mentions[inside] = stored[stored >= 0]
-        labels = [batch["rank_labels"]] if self._train else []
-        if self._train and self._class == "bert2joint":
-            labels += [batch["chunk_labels"], torch.from_numpy(mentions)]
-        return torch.from_numpy(mentions), labels, stored.max(axis=1) + 1
-
-    def _grams(self, words: NDArray[Any]) -> tuple[NDArray[np.bool_], NDArray[Any]]:
-        """Return which n-grams lie within each document, and where each width's block starts."""
-        last_words = [np.arange(n, words.max()) for n in range(self._widest)]
-        return np.concatenate(last_words) < words[:, None], np.cumsum([0, *map(len, last_words)])
-
-
 @dataclass(frozen=True)
-class _LargeItems:
-    """Add `valid_output` and `phrase_mask`, on the device that the batch is on."""
+class _Items:
+    """Makes the tuple of a model class, in two stages."""
 
     model_class: str
+    widest: int
+    train: bool
     hidden_size: int
 
-    def __call__(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+    def small(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        """Make all but the two items that can take hundreds of megabytes."""
+        counts = words = batch["valid_ids"].numpy().sum(axis=1)
+        if self.model_class in ("bert2span", "bert2tag"):
+            mask = _ones(words)
+        else:
+            last_words = np.concatenate([np.arange(n, words.max()) for n in range(self.widest)])
+            inside = last_words < words[:, None]  # the n-grams within each document
+            grams = inside.astype(np.int64)
+            if self.model_class != "bert2chunk":  # mention ids, of which `large` makes the mask
+                stored, grams = batch["mention_ids"].numpy(), np.full(inside.shape, -1, np.int64)
+                grams[inside], counts = stored[stored >= 0], stored.max(axis=1) + 1
+            mask = torch.from_numpy(grams)
+        head = batch["input_ids"], _ones(batch["input_ids_lengths"].numpy()), batch["valid_ids"]
+        tail = self._labels(batch, mask, words.max()) if self.train else [counts.tolist()]
+        return head, mask, (*tail, batch["__index__"].tolist()), int(words.max()), int(counts.max())
+
+    def large(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Add `valid_output` and `phrase_mask`, on the device that the batch is on."""
         head, mask, tail, most_words, most_phrases = batch
         output = memory.zeros((len(mask), most_words, self.hidden_size), mask.device)
         if self.model_class in ("bert2rank", "bert2joint"):
             mask = _phrase_mask(mask, most_phrases)
-        return (
-            *head,
-            *((output, mask) if self.model_class == "bert2span" else (mask, output)),
-            *tail,
-        )
+        middle = (output, mask) if self.model_class == "bert2span" else (mask, output)
+        return *head, *middle, *tail
+
+    def _labels(self, batch: dict[str, Any], mask: torch.Tensor, most_words: int) -> list[Any]:
+        if self.model_class == "bert2joint":
+            return [batch["rank_labels"], batch["chunk_labels"], mask]
+        if self.model_class in ("bert2rank", "bert2tag"):
+            return [batch["tags" if self.model_class == "bert2tag" else "rank_labels"]]
+        is_span, marks = _ones(batch["spans_lengths"].numpy()), np.zeros(mask.shape, np.int64)
+        rows, places = is_span.numpy().nonzero()
+        first, last = batch["spans"].numpy()[rows, places].T
+        if self.model_class == "bert2span":
+            marks[rows, first] = 1
+            ends = batch["spans"][:, :, 1].clone(memory_format=torch.contiguous_format)
+            return [torch.from_numpy(marks), ends, is_span]
+        blocks = np.cumsum([0, *range(most_words, 0, -1)[: self.widest]])  # where each width starts
+        marks[rows, blocks[last - first] + first] = 1
+        return [torch.from_numpy(marks)]
 
 
 def _ones(counts: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy((np.arange(counts.max()) < counts[:, None]).astype(np.int64))
-
-
-def _spans(batch: dict[str, Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Return the document, first word and last word of every span in the batch."""
-    rows, places = np.nonzero(_ones(batch["spans_lengths"].numpy()).numpy())
-    first, last = batch["spans"].numpy()[rows, places].T
-    return rows, first, last
 
 
 def _phrase_mask(mentions: torch.Tensor, phrases: int) -> torch.Tensor:

@@ -10,8 +10,8 @@ import torch
 from shardpipe.errors import DataError, UsageError
 from shardpipe.options import Function, whole_number
 from shardpipe.reading.dataset import Dataset, view_of
-from shardpipe.recipes.options import StreamOptions
-from shardpipe.recipes.speech_data import SAMPLE_RATE, check_rate, check_speech, stored_stage
+from shardpipe.recipes import common
+from shardpipe.recipes.common import SAMPLE_RATE, StreamOptions
 from shardpipe.speech import augment as augmentations
 from shardpipe.speech.features import PowerSpectrogram, TensorFlowMFCC
 from shardpipe.speech.labels import Alphabet, Labels
@@ -68,12 +68,12 @@ def mozilla_deepspeech(
             before the stored features were made.
     """
     spectrogram, cepstrum = PowerSpectrogram(), TensorFlowMFCC()
-    stored = stored_stage(data, [(spectrogram, 257), (cepstrum, 26)])
+    stored = common.stored_stage(data, [(spectrogram, 257), (cepstrum, 26)])
     data = data.sort_by("duration", descending=reverse)
     if limit is not None:
         data = data.take(range(min(whole_number("limit", limit, 1), len(data))))
     labelled = train or all("text" in part.fields for part in view_of(data).parts)
-    check_speech(data, PowerSpectrogram.n_fft, labelled=labelled)
+    common.check_speech(data, PowerSpectrogram.n_fft, labelled=labelled)
     added = augmentations.parse(augment, epochs=epochs)
 
     def stage(*names: str) -> list[Function]:
@@ -88,14 +88,12 @@ def mozilla_deepspeech(
     ]
     if stored:
         cut = steps.index(stored) + 1
-        if frozen := [
-            type(each).__name__ for each in steps[1:cut] if each not in (spectrogram, cepstrum)
-        ]:
+        if early := [each for each in steps[:cut] if isinstance(each, augmentations.Augmentation)]:
             raise UsageError(
-                f"The dataset holds {type(stored).__name__} features, which come after {frozen[0]}. "
-                "Leave that augmentation out, or stream an earlier stage."
+                f"The dataset holds {type(stored).__name__} features, which come after "
+                f"{type(early[0]).__name__}. Leave that augmentation out, or stream an earlier stage."
             )
-        steps = [check_rate, *steps[cut:]]
+        steps = [common.check_rate, *steps[cut:]]
     if labelled:
         steps = [Labels(alphabet or Alphabet(), lowercase, unknown), _refuse_empty, *steps]
     return Stream(

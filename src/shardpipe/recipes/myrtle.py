@@ -8,8 +8,7 @@ import torch
 
 from shardpipe.options import Function, functions
 from shardpipe.reading.dataset import Dataset
-from shardpipe.recipes.options import StreamOptions
-from shardpipe.recipes.speech_data import check_rate, check_speech, stored_stage
+from shardpipe.recipes.common import StreamOptions, check_rate, check_speech, stored_stage
 from shardpipe.speech.features import MFCC, LogSpectrogram, Normalize, StackContext
 from shardpipe.speech.labels import Alphabet, Labels
 from shardpipe.stream import memory
@@ -51,11 +50,10 @@ def deepspeech1(
         ShardpipeError: If the data has no transcripts or other features. A sample at another rate
             is an error when it is read.
     """
-    steps: list[Function] = [*_features(data, MFCC(), 26), StackContext(normalize=True)]
-    check_speech(data, 0)
-    labels = Labels(alphabet or Alphabet(), lowercase=True, unknown=unknown)
+    steps = [*_features(data, MFCC(), 26, window=0), StackContext(normalize=True)]
+    steps.append(Labels(alphabet or Alphabet(), lowercase=True, unknown=unknown))
     options = {"batch_size": batch_size, "seed": seed, **stream_options}
-    return _stream(data, train, [*steps, labels], augment, _TimeFirst(convolved=False), options)
+    return _stream(data, train, steps, augment, _TimeFirst(convolved=False), **options)
 
 
 def deepspeech2(
@@ -78,45 +76,33 @@ def deepspeech2(
 
     Args:
         data: Transcribed audio at 16 kHz, or the stored features of `speech.LogSpectrogram`.
-        train: True shuffles and augments. False goes from short to long.
-        batch_size: The most samples in a batch.
-        alphabet: The characters of the labels; `speech.Alphabet()` by default.
-        unknown: "error" or "drop", for a character outside the alphabet. See `speech.Labels`.
-        augment: A transform, or a list of them, for the finished features in training.
-        seed: Decides the order and the augmentations' draws.
-        stream_options: Passed on to `Stream`.
+        train, batch_size, alphabet, unknown, augment, seed, stream_options: As in `deepspeech1`.
 
     Raises:
         ShardpipeError: If the data has no transcripts, other features, or audio shorter than one
             window. A sample at another rate is an error when it is read.
     """
-    steps: list[Function] = [*_features(data, LogSpectrogram(), 161), Normalize()]
-    check_speech(data, LogSpectrogram.n_fft)
-    labels = Labels(alphabet or Alphabet(), lowercase=True, unknown=unknown)
+    steps = [*_features(data, LogSpectrogram(), 161, window=LogSpectrogram.n_fft), Normalize()]
+    steps.append(Labels(alphabet or Alphabet(), lowercase=True, unknown=unknown))
     options = {"batch_size": batch_size, "seed": seed, **stream_options}
-    return _stream(data, train, [*steps, labels], augment, _TimeFirst(convolved=True), options)
+    return _stream(data, train, steps, augment, _TimeFirst(convolved=True), **options)
 
 
-def _features(data: Dataset, transform: Function, width: int) -> list[Function]:
-    return [] if stored_stage(data, [(transform, width)]) else [transform]
+def _features(data: Dataset, transform: Function, width: int, window: int) -> list[Any]:
+    """Check the data, and return the step that makes its features unless they are stored."""
+    is_stored = stored_stage(data, [(transform, width)])
+    check_speech(data, window)
+    return [] if is_stored else [transform]
 
 
 def _stream(
-    data: Dataset,
-    train: bool,
-    steps: list[Function],
-    augment: Any,
-    arrange: Function,
-    options: dict[str, Any],
+    data: Dataset, train: bool, steps: list[Any], augment: Any, arrange: Function, **options: Any
 ) -> Stream:
-    steps = [check_rate, _strip, *steps, *(functions("augment", augment) if train else ())]
-    ordered = data if train else data.sort_by("duration")
-    collate = Collate(lists=["features", "labels"])
     return Stream(
-        ordered,
+        data if train else data.sort_by("duration"),
         shuffle=train,
-        transform=steps,
-        collate_fn=collate,
+        transform=[check_rate, _strip, *steps, *(functions("augment", augment) if train else ())],
+        collate_fn=Collate(lists=["features", "labels"]),
         batch_transform=arrange,
         **options,
     )

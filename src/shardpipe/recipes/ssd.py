@@ -13,7 +13,7 @@ from shardpipe.options import whole_number
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.mixture import Mixture
 from shardpipe.reading.sample import STACK, context, updated
-from shardpipe.recipes.options import StreamOptions
+from shardpipe.recipes.common import StreamOptions, datasets_of
 from shardpipe.stream import memory
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.stream import Stream
@@ -70,7 +70,7 @@ def ssd(
     Raises:
         ShardpipeError: If the data lacks `image`, `boxes` or `labels`.
     """
-    for source, _ in data.sources if isinstance(data, Mixture) else [(data, 1)]:
+    for source in datasets_of(data):
         if missing := {"image", "boxes", "labels"} - set(view_of(source).batching):
             raise UsageError(
                 f"ssd() needs a detection dataset, but {source} lacks {sorted(missing)}. Make one "
@@ -83,39 +83,27 @@ def ssd(
                 raise UsageError(f"ssd() needs the field {flag!r}. Add it to select_fields().")
     if len(colour.Normalize(mean, std).mean) != 3:
         raise UsageError("ssd() needs a mean and a std for each of red, green and blue.")
-    size = whole_number("size", size, 1)
+    size, lazy = whole_number("size", size, 1), ("image",) if reduce else ()
     fill = (0, 0, 0) if upstream_defects else tuple(round(255 * each) for each in mean)
-    options: Any = {
-        "shuffle": train,
-        "split": "strided" if train else "contiguous",
-        **stream_options,
-    }
+    defaults: Any = {"shuffle": train, "split": "strided" if train else "contiguous"}
     return Stream(
         data,
         batch_size=batch_size,
         seed=seed,
-        transform=_Augment(size, reduce, fill, upstream_defects) if train else _Fit(size, reduce),
+        transform=_Augment(size, lazy, fill, upstream_defects) if train else _Fit(size, lazy),
         collate_fn=Collate(lists=["target", "tone", "height", "width"]),
         batch_transform=_as_tuple,
         device_transform=_Shade(tuple(mean), tuple(std)),
-        **options,
+        **(defaults | stream_options),
     )
 
 
 @dataclass(frozen=True)
-class _Resampling:
-    size: int
-    reduce: bool
-
-    @property
-    def lazy_fields(self) -> list[str]:
-        return ["image"] if self.reduce else []
-
-
-@dataclass(frozen=True)
-class _Augment(_Resampling):
+class _Augment:
     """Expand, crop, mirror and resize as one resampling: the canvas is never built."""
 
+    size: int
+    lazy_fields: Sequence[str]
     fill: tuple[int, ...]
     upstream: bool
 
@@ -126,19 +114,14 @@ class _Augment(_Resampling):
             easy = sample["difficult"].numpy() == 0
             boxes, labels = boxes[easy], labels[easy]
         _, height, width = sample["image"].shape
-        expand = rng.random() < 0.5
-        canvas = (
-            draws.draw_canvas(rng, width, height, 4)
-            if expand
-            else draws.Window(0, 0, width, height)
-        )
+        seen = draws.Window(0, 0, width, height)
+        canvas = draws.draw_canvas(rng, width, height, 4) if rng.random() < 0.5 else seen
         crop, boxes, kept = draws.draw_crop(
             rng, canvas.width, canvas.height, canvas.shift(boxes), upstream=self.upstream
         )
         left, top = canvas.left + crop.left, canvas.top + crop.top
         within = 0 <= left <= width - crop.width and 0 <= top <= height - crop.height
         reduction = reduction_for(min(crop.width, crop.height) / self.size)
-        seen = draws.Window(0, 0, width, height)
         if within:
             seen, left, top = draws.Window(left, top, crop.width, crop.height), 0, 0
         source, reduction = decoded(sample["image"], reduction, seen)
@@ -164,27 +147,24 @@ class _Augment(_Resampling):
 
 
 @dataclass(frozen=True)
-class _Fit(_Resampling):
+class _Fit:
+    size: int
+    lazy_fields: Sequence[str]
+
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         _, height, width = sample["image"].shape
         cv2, size, whole = opencv(), self.size, draws.Window(0, 0, width, height)
-        source, reduction = decoded(
-            sample["image"], reduction_for(min(height, width) / size), whole
-        )
+        reduction = reduction_for(min(height, width) / size)
+        source, reduction = decoded(sample["image"], reduction, whole)
         if reduction == 1:
             pixels = cv2.resize(interleaved(source), (size, size))
         else:  # by scale, since the last reduced pixel may lie partly outside the image
             across, down = size * reduction / width, size * reduction / height
             pixels = cv2.resize(interleaved(source), None, fx=across, fy=down)[:size, :size]
         unit = (1, 1) if "iscrowd" in sample else (width, height)
-        fields = {
-            "image": planar(pixels),
-            "target": _target(boxes_of(sample), sample["labels"].numpy(), *unit),
-            "tone": colour.Tone(),
-            "height": height,
-            "width": width,
-        }
-        return updated({}, fields, {"image": STACK})
+        target = _target(boxes_of(sample), sample["labels"].numpy(), *unit)
+        fields = {"image": planar(pixels), "target": target, "tone": colour.Tone()}
+        return updated({"height": height, "width": width}, fields, {"image": STACK})
 
 
 def _target(boxes: Boxes, labels: Any, width: int, height: int) -> torch.Tensor:

@@ -10,7 +10,7 @@ from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.mixture import Mixture
-from shardpipe.recipes.options import StreamOptions, refuse_short
+from shardpipe.recipes.common import StreamOptions, datasets_of, refuse_short
 from shardpipe.speech.crop import RandomCrop
 from shardpipe.stream.stream import Stream
 
@@ -52,7 +52,7 @@ def voice_conversion(
     """
     whole_number("batch_size", batch_size, 1)
     whole_number("frame_size", frame_size, 1)
-    sources = [each for each, _ in data.sources] if isinstance(data, Mixture) else [data]
+    sources = datasets_of(data)
     items = view_of(sources[0]).manifest.items
     if segment_size is None:
         segment_size = items.length if items else _DEFAULT_SEGMENT_SIZE
@@ -98,7 +98,7 @@ class _ChannelsFirst:
 
 
 def _check_widths(sources: list[Dataset]) -> None:
-    widths: set[int] = set()
+    width = 0
     for store in (part.store for each in sources for part in view_of(each).parts):
         field = store.manifest.fields.get(_FIELD)
         row = npy.row_shape(field) if field else None
@@ -107,9 +107,8 @@ def _check_widths(sources: list[Dataset]) -> None:
                 f"{store.folder} has no {_FIELD!r} of shape [T, D] with one D. Write the dataset "
                 "with `shardpipe convert pickle`, from such arrays."
             )
-        if widths and row[0] not in widths:
+        if (width := width or row[0]) != row[0]:
             raise UsageError(
-                f"{store.folder} has arrays {row[0]} wide, and the datasets before it {widths.pop()}. "
+                f"{store.folder} has arrays {row[0]} wide, and the datasets before it {width}. "
                 "Give each a stream of its own."
             )
-        widths.add(row[0])

@@ -1,14 +1,43 @@
-"""What the speech recipes share: telling stored features from audio, and checks on the data."""
+"""What the recipes share: the `Stream` options that they pass on, and checks of their data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
+
+import numpy as np
 
 from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, UsageError
+from shardpipe.plan.batches import Split
 from shardpipe.reading.dataset import Dataset, view_of
-from shardpipe.recipes.options import refuse_short
+from shardpipe.reading.mixture import Mixture
 
 SAMPLE_RATE = 16000
+
+
+class StreamOptions(TypedDict, total=False):
+    """What a recipe's `**stream_options` may hold. See `Stream` for their meaning."""
+
+    shuffle_window: int | str | None
+    split: Split
+    max_errors: int
+    virtual_ranks: int | None
+    rank: int | None
+    world_size: int | None
+
+
+def datasets_of(data: Dataset | Mixture) -> list[Dataset]:
+    """Return a mixture's sources, or the dataset itself."""
+    return [each for each, _ in data.sources] if isinstance(data, Mixture) else [data]
+
+
+def refuse_short(data: Dataset, column: str, least: float, what: str) -> None:
+    """Refuse samples whose `column` is below `least`, which `what` describes."""
+    view = view_of(data)
+    if (short := np.flatnonzero(view.numbers(column) < least)).size:
+        raise UsageError(
+            f"Sample {view.key(int(short[0]))!r} is shorter than {what} ({short.size:,} such in all). "
+            f"Leave them out with data.where(pyarrow.compute.field({column!r}) >= {least})."
+        )
 
 
 def stored_stage(data: Dataset, stages: Sequence[tuple[Any, int]]) -> Any:
@@ -25,16 +54,11 @@ def stored_stage(data: Dataset, stages: Sequence[tuple[Any, int]]) -> Any:
             continue
         row = npy.row_shape(fields["features"]) if "features" in fields else None
         made_by = str(options.get("transform_repr", ""))
-        built_in = str(options.get("transform", "")).startswith("shardpipe.")
-        fitting = [
-            t for t, width in stages if row == (width,) and (not built_in or made_by == repr(t))
-        ]
+        is_users = not str(options.get("transform", "")).startswith("shardpipe.")
+        fitting = [t for t, width in stages if row == (width,) and (is_users or made_by == repr(t))]
         if not fitting:
-            has = (
-                f"features of shape [T, {', '.join(map(str, row))}] {made_by}"
-                if row
-                else list(fields)
-            )
+            shape = ", ".join(map(str, row or ()))
+            has = f"features of shape [T, {shape}] {made_by}" if row else list(fields)
             names = " or ".join(f"shardpipe.speech:{type(each).__name__}" for each, _ in stages)
             raise UsageError(
                 f"This recipe needs audio or its own features, but {part.store.folder} has {has}. "
