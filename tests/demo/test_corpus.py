@@ -1,11 +1,11 @@
 """The corpus that `shardpipe demo` makes up."""
 
 import shardpipe as sp
-from shardpipe.demo.corpus import ALPHABET, make_corpus
+from shardpipe.demo.made_up import ALPHABET, make_tones
 
 
 def test_the_corpus_converts_whole_and_uses_every_letter_of_the_alphabet(tmp_path, run_cli):
-    make_corpus(tmp_path / "tones")
+    make_tones(tmp_path / "tones")
     run_cli("convert", "librispeech", tmp_path / "tones", tmp_path / "shards", "--workers", 1)
     texts = [each["text"] for each in sp.open(tmp_path / "shards/train").select_fields(["text"])]
 

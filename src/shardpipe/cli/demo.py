@@ -1,11 +1,10 @@
 """`shardpipe demo`."""
 
 import contextlib
-import enum
 import shlex
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,13 +13,6 @@ from shardpipe.cli.convert import app as convert
 from shardpipe.cli.convert.job import Job
 from shardpipe.cli.convert.speech import librispeech
 from shardpipe.errors import UsageError
-
-
-class Kind(enum.StrEnum):
-    SPEECH = "speech"
-    DETECTION = "detection"
-    IMAGES = "images"
-    TEXT = "text"
 
 
 def demo(
@@ -40,8 +32,9 @@ def demo(
         ),
     ] = None,
     kind: Annotated[
-        Kind, typer.Option(case_sensitive=False, help="The kind of corpus and model.")
-    ] = Kind.SPEECH,
+        Literal["speech", "detection", "images", "text"],
+        typer.Option(case_sensitive=False, help="The kind of corpus and model."),
+    ] = "speech",
 ) -> None:
     """Make a small corpus, convert it, and train a tiny model on it.
 
@@ -53,23 +46,23 @@ def demo(
       shardpipe demo
       shardpipe demo my-demo --kind detection
     """
-    if source is not None and kind is not Kind.SPEECH:
+    if source is not None and kind != "speech":
         raise UsageError(f"--source takes speech. Leave it out, or leave out --kind {kind}.")
     with contextlib.ExitStack() as stack:
         folder = dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardpipe-")))
-        if kind is Kind.SPEECH:
+        if kind == "speech":
             _speech(folder, source)
         else:
             _other_kind(folder.absolute(), kind)
 
 
 def _speech(folder: Path, source: str | None) -> None:
-    from shardpipe.demo.corpus import make_corpus
+    from shardpipe.demo.made_up import make_tones
 
     if source is None:
         source = str(folder / "tones")
         say(f"Making a corpus in LibriSpeech's layout, with a tone for each letter: {source}")
-        make_corpus(Path(source))
+        make_tones(Path(source))
     say(f"Converting {source}")
     job = Job(shard_size="4MB")
     librispeech(job, source, str(folder / "shards"))
@@ -80,15 +73,15 @@ def _speech(folder: Path, source: str | None) -> None:
     train([str(each) for each in job.written])
 
 
-def _other_kind(folder: Path, kind: Kind) -> None:
+def _other_kind(folder: Path, kind: str) -> None:
     from shardpipe.demo import made_up
 
     raw, out = folder / kind, str(folder / "shards" / kind)
-    say(f"Making a corpus of {'sentences' if kind is Kind.TEXT else 'coloured shapes'}: {raw}")
-    if kind is Kind.DETECTION:
+    say(f"Making a corpus of {'sentences' if kind == 'text' else 'coloured shapes'}: {raw}")
+    if kind == "detection":
         made_up.make_coco(raw)
         command = ["coco", f"{raw}/annotations.json", out, "--images", f"{raw}/images"]
-    elif kind is Kind.IMAGES:
+    elif kind == "images":
         made_up.make_class_folders(raw)
         command = ["folder", str(raw), out, "--shuffle", "0"]
     else:

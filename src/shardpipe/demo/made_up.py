@@ -1,27 +1,43 @@
-"""Small corpora of shapes and sentences in their usual layouts. Each is the same every time."""
+"""Small corpora of tones, shapes and sentences in their usual layouts, the same every time."""
 
+import itertools
 import json
 import random
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from shardpipe.codecs.files import audio
 from shardpipe.extras import require
 
+ALPHABET = " 'ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 SHAPES = ["circle", "square", "triangle"]
-#: A sentence has one word of each part, in this order.
-_PARTS = [
-    ["the"],
-    ["quick", "lazy", "brown"],
-    ["fox", "dog", "cat"],
-    ["jumps", "runs"],
-    ["over", "past"],
-    ["a"],
-    ["fence", "river", "wall"],
-]
-WORDS = ["<|endoftext|>", *(word for part in _PARTS for word in part)]
+#: A sentence has one word of each part, in this order. Slashes separate the choices.
+_PARTS = "the quick/lazy/brown fox/dog/cat jumps/runs over/past a fence/river/wall"
+WORDS = ["<|endoftext|>", *_PARTS.replace("/", " ").split()]
 
+_SPOKEN = "THE QUICK BROWN FOX JUMPS OVER A LAZY DOG WHO DOESN'T PACK MY BOX WITH FIVE DOZEN JUGS"
+_RATE = 16_000
+_SPEAKERS, _CHAPTERS, _UTTERANCES = 8, 2, 16
 _IMAGES, _SENTENCES = 480, 2000
+
+
+def make_tones(folder: Path) -> None:
+    """Write the subset `train` in LibriSpeech's layout, with a tone for each character."""
+    choices, noise = random.Random(0), np.random.default_rng(0)
+    for speaker, chapter in itertools.product(range(1, _SPEAKERS + 1), range(1, _CHAPTERS + 1)):
+        home, lines = folder / f"train/{speaker}/{chapter}", []
+        home.mkdir(parents=True, exist_ok=True)
+        for number in range(_UTTERANCES):
+            key = f"{speaker}-{chapter}-{number:04d}"
+            text = " ".join(choices.choices(_SPOKEN.split(), k=choices.randint(3, 6)))
+            sound = _speak(text, seconds_per_letter=0.05 + 0.004 * speaker)
+            sound += noise.normal(0, 0.01, len(sound))
+            (home / f"{key}.flac").write_bytes(audio.encode(sound, _RATE, "flac"))
+            lines.append(f"{key} {text}\n")
+        (home / f"{speaker}-{chapter}.trans.txt").write_text("".join(lines))
 
 
 def make_class_folders(folder: Path) -> None:
@@ -55,13 +71,21 @@ def make_sentences(folder: Path) -> None:
     """Write `sentences.jsonl`, and a `tokenizer.json` with an id for each word."""
     tokenizers, rng = require("tokenizers", "The demo of text"), random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
-    texts = (" ".join(map(rng.choice, _PARTS)) for _ in range(_SENTENCES))
+    parts = [part.split("/") for part in _PARTS.split()]
+    texts = (" ".join(map(rng.choice, parts)) for _ in range(_SENTENCES))
     lines = (json.dumps({"text": text}) + "\n" for text in texts)
     (folder / "sentences.jsonl").write_text("".join(lines))
     ids = {word: number for number, word in enumerate(WORDS)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _speak(text: str, seconds_per_letter: float) -> NDArray[np.float64]:
+    pitches = np.geomspace(400, 6000, len(ALPHABET))[[ALPHABET.index(each) for each in text]]
+    time = np.arange(round(seconds_per_letter * _RATE)) / _RATE
+    tones: NDArray[np.float64] = np.sin(2 * np.pi * np.outer(pitches, time))
+    return (0.3 * np.hanning(len(time)) * tones).reshape(-1)
 
 
 def _draw(image: Image.Image, shape: str, rng: random.Random, within: range) -> list[int]:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import shardpipe as sp
-from shardpipe.demo.corpus import ALPHABET
+from shardpipe.demo.made_up import ALPHABET
 from shardpipe.speech import LogMel
 
 BLANK = len(ALPHABET)
