@@ -163,7 +163,7 @@ from shardpipe.cli.convert.job import Job
 from tests.writing.ray_tasks import wait_for_good
 @app.command()
 def wait(mark: pathlib.Path):
-    list(Job(engine="ray").workers.map(wait_for_good, [mark]))
+    list(Job("out", engine="ray").workers.map(wait_for_good, [mark]))
 main()
 """
 

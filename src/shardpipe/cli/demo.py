@@ -64,8 +64,8 @@ def _speech(folder: Path, source: str | None) -> None:
         say(f"Making a corpus in LibriSpeech's layout, with a tone for each letter: {source}")
         make_tones(Path(source))
     say(f"Converting {source}")
-    job = Job(shard_size="4MB")
-    librispeech(job, source, str(folder / "shards"))
+    job = Job(str(folder / "shards"), shard_size="4MB")
+    librispeech(job, source)
 
     say("Training a tiny CTC model on log-mel features")
     from shardpipe.demo.train import train

@@ -105,7 +105,8 @@ def update(
         )
     if not transform and (fields or part):
         raise UsageError("--fields and --part go with --transform. Leave them out.")
-    job, folder = Job(shard_size, workers, engine, part, max_errors, quiet=quiet), locate(dataset)
+    job = Job(dataset, shard_size, workers, engine, part, max_errors, quiet=quiet)
+    folder = job.out
     if delete or delete_where:
         places = folder_of(locate(index or dataset)), folder_of(folder)
         job.report(deleting.delete(*places, keys=delete, where=delete_where, erase=erase), folder)

@@ -438,5 +438,5 @@ def _is_current(origin: str, file: Location) -> bool:
     try:
         receipt = read_whole(file)
         return receipt.origin == origin and not any(each.has_changed() for each in receipt.used)
-    except StorageError:  # such as a receipt that another part's commit has cleared up
+    except (StorageError, msgspec.DecodeError):  # cleared up by a commit, or not that of a group
         return False

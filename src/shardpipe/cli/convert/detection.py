@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardpipe.cli.convert.job import ClassList, Job, Out, Splits, fixed_classes, split_names
+from shardpipe.cli.convert.job import ClassList, Job, Splits, fixed_classes, split_names
 
 Exif = Annotated[
     Literal["stored", "upright"] | None,
@@ -20,7 +20,6 @@ def coco(
     annotations: Annotated[
         str, typer.Argument(metavar="ANNOTATIONS", help="A JSON file in COCO's format.")
     ],
-    out: Out,
     images: Annotated[
         str, typer.Option(metavar="DIR", help="The folder or URL that file_name is relative to.")
     ],
@@ -38,7 +37,6 @@ def coco(
 
     job.run(
         coco_source(locate(annotations), locate(images), fixed_classes(classes), exif or "stated"),
-        locate(out),
     )
 
 
@@ -50,7 +48,6 @@ def voc(
             metavar="SRC", help="VOCdevkit, its parent, one year's folder, or a set in that layout."
         ),
     ],
-    out: Out,
     splits: Annotated[
         str | None,
         typer.Option(
@@ -72,7 +69,7 @@ def voc(
     sources = voc_sources(
         locate(src), split_names(splits), job.workers, fixed_classes(classes), exif or "stated"
     )
-    job.run_all(sources, locate(out))
+    job.run_all(sources)
 
 
 def yolo(
@@ -80,7 +77,6 @@ def yolo(
     src: Annotated[
         str, typer.Argument(metavar="DATA.yaml", help="The file that names the classes and splits.")
     ],
-    out: Out,
     classes: ClassList = None,
     splits: Splits = None,
 ) -> None:
@@ -94,4 +90,4 @@ def yolo(
     from shardpipe.storage import locate
 
     sources = yolo_sources(locate(src), split_names(splits), job.workers, fixed_classes(classes))
-    job.run_all(sources, locate(out))
+    job.run_all(sources)

@@ -4,14 +4,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardpipe.cli.convert.job import ClassList, Job, Out, Splits, fixed_classes, split_names
+from shardpipe.cli.convert.job import ClassList, Job, Splits, fixed_classes, split_names
 from shardpipe.errors import DataError
 
 
 def folder(
     job: Job,
     src: Annotated[str, typer.Argument(metavar="DIR", help="A folder of images or recordings.")],
-    out: Out,
     media: Annotated[
         Literal["image", "audio"] | None,
         typer.Option(case_sensitive=False, help="Take these files, whatever else DIR holds."),
@@ -43,4 +42,4 @@ def folder(
         kind=media,
         classes=fixed_classes(classes),
     )
-    job.run_all(sources, locate(out))
+    job.run_all(sources)

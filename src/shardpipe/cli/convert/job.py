@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from shardpipe.writing.conversion import Summary
     from shardpipe.writing.source import Progress, Source, Workers
 
-Out = Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")]
 Splits = Annotated[
     str | None, typer.Option(metavar="A,B", help="Which splits.  [default: all that there are]")
 ]
@@ -53,6 +52,7 @@ class Job:
 
     def __init__(
         self,
+        out: Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")],
         shard_size: Annotated[
             str, typer.Option(metavar="SIZE", help="About how large each shard is.")
         ] = "256MB",
@@ -119,9 +119,11 @@ class Job:
             ),
         ] = None,
     ) -> None:
+        from shardpipe.storage import locate
         from shardpipe.storage.sizes import parse_size
         from shardpipe.writing.settings import Settings, parse_part, start_workers
 
+        self.out = locate(out)
         self.settings = Settings(
             shard_bytes=parse_size(shard_size, "--shard-size"),
             part=parse_part(part),
@@ -142,7 +144,7 @@ class Job:
         self.written: list[Location] = []
         self._started = time.monotonic()
 
-    def run_all(self, sources: "dict[str, Source]", out: "Location") -> None:
+    def run_all(self, sources: "dict[str, Source]") -> None:
         """Convert each source into a folder of its name, unless listing any found it to be bad."""
         self.is_listed = True
         for source in sources.values():
@@ -150,13 +152,13 @@ class Job:
             for earlier, error in enumerate(each for each in listed if isinstance(each, DataError)):
                 self.settings.error_limit.admit(error, earlier)
         for name, source in sources.items():
-            self.run(source, out / name if name else out)
+            self.run(source, name)
 
-    def run(self, source: "Source", out: "Location") -> None:
-        """Convert one source, and say how it went."""
+    def run(self, source: "Source", name: str = "") -> None:
+        """Convert one source into OUT, or into the folder of this name there, and say how it went."""
         from shardpipe.writing.stages import write_source
 
-        self.is_listed = True
+        self.is_listed, out = True, self.out / name if name else self.out
         self.report(write_source(source, out, self.settings), out)
         self.written.append(out)
 
@@ -176,28 +178,27 @@ def converter(command: Callable[..., None], limits: Collection[str] = ()) -> Cal
     """
     unfit = {"max_side", "sample_rate", "columns"}.difference(limits)
     shared = {n: each for n, each in inspect.signature(Job).parameters.items() if n not in unfit}
-    _, *own = inspect.signature(command).parameters.values()
+    _, src, *own = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        from shardpipe.storage import locate
-
-        # Said first, since reading the source may take long, or fail for the same mistake.
-        if (out := locate(arguments["out"])).path is not None and out.stat() is not None:
-            raise DataError(
-                f"{out} is a file. Give a folder for the dataset: the source comes first, and OUT "
-                "last."
-            )
         job = Job(**{name: arguments.pop(name) for name in shared})
+        # Said first, since reading the source may take long, or fail for the same mistake.
+        if job.out.path is not None and job.out.stat() is not None:
+            raise DataError(
+                f"{job.out} is a file. Give a folder for the dataset: the source comes first, and "
+                "OUT last."
+            )
         try:
             command(job, **arguments)
         except DataError as error:
-            given = arguments[own[0].name]
+            given = arguments[src.name]
             if not job.written and (hint := _better_command(command.__name__, given, job)):
                 error.add_note(hint)
             raise
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    out, *options = shared.values()
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (src, out, *own, *options)]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run

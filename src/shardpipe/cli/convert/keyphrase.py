@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardpipe.cli.convert.job import Job, Out
+from shardpipe.cli.convert.job import Job
 from shardpipe.extras import require
 
 
@@ -17,7 +17,6 @@ def keyphrase(
             help="Raw OpenKP or KP20k files, or BERT-KPE's pre-tokenization or cached ones.",
         ),
     ],
-    out: Out,
     tokenizer: Annotated[
         str,
         typer.Option(
@@ -82,4 +81,4 @@ def keyphrase(
         shard_bytes=job.settings.shard_bytes,
         workers=job.workers,
     )
-    job.run(source, locate(out))
+    job.run(source)

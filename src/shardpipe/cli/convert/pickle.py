@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardpipe.cli.convert.job import Job, Out
+from shardpipe.cli.convert.job import Job
 from shardpipe.errors import DataError, UsageError
 
 
@@ -18,7 +18,6 @@ def pickle(
             help="A pickle, a torch.save file, or a folder of them (.pkl .pickle .pk .p .pt .pth).",
         ),
     ],
-    out: Out,
     index: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="JSON pairs of name and start; each becomes a sample."),
@@ -63,4 +62,4 @@ def pickle(
     if isinstance(job.workers, LocalWorkers):
         # The arrays are in this process, and sending them to another costs more than writing them.
         job.settings = dataclasses.replace(job.settings, workers=LocalWorkers(1))
-    job.run(source, locate(out))
+    job.run(source)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardpipe.cli.common import spaced_names
-from shardpipe.cli.convert.job import Job, Out
+from shardpipe.cli.convert.job import Job
 from shardpipe.cli.report import IndexFolder
 from shardpipe.errors import UsageError
 
@@ -20,7 +20,6 @@ def shards(
             "'pipe:COMMAND'.",
         ),
     ],
-    out: Out,
     transform: Annotated[
         str | None,
         typer.Option(
@@ -53,14 +52,14 @@ def shards(
     from shardpipe.sources.shards import open_source
     from shardpipe.storage import locate
 
-    target, function = locate(out), None
+    function = None
     if transform is not None:
         from shardpipe.writing.transform import OfflineTransform  # imports torch
 
         function = OfflineTransform(transform, trust_pickle=trust_pickle)
     with open_source(
         src,
-        target,
+        job.out,
         job.workers,
         job.progress,
         shard_bytes=job.settings.shard_bytes,
@@ -73,4 +72,4 @@ def shards(
                 "Segments refer to samples by position, so none can be skipped. Leave out "
                 "--max-errors."
             )
-        job.run(source, target)
+        job.run(source)

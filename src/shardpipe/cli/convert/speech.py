@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from shardpipe.cli.common import spaced_names
-from shardpipe.cli.convert.job import Channel, Job, Out, Splits, split_names
+from shardpipe.cli.convert.job import Channel, Job, Splits, split_names
 from shardpipe.errors import UsageError
 
 
@@ -16,7 +16,6 @@ def kaldi(
         str,
         typer.Argument(metavar="DIR", help="A folder with wav.scp, or a folder of such folders."),
     ],
-    out: Out,
     root: Annotated[
         str | None,
         typer.Option(
@@ -49,7 +48,7 @@ def kaldi(
         channel=channel,
         trust=trust_commands,
     )
-    job.run_all(sources, locate(out))
+    job.run_all(sources)
 
 
 def librispeech(
@@ -62,7 +61,6 @@ def librispeech(
             "folder of them.",
         ),
     ],
-    out: Out,
     subsets: Annotated[
         str | None, typer.Option(metavar="A,B", help="Which subsets.  [default: all in SRC]")
     ] = None,
@@ -97,7 +95,7 @@ def librispeech(
         raise UsageError("--subsets is empty. Name one or more, such as dev-clean,test-clean.")
     if mirror and not download:
         raise UsageError("--mirror has no effect without --download. Add that, or leave it out.")
-    source, target = locate(src), locate(out)
+    source = locate(src)
     if download:
         archives = openslr.download(names, source, mirror or openslr.DEFAULT_MIRROR, job.progress)
         groups = archive_subsets(archives, [], audio, job.progress)
@@ -106,13 +104,12 @@ def librispeech(
 
     with contextlib.closing(groups):
         for group in groups:
-            job.run_all(group, target)
+            job.run_all(group)
 
 
 def deepspeech(
     job: Job,
     src: Annotated[list[str], typer.Argument(metavar="SRC...", help="CSV and SDB files.")],
-    out: Out,
     sample_rate: Annotated[
         int | None,
         typer.Option(
@@ -141,7 +138,6 @@ def deepspeech(
     from shardpipe.sources.deepspeech.source import deepspeech_source
     from shardpipe.storage import locate
 
-    target = locate(out)
     source = deepspeech_source(
         [locate(each) for each in expand(src)],
         container=audio,
@@ -150,4 +146,4 @@ def deepspeech(
         workers=job.workers,
         progress=job.progress,
     )
-    job.run(source, target)
+    job.run(source)

@@ -8,7 +8,6 @@ from shardpipe.cli.convert.job import (
     Channel,
     ClassList,
     Job,
-    Out,
     Splits,
     fixed_classes,
     split_names,
@@ -27,7 +26,6 @@ def table(
             metavar="SRC...", help="CSV, TSV, JSON Lines, Parquet or Arrow files, or their folders."
         ),
     ],
-    out: Out,
     audio: Annotated[str | None, _column("The column that names or holds the recordings.")] = None,
     image: Annotated[str | None, _column("The column that names or holds the images.")] = None,
     text: Annotated[str | None, _column("The column that becomes the field `text`.")] = None,
@@ -79,4 +77,4 @@ def table(
         classes=fixed_classes(classes),
         shard_bytes=job.settings.shard_bytes,
     )
-    job.run_all(sources, locate(out))
+    job.run_all(sources)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shardpipe.cli.common import comma_names
-from shardpipe.cli.convert.job import Job, Out
+from shardpipe.cli.convert.job import Job
 
 
 def tokens(
@@ -19,7 +19,6 @@ def tokens(
             help="JSON Lines (compressed too), CSV, Parquet, Arrow or .bin files, or folders.",
         ),
     ],
-    out: Out,
     tokenizer: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="A tokenizer.json, or a model on the Hugging Face Hub."),
@@ -79,18 +78,16 @@ def tokens(
     from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.sources.tokens.files import token_splits
     from shardpipe.sources.tokens.source import Choices, tokens_source
-    from shardpipe.storage import locate
 
-    target = locate(out)
     notes: Counter[str] = Counter()
     loaded = Tokenizer.load(tokenizer) if tokenizer else None
     kept = None if fields is None else set(comma_names(fields))
     for split, files in token_splits(places(src), notes).items():
-        folder = target / split if split else target
+        folder = job.out / split if split else job.out
         choices = Choices(loaded, text_field, pad_id, dense, not no_eos, kept, dtype)
         if job.settings.append and (stored := readable_manifest(folder)):
             eos = choices.eos and stored.info.get("end_id", 0) is not None
             choices = dataclasses.replace(choices, dense=is_dense(stored.fields), eos=eos)
         source = tokens_source(files, choices, job.settings.shard_bytes, job.workers)
         source.notes += notes
-        job.run(source, folder)
+        job.run(source, split)
