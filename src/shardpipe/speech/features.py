@@ -51,9 +51,8 @@ class _OfAudio(_Sized):
         audio, rate = audio_of(sample, self)
         if len(audio) < window:
             raise UsageError(
-                f"Its {len(audio)} samples of audio are shorter than one window of {window}. Leave "
-                "such samples out with "
-                f"data.where(pyarrow.compute.field('duration') >= {window / rate:g})."
+                f"Its {len(audio)} samples of audio are shorter than one window of {window}. Leave such "
+                f"samples out with data.where(pyarrow.compute.field('duration') >= {window / rate:g})."
             )
         return audio, self._accept(rate)
 
@@ -97,9 +96,8 @@ class LogMel(_OfAudio):
         found = set(torch.as_tensor(sample["sample_rate"]).tolist())
         rates.check_one(found, self)
         lengths = sample.get("audio_lengths", torch.full([len(audio)], audio.shape[1]))
-        features, frames = spectra.log_mel_batch(
-            as_float(audio), lengths, self._accept(found.pop()), **options
-        )
+        rate = self._accept(found.pop())
+        features, frames = spectra.log_mel_batch(as_float(audio), lengths, rate, **options)
         fields = {"features": features, "features_lengths": frames}
         return updated(sample, fields, drop=["audio", "audio_lengths"])
 
@@ -259,10 +257,8 @@ class StackContext(_Sized):
             uses /= uses.sum() * width
             padded -= uses @ padded.sum(axis=1)
             padded /= np.sqrt(uses @ np.einsum("ij,ij->i", padded, padded)) or 1
-        rows = (
-            torch.from_numpy(padded).float().as_strided((count, (2 * side + 1) * width), (width, 1))
-        )
-        return _with(sample, rows.contiguous())
+        rows, shape = torch.from_numpy(padded).float(), (count, (2 * side + 1) * width)
+        return _with(sample, rows.as_strided(shape, (width, 1)).contiguous())
 
 
 def features_of(sample: Mapping[str, Any], user: object) -> Tensor:

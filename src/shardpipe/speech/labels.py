@@ -39,19 +39,14 @@ class Alphabet:
     _numbers: dict[str, int] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.symbols, str):
-            raise UsageError(
-                f"An alphabet is a string of characters, not a {type(self.symbols).__name__}. For "
-                "a file, use Alphabet.from_file()."
-            )
-        if self.utf8:
+        if self.utf8 and isinstance(self.symbols, str):
             object.__setattr__(self, "symbols", "".join(map(chr, range(1, 256))))
-        object.__setattr__(self, "_numbers", {each: n for n, each in enumerate(self.symbols)})
-        if not 0 < len(self._numbers) == len(self.symbols):
+        if not (isinstance(self.symbols, str) and 0 < len(set(self.symbols)) == len(self.symbols)):
             raise UsageError(
-                f"An alphabet needs distinct characters, not {self.symbols!r}. For a file, use "
-                "Alphabet.from_file()."
+                f"An alphabet is a string of distinct characters, not {self.symbols!r}. For a file, "
+                "use Alphabet.from_file()."
             )
+        object.__setattr__(self, "_numbers", {each: n for n, each in enumerate(self.symbols)})
 
     @classmethod
     def from_file(cls, url: str | os.PathLike[str]) -> Self:
@@ -104,9 +99,8 @@ class Alphabet:
         Raises:
             KeyError: If a character is not in the alphabet.
         """
-        return list(
-            map(self._numbers.__getitem__, text.encode().decode("latin-1") if self.utf8 else text)
-        )
+        symbols = text.encode().decode("latin-1") if self.utf8 else text
+        return list(map(self._numbers.__getitem__, symbols))
 
     def decode(self, labels: Iterable[int]) -> str:
         """Return the text that labels stand for.

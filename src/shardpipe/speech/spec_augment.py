@@ -10,7 +10,7 @@ from torch import Tensor
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
 from shardpipe.reading.sample import context, updated
-from shardpipe.speech.augment.ranges import plain_number
+from shardpipe.speech.augment.base import plain_number
 
 _MOST_MASKS = 1000
 
@@ -43,7 +43,7 @@ class SpecAugment:
         for axis in ("frequency", "time"):
             whole_number(f"{axis}_masks", getattr(self, f"{axis}_masks"), 0, _MOST_MASKS)
             whole_number(f"{axis}_width", getattr(self, f"{axis}_width"), 0)
-        for name, limits in (("time_share", (0, 1)), ("fill", (-1e9, 1e9))):
+        for name, limits in (("time_share", (0, 1)), ("fill", (-(10**9), 10**9))):
             object.__setattr__(self, name, plain_number(name, getattr(self, name), *limits))
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:

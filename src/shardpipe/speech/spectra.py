@@ -1,7 +1,5 @@
 """Kernels for spectrograms."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import torch
@@ -17,19 +15,17 @@ _BAND_MELS = 16
 
 
 def log_mel(
-    audio: Tensor, sample_rate: int, *, n_mels: int = 80, n_fft: int = 400, hop_length: int = 160
+    audio: Tensor, rate: int, *, n_mels: int = 80, n_fft: int = 400, hop_length: int = 160
 ) -> Tensor:
     """Return the floored natural log of torchaudio's `MelSpectrogram` as `[T, n_mels]`.
 
     `audio` is float32 `[N]` on the CPU. Where it is too short to be reflected at its ends, which
     torchaudio refuses, it is padded with zeros.
     """
-    if audio.ndim != 1:
-        raise ValueError(f"log-mel needs mono audio of shape [N], not {list(audio.shape)}")
-    kernel = _kernel(sample_rate, n_mels, n_fft)
+    kernel = _kernel(rate, n_mels, n_fft)
     if audio.is_cpu and (done := kernel(audio.detach().numpy(), hop_length)) is not None:
         return torch.from_numpy(done)
-    hann, bands = _constants(sample_rate, n_mels, n_fft)
+    hann, bands = _constants(rate, n_mels, n_fft)
     frames = centred(audio, n_fft).unfold(0, n_fft, hop_length)
     features = audio.new_empty(len(frames), n_mels)
     chunk = max(1, _CHUNK_SAMPLES // n_fft)
@@ -45,7 +41,7 @@ def log_mel(
 
 
 def log_mel_batch(
-    audio: Tensor, lengths: Tensor, sample_rate: int, *, n_mels: int, n_fft: int, hop_length: int
+    audio: Tensor, lengths: Tensor, rate: int, *, n_mels: int, n_fft: int, hop_length: int
 ) -> tuple[Tensor, Tensor]:
     """Return `log_mel` of each row of a zero-padded batch, padded with zeros, and the lengths.
 
@@ -54,13 +50,12 @@ def log_mel_batch(
     half, ends = n_fft // 2, lengths.to(audio.device, non_blocking=True)[:, None]
     padded = torch.nn.functional.pad(audio, (half, max(half, n_fft - half - audio.shape[1])))
     steps, reflects = torch.arange(half, device=audio.device), ends > half
-    before = padded.gather(
-        1, (2 * half - steps).clamp(max=padded.shape[1] - 1).expand(len(audio), -1)
-    )
+    mirrored = (2 * half - steps).clamp(max=padded.shape[1] - 1)
+    before = padded.gather(1, mirrored.expand(len(audio), -1))
     after = padded.gather(1, (half + ends - 2 - steps).clamp(min=0))
     padded[:, :half] = before * reflects
     padded.scatter_(1, half + ends + steps, after * reflects)
-    hann, filters = _device_constants(sample_rate, n_mels, n_fft, audio.device)
+    hann, filters = _on_device(rate, n_mels, n_fft, audio.device)
     with torch.autocast(audio.device.type, enabled=False):
         features = (power(padded, hann, hop_length) @ filters).clamp_(min=LOG_FLOOR).log_()
     frames = 1 + (lengths + 2 * half - n_fft).clamp(min=0) // hop_length
@@ -95,17 +90,15 @@ def centred(audio: Tensor, n_fft: int) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _kernel(sample_rate: int, n_mels: int, n_fft: int) -> LogMelKernel:
-    hann, filters = _device_constants(sample_rate, n_mels, n_fft, torch.device("cpu"))
+def _kernel(rate: int, n_mels: int, n_fft: int) -> LogMelKernel:
+    hann, filters = _on_device(rate, n_mels, n_fft, torch.device("cpu"))
     return LogMelKernel(hann.numpy(), filters.numpy(), LOG_FLOOR)
 
 
 @lru_cache(maxsize=16)
-def _constants(
-    sample_rate: int, n_mels: int, n_fft: int
-) -> tuple[Tensor, list[tuple[slice, Tensor]]]:
+def _constants(rate: int, n_mels: int, n_fft: int) -> tuple[Tensor, list[tuple[slice, Tensor]]]:
     """Return the window, and the filterbank as bands that leave out most of its zeros."""
-    hann, filters = _device_constants(sample_rate, n_mels, n_fft, torch.device("cpu"))
+    hann, filters = _on_device(rate, n_mels, n_fft, torch.device("cpu"))
     # With each row doubled, the product also adds the squared real and imaginary parts.
     filters = filters.repeat_interleave(2, dim=0)
     bands = []
@@ -117,10 +110,8 @@ def _constants(
 
 
 @lru_cache(maxsize=16)
-def _device_constants(
-    sample_rate: int, n_mels: int, n_fft: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
+def _on_device(rate: int, n_mels: int, n_fft: int, device: torch.device) -> tuple[Tensor, Tensor]:
     from torchaudio.functional import melscale_fbanks
 
-    filters = melscale_fbanks(n_fft // 2 + 1, 0.0, float(sample_rate // 2), n_mels, sample_rate)
+    filters = melscale_fbanks(n_fft // 2 + 1, 0.0, float(rate // 2), n_mels, rate)
     return torch.hann_window(n_fft, dtype=torch.float32).to(device), filters.float().to(device)

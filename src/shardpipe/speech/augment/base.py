@@ -1,8 +1,10 @@
 """What all augmentations share: their chance, their ranges, and the field that they act on."""
 
+import dataclasses
+import math
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -11,11 +13,24 @@ from torch import Tensor
 from shardpipe.errors import UsageError
 from shardpipe.options import whole_number
 from shardpipe.reading.sample import PAD, context, updated
-from shardpipe.speech.augment.ranges import Range, plain_number
 from shardpipe.speech.features import features_of
 from shardpipe.speech.waveform import audio_of
 
 Stage = Literal["sample", "signal", "spectrogram", "features"]
+#: A number, or a range as text.
+Ranged = float | str
+#: From a start to an end over the training, give or take a radius.
+_Range = tuple[float, float, float]
+
+
+def ranged(default: Ranged, least: float, most: float) -> Any:
+    """Declare a parameter that may be a range, all of whose values must lie within limits."""
+    return dataclasses.field(default=default, metadata={"ranged": (least, most)})
+
+
+def plain(default: float | None, least: float, most: float) -> Any:
+    """Declare a parameter that is one number within limits."""
+    return dataclasses.field(default=default, metadata={"plain": (least, most)})
 
 
 class Draws(NamedTuple):
@@ -26,18 +41,20 @@ class Draws(NamedTuple):
 
     rng: np.random.Generator
     clock: float
-    ranges: Mapping[str, Range]
+    ranges: Mapping[str, _Range]
 
     def number(self, name: str) -> float:
         """Draw a parameter."""
-        return self.ranges[name].draw(self.rng, self.clock)
+        start, end, radius = self.ranges[name]
+        centre = start + self.clock * (end - start)
+        return centre + self.rng.uniform(-radius, radius) if radius else centre
 
     def whole(self, name: str) -> int:
         """Draw a parameter and round it."""
         return round(self.number(name))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Augmentation(ABC):
     """The base class of the augmentations.
 
@@ -59,29 +76,23 @@ class Augmentation(ABC):
         ShardpipeError: If a range cannot be read, or reaches unusable values.
     """
 
-    p: float = 1.0
+    p: float = plain(1.0, 0, 1)
     epochs: int | None = None
 
     stage: ClassVar[Stage]
-    #: The limits of the parameters that are ranges, and of those that are plain numbers.
-    _ranged: ClassVar[Mapping[str, tuple[float, float]]] = {}
-    _plain: ClassVar[Mapping[str, tuple[float, float]]] = {}
-    _ranges: ClassVar[Mapping[str, Range]]
+    _ranges: ClassVar[Mapping[str, _Range]]
     _changes_length: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        for name, limits in {"p": (0, 1), **self._plain}.items():
-            if name != "hop_ms" or getattr(self, name) is not None:
-                object.__setattr__(self, name, plain_number(name, getattr(self, name), *limits))
         if self.epochs is not None:
             whole_number("epochs", self.epochs, 1)
-        ranges = {n: Range.of(n, getattr(self, n), *limits) for n, limits in self._ranged.items()}
-        for name, each in ranges.items():
-            if each.start != each.end and self.epochs is None:
-                raise UsageError(
-                    f"{name} goes from {each.start:g} to {each.end:g} over the training, whose "
-                    "length is not known. Pass epochs=, the number of epochs."
-                )
+        ranges = {}
+        for field in dataclasses.fields(self):
+            name, given = field.name, getattr(self, field.name)
+            if limits := field.metadata.get("ranged"):
+                ranges[name] = _range(name, given, self.epochs, *limits)
+            elif "plain" in field.metadata and (given is not None or field.default is not None):
+                object.__setattr__(self, name, plain_number(name, given, *field.metadata["plain"]))
         object.__setattr__(self, "_ranges", ranges)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,8 +101,7 @@ class Augmentation(ABC):
         now = context()
         if now.rng.random() < self.p and values.numel():
             clock = min(1.0, (now.epoch + now.progress) / self.epochs) if self.epochs else 0.0
-            draws = Draws(now.rng, clock, self._ranges)
-            values = self._apply(values, sample, draws)
+            values = self._apply(values, sample, Draws(now.rng, clock, self._ranges))
         if self._changes_length:
             return resized(sample, name, values)
         return updated(sample, {name: values})
@@ -105,3 +115,50 @@ def resized(sample: Mapping[str, Any], name: str, values: Tensor) -> dict[str, A
     """Return a sample with a sequence whose length may differ from now on."""
     lengths = {f"{name}_lengths": len(values)} if f"{name}_lengths" in sample else {}
     return updated(sample, {name: values, **lengths}, {name: PAD})
+
+
+def _range(name: str, given: Ranged, epochs: int | None, least: float, most: float) -> _Range:
+    """Read `v`, `v~r`, `a:b` or `a:b~r`."""
+    texts = [given, given, "0"]
+    if isinstance(given, str):
+        ends, tilde, radius_text = given.partition("~")
+        first, colon, last = ends.partition(":")
+        texts = [first, last if colon else first, radius_text if tilde else "0"]
+    start, end, radius = map(_number, texts)
+    if not (math.isfinite(start) and math.isfinite(end) and 0 <= radius < math.inf):
+        raise UsageError(
+            f"{name} is {shown(given)}. Give a number, or a range: v~r (v, give or take r), "
+            "a:b (from a to b over the training) or a:b~r."
+        )
+    for value in (min(start, end) - radius, max(start, end) + radius):
+        if not least <= round(value, 9) <= most:
+            raise UsageError(f"{name} reaches {value:g}. Keep it from {least:,} to {most:,}.")
+    if start != end and epochs is None:
+        raise UsageError(
+            f"{name} goes from {start:g} to {end:g} over the training, whose length is not known. "
+            "Pass epochs=, the number of epochs."
+        )
+    return start, end, radius
+
+
+def plain_number(name: str, given: object, least: float, most: float) -> float:
+    """Read a parameter that cannot be a range."""
+    if not least <= (number := _number(given)) <= most:
+        raise UsageError(f"{name} is {shown(given)}. Give one number from {least:,} to {most:,}.")
+    return number
+
+
+def shown(given: object) -> str:
+    """Quote a user's value briefly, and without the rest of a URL, which may hold credentials."""
+    text = repr(given)
+    kept = text.partition("://")[0][:40]
+    return text if kept == text else f"{kept}..."
+
+
+def _number(given: object) -> float:
+    if isinstance(given, bool) or not isinstance(given, str | numbers.Real):
+        return math.nan
+    try:
+        return float(given)
+    except (ValueError, OverflowError):
+        return math.nan

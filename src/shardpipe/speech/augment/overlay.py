@@ -14,8 +14,7 @@ from shardpipe import system
 from shardpipe.errors import UsageError
 from shardpipe.reading import opening
 from shardpipe.reading.dataset import Dataset, view_of
-from shardpipe.speech.augment.base import Augmentation, Draws
-from shardpipe.speech.augment.ranges import Ranged
+from shardpipe.speech.augment.base import Augmentation, Draws, Ranged, ranged
 from shardpipe.speech.augment.sound import peak_of, with_peak
 from shardpipe.speech.waveform import as_float, mono, resample
 
@@ -87,19 +86,17 @@ class Overlay(Augmentation):
             storage options or a view. A CSV or SDB must be converted first.
         snr: How many dB the peak of the noise lies below that of the speech.
         layers: How many stretches of noise are added together.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
 
     Raises:
         ShardpipeError: If the source has no audio.
     """
 
     source: Dataset | str | os.PathLike[str] = field(repr=False)  # a URL may hold credentials
-    snr: Ranged = 3.0
-    layers: Ranged = 1
+    snr: Ranged = ranged(3.0, -200, 200)
+    layers: Ranged = ranged(1, 0, 100)
 
     stage = "sample"
-    _ranged: ClassVar = {"snr": (-200, 200), "layers": (0, 100)}
     _loop: ClassVar[_Loop]
 
     def __post_init__(self) -> None:
@@ -118,9 +115,7 @@ class Overlay(Augmentation):
         snr, layers = draws.number("snr"), draws.whole("layers")
         if not layers:
             return values
-        played = self._loop.play(
-            draws.rng.random(), layers * len(values), int(sample["sample_rate"])
-        )
-        peak = peak_of(values)
+        rate, peak = int(sample["sample_rate"]), peak_of(values)
+        played = self._loop.play(draws.rng.random(), layers * len(values), rate)
         noise = with_peak(played.view(layers, -1).sum(0), peak * 10 ** (-snr / 20))
         return with_peak(noise.add_(values), peak).clamp_(-1, 1)

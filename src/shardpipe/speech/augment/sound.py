@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -15,8 +15,15 @@ from torch import Tensor
 from shardpipe.codecs.files.opus import RATES as OPUS_RATES
 from shardpipe.errors import UsageError
 from shardpipe.reading.sample import context
-from shardpipe.speech.augment.base import Augmentation, Draws, resized
-from shardpipe.speech.augment.ranges import Ranged, plain_number, shown
+from shardpipe.speech.augment.base import (
+    Augmentation,
+    Draws,
+    Ranged,
+    plain_number,
+    ranged,
+    resized,
+    shown,
+)
 from shardpipe.speech.waveform import audio_of, resample
 
 #: The level of a peak of 1.
@@ -47,15 +54,13 @@ class Reverb(Augmentation):
     Args:
         delay: The time between the echoes of the shortest filter, in ms.
         decay: How many dB each echo lies below the one before.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
     """
 
-    delay: Ranged = 20.0
-    decay: Ranged = 10.0
+    delay: Ranged = ranged(20.0, 0, 60_000)
+    decay: Ranged = ranged(10.0, 0, 200)
 
     stage = "sample"
-    _ranged: ClassVar = {"delay": (0, 60_000), "decay": (0, 200)}
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         delay, decay = draws.number("delay"), draws.number("decay")
@@ -80,14 +85,12 @@ class Resample(Augmentation):
 
     Args:
         rate: The lower rate, in Hz. One above the audio's own changes nothing.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
     """
 
-    rate: Ranged = 8000
+    rate: Ranged = ranged(8000, 100, 1_000_000)
 
     stage = "sample"
-    _ranged: ClassVar = {"rate": (100, 1_000_000)}
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         ratio = Fraction(draws.whole("rate"), int(sample["sample_rate"]))
@@ -107,14 +110,12 @@ class Codec(Augmentation):
     Args:
         bitrate: Bits per second. libsndfile reaches only 6,000 to 256,000, and other values act as
             the nearer of those.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
     """
 
-    bitrate: Ranged = _LEAST_BITRATE
+    bitrate: Ranged = ranged(_LEAST_BITRATE, 500, 512_000)
 
     stage = "sample"
-    _ranged: ClassVar = {"bitrate": (500, 512_000)}
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         own = int(sample["sample_rate"])
@@ -140,14 +141,12 @@ class Volume(Augmentation):
 
     Args:
         dbfs: The level, in dB. The default is a peak of 1.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
     """
 
-    dbfs: Ranged = _FULL_SCALE_DB
+    dbfs: Ranged = ranged(_FULL_SCALE_DB, -200, 200)
 
     stage = "sample"
-    _ranged: ClassVar = {"dbfs": (-200, 200)}
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         return with_peak(values, 10 ** ((draws.number("dbfs") - _FULL_SCALE_DB) / 20)).clamp_(-1, 1)
@@ -175,5 +174,4 @@ class SpeedPerturb:
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         audio, rate = audio_of(sample, self)
         factor = self.factors[int(context().rng.integers(len(self.factors)))]
-        audio = resample(audio, round(rate * factor), rate)
-        return resized(sample, "audio", audio)
+        return resized(sample, "audio", resample(audio, round(rate * factor), rate))

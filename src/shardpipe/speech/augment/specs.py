@@ -7,28 +7,16 @@ from typing import Any, get_args
 
 from shardpipe.errors import ShardpipeError, UsageError
 from shardpipe.options import whole_number
-from shardpipe.speech.augment.base import Augmentation, Stage
+from shardpipe.speech.augment.base import Augmentation, Stage, shown
 from shardpipe.speech.augment.overlay import Overlay
-from shardpipe.speech.augment.ranges import shown
 from shardpipe.speech.augment.sound import Codec, Resample, Reverb, Volume
 from shardpipe.speech.augment.stretch import Pitch, Tempo, Warp
 from shardpipe.speech.augment.values import Add, Dropout, FrequencyMask, Multiply, TimeMask
 
-KINDS: dict[str, type[Augmentation]] = {
-    "overlay": Overlay,
-    "reverb": Reverb,
-    "resample": Resample,
-    "codec": Codec,
-    "volume": Volume,
-    "pitch": Pitch,
-    "tempo": Tempo,
-    "warp": Warp,
-    "frequency_mask": FrequencyMask,
-    "time_mask": TimeMask,
-    "dropout": Dropout,
-    "add": Add,
-    "multiply": Multiply,
-}
+_OF_SOUND = Overlay, Reverb, Resample, Codec, Volume
+_OF_VALUES = Pitch, Tempo, Warp, FrequencyMask, TimeMask, Dropout, Add, Multiply
+#: By their names in snake case.
+KINDS = {re.sub(r"\B([A-Z])", r"_\1", k.__name__).lower(): k for k in (*_OF_SOUND, *_OF_VALUES)}
 
 _GAP = re.compile(r"[\s,]*")
 _SPEC = re.compile(r"([\w-]+)\s*(?:\[([^\[\]]*)\])?")

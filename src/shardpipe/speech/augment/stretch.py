@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from shardpipe.reading.sample import context
-from shardpipe.speech.augment.base import Augmentation, Draws
-from shardpipe.speech.augment.ranges import Ranged
+from shardpipe.speech.augment.base import Augmentation, Draws, Ranged, plain, ranged
 
 HOP_LIMITS = (0.01, 10_000)
 
@@ -32,14 +31,12 @@ class Pitch(Augmentation):
 
     Args:
         pitch: The factor. Above 1, the pitch rises.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
     """
 
-    pitch: Ranged = "1.075~0.125"
+    pitch: Ranged = ranged("1.075~0.125", 0.05, 20)
 
     stage = "spectrogram"
-    _ranged: ClassVar = {"pitch": (0.05, 20)}
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         frames, bins = values.shape
@@ -58,17 +55,14 @@ class Tempo(Augmentation):
         max_time: If positive, the longest result in ms, even if that is too short for the labels.
         hop_ms: The time between frames. The default is that of the stream's feature transform,
             or DeepSpeech's 20 for features that come from elsewhere.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
     """
 
-    factor: Ranged = 1.1
-    max_time: float = -1
-    hop_ms: float | None = None
+    factor: Ranged = ranged(1.1, 0.05, 20)
+    max_time: float = plain(-1, -(10**9), 10**9)
+    hop_ms: float | None = plain(None, *HOP_LIMITS)
 
     stage = "spectrogram"
-    _ranged: ClassVar = {"factor": (0.05, 20)}
-    _plain: ClassVar = {"max_time": (-1e9, 1e9), "hop_ms": HOP_LIMITS}
     _changes_length = True
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
@@ -89,17 +83,15 @@ class Warp(Augmentation):
         nf: The number of points along the frequency axis.
         wt: The strength of the movement in time.
         wf: The strength of the movement in frequency.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
     """
 
-    nt: Ranged = 1
-    nf: Ranged = 1
-    wt: Ranged = 0.1
-    wf: Ranged = 0.0
+    nt: Ranged = ranged(1, 0, 1000)
+    nf: Ranged = ranged(1, 0, 1000)
+    wt: Ranged = ranged(0.1, -100, 100)
+    wf: Ranged = ranged(0.0, -100, 100)
 
     stage = "spectrogram"
-    _ranged: ClassVar = {"nt": (0, 1000), "nf": (0, 1000), "wt": (-100, 100), "wf": (-100, 100)}
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         points = draws.whole("nt"), draws.whole("nf")

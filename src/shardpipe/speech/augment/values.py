@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardpipe.errors import UsageError
-from shardpipe.speech.augment.base import Augmentation, Draws
-from shardpipe.speech.augment.ranges import Ranged, shown
+from shardpipe.speech.augment.base import Augmentation, Draws, Ranged, plain, ranged, shown
 from shardpipe.speech.augment.stretch import HOP_LIMITS, frame_ms
 
 Domain = Literal["signal", "spectrogram", "features"]
+_DOMAINS = get_args(Domain)
 
 # Negative sizes and deviations do no harm, and the common `stddev=0~0.5` reaches them.
-_ANY = (-1e9, 1e9)
-_MASKS = {"n": (0, 10_000), "size": _ANY}
+_ANY = (-(10**9), 10**9)
 
 
 def _masked(values: Tensor, axis: int, draws: Draws, width: Callable[[], int]) -> Tensor:
@@ -28,11 +27,6 @@ def _masked(values: Tensor, axis: int, draws: Draws, width: Callable[[], int]) -
     return masked
 
 
-def _normal(values: Tensor, draws: Draws) -> Tensor:
-    deviation = draws.number("stddev")
-    return torch.from_numpy(draws.rng.standard_normal(values.shape, np.float32)).mul_(deviation)
-
-
 @dataclass(frozen=True)
 class FrequencyMask(Augmentation):
     """Set random frequency bands of a spectrogram to zero.
@@ -41,15 +35,13 @@ class FrequencyMask(Augmentation):
         n: The number of bands.
         size: The bins in a band. Each band draws its own size, and covers at least one bin but
             never all.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
     """
 
-    n: Ranged = 3
-    size: Ranged = 2
+    n: Ranged = ranged(3, 0, 10_000)
+    size: Ranged = ranged(2, *_ANY)
 
     stage = "spectrogram"
-    _ranged: ClassVar = _MASKS
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         return _masked(values, 1, draws, lambda: draws.whole("size"))
@@ -64,10 +56,8 @@ class _InDomain(Augmentation):
     def __post_init__(self) -> None:
         super().__post_init__()
         domain = self.domain.lower() if isinstance(self.domain, str) else None
-        if domain not in get_args(Domain):
-            raise UsageError(
-                f"domain is {shown(self.domain)}. Use one of {', '.join(get_args(Domain))}."
-            )
+        if domain not in _DOMAINS:
+            raise UsageError(f"domain is {shown(self.domain)}. Use one of {', '.join(_DOMAINS)}.")
         object.__setattr__(self, "domain", domain)
         object.__setattr__(self, "stage", domain)
 
@@ -82,17 +72,13 @@ class TimeMask(_InDomain):
             one frame or audio sample but never all.
         hop_ms: The time between frames. The default is that of the stream's feature transform,
             or DeepSpeech's 20 for features that come from elsewhere.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
         domain: The stage: "signal", "spectrogram" or "features".
     """
 
-    n: Ranged = 3
-    size: Ranged = 10.0
-    hop_ms: float | None = None
-
-    _ranged: ClassVar = _MASKS
-    _plain: ClassVar = {"hop_ms": HOP_LIMITS}
+    n: Ranged = ranged(3, 0, 10_000)
+    size: Ranged = ranged(10.0, *_ANY)
+    hop_ms: float | None = plain(None, *HOP_LIMITS)
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         hop_ms = frame_ms(self.hop_ms)
@@ -112,14 +98,11 @@ class Dropout(_InDomain):
 
     Args:
         rate: The chance that a value is set to zero.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
         domain: The stage: "signal", "spectrogram" or "features".
     """
 
-    rate: Ranged = 0.05
-
-    _ranged: ClassVar = {"rate": (0, 1)}
+    rate: Ranged = ranged(0.05, 0, 1)
 
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
         rate = draws.number("rate")
@@ -128,40 +111,38 @@ class Dropout(_InDomain):
 
 
 @dataclass(frozen=True)
-class Add(_InDomain):
+class _Noise(_InDomain):
+    stddev: Ranged = ranged(5.0, *_ANY)
+    domain: Domain = field(default="features", kw_only=True)
+
+    def _noise(self, values: Tensor, draws: Draws) -> Tensor:
+        deviation = draws.number("stddev")
+        return torch.from_numpy(draws.rng.standard_normal(values.shape, np.float32)).mul_(deviation)
+
+
+@dataclass(frozen=True)
+class Add(_Noise):
     """Add Gaussian noise with mean 0.
 
     Args:
         stddev: The standard deviation of the noise.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
         domain: The stage: "signal", "spectrogram" or "features".
     """
 
-    stddev: Ranged = 5.0
-    domain: Domain = field(default="features", kw_only=True)
-
-    _ranged: ClassVar = {"stddev": _ANY}
-
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
-        return _normal(values, draws).add_(values)
+        return self._noise(values, draws).add_(values)
 
 
 @dataclass(frozen=True)
-class Multiply(_InDomain):
+class Multiply(_Noise):
     """Multiply by Gaussian noise with mean 1.
 
     Args:
         stddev: The standard deviation of the noise.
-        p: The chance that a sample is changed.
-        epochs: The length of the training, for ranges. See `Augmentation`.
+        p, epochs: As in `Augmentation`.
         domain: The stage: "signal", "spectrogram" or "features".
     """
 
-    stddev: Ranged = 5.0
-    domain: Domain = field(default="features", kw_only=True)
-
-    _ranged: ClassVar = {"stddev": _ANY}
-
     def _apply(self, values: Tensor, sample: Mapping[str, Any], draws: Draws) -> Tensor:
-        return _normal(values, draws).add_(1).mul_(values)
+        return self._noise(values, draws).add_(1).mul_(values)
