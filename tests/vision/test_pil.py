@@ -81,7 +81,13 @@ def test_an_error_shows_both_causes_and_floats_are_not_rounded_to_retry():
 @pytest.mark.parametrize("field", ["boxes", "mask", "masks", "keypoints"])
 @pytest.mark.parametrize(
     "transform",
-    [*IMAGE_ONLY.values(), v1.RandomHorizontalFlip(), v2.Compose([v1.ToTensor()]), lambda x: x],
+    [
+        *IMAGE_ONLY.values(),
+        v1.RandomHorizontalFlip(),
+        v2.Compose([v1.ToTensor()]),
+        v2.RandomApply([v1.RandomHorizontalFlip()], p=1),
+        lambda x: x,
+    ],
 )
 def test_a_transform_of_images_alone_refuses_targets(transform, field):
     with pytest.raises(sp.ShardpipeError, match=rf"cannot move \['{field}'\].*select_fields"):

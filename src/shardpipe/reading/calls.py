@@ -124,21 +124,26 @@ def _enter(context: Context, seed: bool) -> Token[Context | None]:
 def generators_kept() -> Iterator[None]:
     """Lock this process's global random generators, and restore their states afterwards."""
     with _lock:
-        saved = _generator_states()
+        rewind = mark_generators()
         try:
             yield
         finally:
-            random.setstate(saved[0])
-            np.random.set_state(saved[1])
-            if saved[2] is not None:
-                torch = sys.modules["torch"]
-                torch.default_generator.set_state(torch.from_numpy(saved[2]))
+            rewind()
 
 
-def _generator_states() -> tuple[Any, Any, Any]:
-    torch = sys.modules.get("torch")
+def mark_generators() -> Callable[[], None]:
+    """Return a function that puts the global random generators back as they are now."""
+    torch: Any = sys.modules.get("torch")
     own = torch.default_generator.get_state().numpy() if torch else None
-    return random.getstate(), np.random.get_state(), own
+    python, numpy = random.getstate(), np.random.get_state()
+
+    def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if own is not None:
+            torch.default_generator.set_state(torch.from_numpy(own))
+
+    return rewind
 
 
 @contextlib.contextmanager

@@ -90,11 +90,8 @@ def _raw(sample: Mapping[str, Any], field: str, user: object) -> list[Any]:
             f"{name} needs COCO's {field!r} as a list. Name that field in select_fields(), and use "
             f"{name} only once."
         )
-    is_resized = {"image", "height", "width"} <= sample.keys() and size_of(sample, user) != (
-        sample["height"],
-        sample["width"],
-    )
-    if is_resized:
+    is_known = {"image", "height", "width"} <= sample.keys()
+    if is_known and size_of(sample, user) != (sample["height"], sample["width"]):
         raise UsageError(
             f"{field!r} is in the stored image's coordinates, but an earlier transform may have "
             f"moved the image. Put {name}() first."

@@ -57,10 +57,8 @@ def shade(
         [gain * saturation, gain * (1 - saturation), gain * brightness - np.divide(mean, std)]
     )
     own, brightest, offset = torch.from_numpy(factors).to(out, non_blocking=True)[..., None, None]
-    # On the CPU, one image at a time stays in the cache.
-    for part in (
-        map(slice, range(len(out)), range(1, len(out) + 1)) if out.is_cpu else [slice(None)]
-    ):
+    step = 1 if out.is_cpu else len(out)  # on the CPU, one image at a time stays in the cache
+    for part in (slice(start, start + step) for start in range(0, len(out), step)):
         target = out[part].copy_(images[part]).mul_(own[part]).add_(offset[part])
         if (saturation[part] != 1).any():
             red, green, blue = images[part].split(1, dim=1)
@@ -115,17 +113,13 @@ class Normalize:
         if isinstance(images, list):
             return updated(sample, {"image": [self._apply(image) for image in images]})
         is_batch = isinstance(images, torch.Tensor) and images.ndim == 4
-        return updated(
-            sample, {"image": self._apply(sample["image"] if is_batch else image_of(sample, self))}
-        )
+        checked = sample["image"] if is_batch else image_of(sample, self)
+        return updated(sample, {"image": self._apply(checked)})
 
     def _apply(self, images: torch.Tensor) -> torch.Tensor:
         full = 1 if images.is_floating_point() else 255
-        factors = np.array(
-            [np.divide(1 / full, self.std), -np.divide(self.mean, self.std)], np.float32
-        )
-        gain, offset = torch.from_numpy(factors).to(images.device, non_blocking=True)[
-            ..., None, None
-        ]
+        factors = np.array([np.divide(1 / full, self.std), -np.divide(self.mean, self.std)], "f4")
+        on_device = torch.from_numpy(factors).to(images.device, non_blocking=True)
+        gain, offset = on_device[..., None, None]
         result = images.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         return result.mul_(gain).add_(offset)

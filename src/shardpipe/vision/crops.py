@@ -19,8 +19,8 @@ from shardpipe.options import whole_number
 from shardpipe.reading.sample import STACK, context
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.draws import Window, draw_patch
-from shardpipe.vision.geometry import moved, nearest
-from shardpipe.vision.pixels import decoded, fitted, reduction_for, resized, source_of
+from shardpipe.vision.overlays import moved
+from shardpipe.vision.pixels import decoded, fitted, nearest, reduction_for, resized, source_of
 
 #: The defaults of torchvision.
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
@@ -58,15 +58,15 @@ class RandomResizedCrop:
     scale: Sequence[float] = SCALE
     ratio: Sequence[float] = RATIO
 
+    lazy_fields = ("image",)
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", sides(self.size))
-        check_range("scale", self.scale)
-        check_range("ratio", self.ratio)
-
-    @property
-    def lazy_fields(self) -> list[str]:
-        """The fields that it receives still encoded: `image`."""
-        return ["image"]
+        for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
+            is_pair = isinstance(bounds, Sequence) and len(bounds) == 2
+            is_real = is_pair and all(isinstance(each, numbers.Real) for each in bounds)
+            if not (is_real and 0 < bounds[0] <= bounds[1] < math.inf):
+                raise UsageError(f"{name} is {bounds!r}. Give two positive numbers, smaller first.")
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         source, size = source_of(sample, self), sides(self.size)
@@ -152,14 +152,6 @@ def sides(size: Any) -> tuple[int, int]:
     """Return the height and width that a `size` argument stands for."""
     height, width = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
     return whole_number("size", height, 1), whole_number("size", width, 1)
-
-
-def check_range(name: str, bounds: Any) -> None:
-    """Raise UsageError unless `bounds` is two positive numbers in ascending order."""
-    is_pair = isinstance(bounds, Sequence) and len(bounds) == 2
-    is_real = is_pair and all(isinstance(each, numbers.Real) for each in bounds)
-    if not (is_real and 0 < bounds[0] <= bounds[1] < math.inf):
-        raise UsageError(f"{name} is {bounds!r}. Give two positive numbers, the smaller one first.")
 
 
 def _cut_boxes(

@@ -14,7 +14,7 @@ from shardpipe.codecs.files import image
 from shardpipe.errors import DamagedSampleError, UsageError
 from shardpipe.options import whole_number
 from shardpipe.reading.sample import context, updated
-from shardpipe.vision.crops import RATIO, SCALE, CenterCrop, check_range, sides
+from shardpipe.vision.crops import RATIO, SCALE, CenterCrop, RandomResizedCrop, sides
 from shardpipe.vision.draws import draw_patch
 from shardpipe.vision.overlays import movable
 from shardpipe.vision.pixels import resized
@@ -65,9 +65,8 @@ class DecodeJpeg:
     resize: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", sides(self.size))
-        check_range("scale", self.scale)
-        check_range("ratio", self.ratio)
+        checked = RandomResizedCrop(self.size, scale=self.scale, ratio=self.ratio)
+        object.__setattr__(self, "size", checked.size)
         if self.flip not in (True, False):
             raise UsageError(f"flip is {self.flip!r}. Give True or False.")
         if self.resize is not None and whole_number("resize", self.resize, 1) and self.train:
@@ -170,9 +169,8 @@ def _decode(files: list[bytes], keys: Sequence[Any], device: torch.device) -> li
                 plain.append(place)
         if plain:
             # torchcodec always applies EXIF orientation, and torchvision never does on a GPU.
-            sources = [
-                torch.frombuffer(image.without_exif(files[n]), dtype=torch.uint8) for n in plain
-            ]
+            bare = (image.without_exif(files[place]) for place in plain)
+            sources = [torch.frombuffer(data, dtype=torch.uint8) for data in bare]
             try:
                 images = _library()(sources, mode="RGB", device=device)
                 for place, each in zip(plain, images, strict=True):

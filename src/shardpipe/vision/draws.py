@@ -67,15 +67,10 @@ def draw_crop(
         corners = upstream + places * (size - sides - upstream)
         low, high = np.trunc(corners)[:, None], np.minimum(np.trunc(corners + sides), size)[:, None]
         inside = ((low < centres) & (centres < high)).all(axis=2)
-        good = (
-            inside.any(axis=1) & (sides[:, 1] <= 2 * sides[:, 0]) & (sides[:, 0] <= 2 * sides[:, 1])
-        )
+        good = inside.any(axis=1) & (sides <= 2 * sides[:, ::-1]).all(axis=1)
         if _LEAST_IOU[mode] and not upstream:
-            shared = (
-                (np.minimum(high, boxes[:, 2:]) - np.maximum(low, boxes[:, :2]))
-                .clip(0)
-                .prod(axis=2)
-            )
+            overlaps = np.minimum(high, boxes[:, 2:]) - np.maximum(low, boxes[:, :2])
+            shared = overlaps.clip(0).prod(axis=2)
             union = (high - low).prod(axis=2) + (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) - shared
             good &= (inside & (shared >= _LEAST_IOU[mode] * union)).any(axis=1)
         if good.any():
@@ -100,9 +95,8 @@ def draw_patch(
         aspect = ratio[0] * (ratio[1] / ratio[0]) ** shape
         wide, high = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < wide <= width and 0 < high <= height:
-            return Window(
-                int(across * (width - wide + 1)), int(down * (height - high + 1)), wide, high
-            )
+            left, top = int(across * (width - wide + 1)), int(down * (height - high + 1))
+            return Window(left, top, wide, high)
     wide = max(1, min(width, round(height * ratio[1])))
     high = max(1, min(height, round(width / ratio[0])))
     return Window((width - wide) // 2, (height - high) // 2, wide, high)

@@ -1,31 +1,20 @@
 """Transforms that move pixels, and boxes, masks and keypoints with them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from shardpipe.errors import UsageError
 from shardpipe.options import chance, whole_number
-from shardpipe.reading.sample import LIST, STACK, Batching, context
+from shardpipe.reading.sample import LIST, STACK, context
 from shardpipe.vision import draws
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.colour import MEAN
-from shardpipe.vision.overlays import (
-    Swap,
-    after_move,
-    checked_swap,
-    movable,
-    overlays_of,
-    swapped,
-    with_visibility,
-)
-from shardpipe.vision.pixels import fitted, image_of, interleaved, source_of
-
-_Move = Callable[[NDArray[Any]], NDArray[Any]]
+from shardpipe.vision.overlays import Swap, checked_swap, moved, overlays_of, swapped
+from shardpipe.vision.pixels import fitted, image_of, interleaved, nearest, source_of
 
 
 @dataclass(frozen=True)
@@ -50,9 +39,7 @@ class Resize:
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, Sequence) or len(self.size) != 2:
-            raise UsageError(
-                f"Resize takes (height, width), such as (300, 300), not {self.size!r}."
-            )
+            raise UsageError(f"Resize takes (height, width), as in (300, 300), not {self.size!r}.")
         object.__setattr__(self, "size", tuple(whole_number("size", n, 1) for n in self.size))
 
     @property
@@ -142,14 +129,10 @@ class RandomExpand:
 
     def __post_init__(self) -> None:
         chance(self.p)
-        if (
-            not self.max_ratio >= 1
-            or len(self.fill) != 3
-            or not all(0 <= n <= 1 for n in self.fill)
-        ):
+        is_colour = len(self.fill) == 3 and all(0 <= n <= 1 for n in self.fill)
+        if not (self.max_ratio >= 1 and is_colour):
             raise UsageError(
-                "RandomExpand needs a max_ratio of 1 or more, and a fill of three numbers from 0 "
-                "to 1."
+                "RandomExpand needs a max_ratio of 1 or more, and a fill of three numbers from 0 to 1."
             )
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -183,43 +166,3 @@ class RandomCrop:
         if kept is None:
             return moved(sample, fields, LIST)
         return moved(sample, fields, LIST, window.cut, lambda xy: xy - window[:2], crops=True)
-
-
-def moved(
-    sample: Mapping[str, Any],
-    fields: dict[str, Any],
-    layout: Batching | None,
-    masks: _Move = np.asarray,
-    points: _Move = np.asarray,
-    *,
-    crops: bool = False,
-) -> dict[str, Any]:
-    """Return the sample with new `fields`, and with these functions applied to its overlays.
-
-    Transforms call this even when they change nothing, so that errors and layouts are not random.
-    """
-    overlays = movable(sample, sample["image"].shape[1:])
-    for name, overlay in overlays.items():
-        size = fields.get("image", sample["image"]).shape[1:]
-        array = np.asarray(fields.get(name, overlay.value))  # it may be shortened or reordered
-        if overlay.kind == "mask":
-            array = masks(array)
-        elif overlay.kind == "points":
-            places = points(array[..., :2]).astype(array.dtype)
-            array = with_visibility(places, array, size if crops else None)
-        else:
-            raise UsageError(
-                f"The built-in transforms cannot move {name!r}, a {type(overlay.value).__name__}. "
-                "Use vision.Torchvision, which can, or remove the field."
-            )
-        fields[name] = overlay.like(array, size)
-    return after_move(sample, fields, overlays, layout)
-
-
-def nearest(masks: NDArray[Any], size: Sequence[int]) -> NDArray[Any]:
-    """Resize by nearest neighbour, as torch does. Its own kernel would round large integers."""
-    for axis, length in zip((-2, -1), size, strict=True):
-        places = torch.arange(masks.shape[axis], dtype=torch.float32)[None, None]
-        picked = torch.nn.functional.interpolate(places, length, mode="nearest")[0, 0]
-        masks = masks.take(picked.long().numpy(), axis)
-    return masks

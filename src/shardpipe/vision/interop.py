@@ -1,5 +1,6 @@
 """Use torchvision's and timm's transforms on samples."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
-from shardpipe.errors import UsageError
-from shardpipe.reading.sample import LIST, STACK
+from shardpipe.errors import ShardpipeError, Skip, TransformError, UsageError
+from shardpipe.reading.calls import mark_generators
+from shardpipe.reading.sample import CURRENT, LIST, STACK
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.overlays import (
     Overlay,
@@ -22,7 +25,6 @@ from shardpipe.vision.overlays import (
     swapped,
     with_visibility,
 )
-from shardpipe.vision.pil import as_tensor, call_with_either
 from shardpipe.vision.pixels import size_of
 
 _EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 1 << 24, 1 << 53
@@ -98,18 +100,16 @@ class Torchvision:
             for step in _steps(self.transform):
                 image, target = step(image, target)
                 for name in points:
-                    if (
-                        getattr(now := target.get(name), "shape", ())[:-1]
-                        == overlays[name].value.shape[:-1]
-                    ):
+                    now, before = target.get(name), overlays[name].value
+                    if getattr(now, "shape", ())[:-1] == before.shape[:-1]:
                         seen[name] &= inside(now.numpy(), getattr(now, "canvas_size", size))
             return image, target
 
         names = [name for name in sample if name == "boxes" or name in overlays]
-        image, target = call_with_either(run, sample["image"], names)
+        image, target = self._call_with_either(run, sample["image"], names)
         if lost := [name for name in names if name not in target]:
             raise UsageError(f"The transform did not return {lost}. Return the whole target.")
-        fields, kept = {"image": as_tensor(image)}, np.arange(0)
+        fields, kept = {"image": _as_tensor(image)}, np.arange(0)
         new_size = fields["image"].shape[-2:]
         if "boxes" in sample:
             kept = target["labels"].numpy()
@@ -126,6 +126,65 @@ class Torchvision:
                 array = swapped(name, overlays[name], np.asarray(fields[name]), self.swap)
                 fields[name] = overlays[name].like(array, new_size)
         return after_move(sample, fields, overlays, STACK if self.same_size else LIST)
+
+    def _call_with_either(self, run: Callable[[Any], Any], image: Any, targets: list[str]) -> Any:
+        """Call `run` on the image. If it fails on a tensor, repeat the same draws on a PIL image.
+
+        `targets` names the fields that `run` passes to the transform beside the image.
+        """
+        from torchvision.transforms.v2.functional import to_pil_image
+
+        # A PIL image could not hold other values exactly.
+        is_bytes = isinstance(image, torch.Tensor) and image.dtype == torch.uint8
+        # The first call may work in place before it fails.
+        backup = image.clone() if is_bytes and len(image) <= 4 else None
+        rewind, now = mark_generators(), CURRENT.get()
+        own_state = now.rng.bit_generator.state if now else {}
+        try:
+            return run(image)
+        except (ShardpipeError, Skip):
+            raise
+        except Exception as error:  # PIL's functions raise many types on a tensor, even OSError
+            if targets and isinstance(error, TypeError) and _takes_only_image(self.transform):
+                raise UsageError(
+                    f"This transform takes only an image, so it cannot move {targets}. Leave them "
+                    "out with select_fields(), or use torchvision.transforms.v2."
+                ) from error
+            if backup is None:
+                raise
+            rewind()
+            if now:
+                now.rng.bit_generator.state = own_state
+            try:
+                return run(to_pil_image(backup))
+            except Skip:
+                raise
+            except Exception as second:
+                raise TransformError(
+                    f"On a tensor, it raised {type(error).__name__}: {error}\n"
+                    f"On a PIL image, it raised {type(second).__name__}: {second}"
+                ) from second
+
+
+def _takes_only_image(transform: Any) -> bool:
+    """Tell whether a transform, or one in a container of torchvision's, has no second parameter."""
+    try:
+        inspect.signature(getattr(transform, "forward", transform)).bind_partial("image", "target")
+    except (TypeError, ValueError) as error:  # the latter, if it has no signature
+        return isinstance(error, TypeError)
+    is_own = type(transform).__module__.startswith("torchvision.")
+    return is_own and any(map(_takes_only_image, getattr(transform, "transforms", ())))
+
+
+def _as_tensor(image: Any) -> torch.Tensor:
+    from torchvision.transforms.v2.functional import pil_to_tensor
+
+    if isinstance(image, Image.Image):
+        mode = {"1": "L", "P": "RGB"}.get(image.mode)
+        image = pil_to_tensor(image.convert(mode) if mode else image)
+    if not isinstance(image, torch.Tensor):
+        raise UsageError(f"The transform gave a {type(image).__name__}. End it with v2.ToImage().")
+    return image.as_subclass(torch.Tensor)
 
 
 def _steps(transform: Any) -> list[Callable[..., Any]]:

@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from shardpipe.reading.sample import LIST, Batching, updated
 
 Kind = Literal["mask", "points", "boxes", "image"]
 Swap = Literal["coco"] | Sequence[Sequence[int]] | None
+_Move = Callable[[NDArray[Any]], NDArray[Any]]
 
 _ARRAYS = torch.Tensor, np.ndarray, Image.Image
 _SINGLE = frozenset([str, int, bool, float])
@@ -60,8 +61,7 @@ class Overlay(NamedTuple):
             if palette := self.given.getpalette():
                 picture.putpalette(palette)
             return picture
-        tensor = torch.from_numpy(array)
-        tensor = tensor.as_subclass(type(self.value))
+        tensor = torch.from_numpy(array).as_subclass(type(self.value))
         vars(tensor).update(vars(self.value))
         if size and "canvas_size" in vars(tensor):
             vars(tensor)["canvas_size"] = tuple(size)
@@ -112,6 +112,37 @@ def movable(sample: Mapping[str, Any], size: Sequence[int]) -> dict[str, Overlay
             "field out with select_fields()."
         )
     return found
+
+
+def moved(
+    sample: Mapping[str, Any],
+    fields: dict[str, Any],
+    layout: Batching | None,
+    masks: _Move = np.asarray,
+    points: _Move = np.asarray,
+    *,
+    crops: bool = False,
+) -> dict[str, Any]:
+    """Return the sample with new `fields`, and with these functions applied to its overlays.
+
+    Transforms call this even when they change nothing, so that errors and layouts are not random.
+    """
+    overlays = movable(sample, sample["image"].shape[1:])
+    for name, overlay in overlays.items():
+        size = fields.get("image", sample["image"]).shape[1:]
+        array = np.asarray(fields.get(name, overlay.value))  # it may be shortened or reordered
+        if overlay.kind == "mask":
+            array = masks(array)
+        elif overlay.kind == "points":
+            places = points(array[..., :2]).astype(array.dtype)
+            array = with_visibility(places, array, size if crops else None)
+        else:
+            raise UsageError(
+                f"The built-in transforms cannot move {name!r}, a {type(overlay.value).__name__}. "
+                "Use vision.Torchvision, which can, or remove the field."
+            )
+        fields[name] = overlay.like(array, size)
+    return after_move(sample, fields, overlays, layout)
 
 
 def after_move(

@@ -70,10 +70,8 @@ def decoded(
     if not (isinstance(image, Encoded) and "area" in codecs.of(image.field).parts):
         return window.of(image[:]), 1
     reduction = possible_reduction(image.data, reduction, look(image.data, image.field))
-    left, top, width, height = window
-    return image.decode(
-        reduction=reduction, area=(left, top, left + width, top + height)
-    ), reduction
+    area = window.left, window.top, window.left + window.width, window.top + window.height
+    return image.decode(reduction=reduction, area=area), reduction
 
 
 def resized(
@@ -97,12 +95,20 @@ def fitted(
     """Resize a whole image, reducing it while decoding."""
     _, height, width = source.shape
     down, across = height / size[0], width / size[1]
-    image, reduction = decoded(
-        source, reduction_for(min(down, across)), Window(0, 0, width, height)
-    )
+    whole = Window(0, 0, width, height)
+    image, reduction = decoded(source, reduction_for(min(down, across)), whole)
     if not (height % reduction or width % reduction):
         return resized(image, size, antialias=antialias)
     # By scale, since the last reduced pixel may lie partly outside the image. Torch rounds the
     # result's size down, so the scale must not be the least bit too small.
     scale = [reduction / each * (1 + 1e-14) for each in (down, across)]
     return resized(image, scale=scale, antialias=antialias)[:, : size[0], : size[1]]
+
+
+def nearest(masks: NDArray[Any], size: Sequence[int]) -> NDArray[Any]:
+    """Resize by nearest neighbour, as torch does. Its own kernel would round large integers."""
+    for axis, length in zip((-2, -1), size, strict=True):
+        places = torch.arange(masks.shape[axis], dtype=torch.float32)[None, None]
+        picked = torch.nn.functional.interpolate(places, length, mode="nearest")[0, 0]
+        masks = masks.take(picked.long().numpy(), axis)
+    return masks
