@@ -250,6 +250,7 @@ def test_any_workers_and_parts_give_the_same_bytes(convert):
     assert contents("parts") == contents("two") == contents("whole")
 
 
+@pytest.mark.slow
 @sources()
 def test_a_rerun_is_already_there_and_another_dataset_needs_overwrite(corpus, convert):
     convert("out")
@@ -295,6 +296,7 @@ def test_a_bad_sample_is_an_error_unless_max_errors_allows_it(corpus, convert):
     assert messages.count("Skipped: ") == 1 and "bad samples skipped: 1" in messages
 
 
+@pytest.mark.slow
 @sources()
 def test_an_append_adds_its_samples_once(corpus, convert):
     convert("out", "--append")
