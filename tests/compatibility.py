@@ -235,7 +235,7 @@ def _write_datasets(out):
     new = {"input_ids": np.array([7, 8]), "score": 0.5, "embedding": np.ones(3, np.float32)}
     sp.update(out / "changed", [{"__key__": key, **new} for key in ("d2", "d9", "d10")])
     Path("gone.csv").write_text("key\nd0\nd9\n")
-    run("update", out / "changed", "--delete", "gone.csv")
+    run("update", out / "changed", "--delete", "gone.csv", "--keep-bytes")
 
     for name, pairs in (("a", [["a", 2], ["a", 0]]), ("b", [["b", 1]])):
         Path("in.pkl").write_bytes(pickle.dumps({name: np.arange(12.0).reshape(6, 2)}))

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from shardpipe.storage.local import LocalLocation
+from shardpipe.storage.remote import RemoteLocation
 
 STEPS = ("stat", "files", "read", "create", "copy", "move", "delete", "write_new")
 WRITES = ("create", "copy", "move", "delete", "write_new")
@@ -24,8 +25,8 @@ def before_step(patch, number, action, steps=STEPS):
 
         return step
 
-    for name in steps:
-        patch.setattr(LocalLocation, name, watched(getattr(LocalLocation, name)))
+    for kind, name in itertools.product((LocalLocation, RemoteLocation), steps):
+        patch.setattr(kind, name, watched(getattr(kind, name)))
     # The moment at which a file is whole, but still has its temporary name.
     patch.setattr(os, "fsync", watched(int))
     return reached

@@ -184,7 +184,7 @@ def test_changes_keep_the_pieces_and_the_order(folder, tmp_path, run_cli):
         for b in batches
     )
     (tmp_path / "gone.csv").write_text("key\ns0\ns1500\n")
-    run_cli("update", url, "--delete", tmp_path / "gone.csv")
+    run_cli("update", url, "--delete", tmp_path / "gone.csv", "--keep-bytes")
     data = numbered(url, 3, prefix="t", append=True).select_fields(["number"])
     expected = [f"s{n}" for n in range(COUNT) if n not in (0, 1500)] + ["t0", "t1", "t2"]
     assert sorted(real_keys(sp.Stream(data, batch_size=500, **SHUFFLED))) == sorted(expected)

@@ -28,7 +28,7 @@ def test_a_list_of_deletions_may_grow_and_applies_to_keys_that_came_back(tmp_pat
     clips(url := tmp_path / "data", range(4))
     delete(run_cli, url, ["k1"], tmp_path)
     delete(run_cli, url, ["k1", "k2"], tmp_path)
-    assert "1 of 1 keys are not in" in delete(run_cli, url, ["k1", "k9"], tmp_path, status=1)
+    assert "1 of 2 keys are not in" in delete(run_cli, url, ["k1", "k9"], tmp_path, status=1)
     clips(url, [1, 5], append=True)
     delete(run_cli, url, ["k1", "k2"], tmp_path)
     assert sp.open(url).index["key"].to_pylist() == ["k0", "k3", "k5"]
@@ -47,7 +47,7 @@ def test_folding_takes_an_index_that_lies_apart(tmp_path, run_cli):
     apart = "--index", tmp_path / "index"
     run_cli("index", tmp_path / "in", "--out", apart[1], "--columns", "lang")
     (tmp_path / "gone.csv").write_text("key\n00001")
-    run_cli("update", tmp_path / "in", "--delete", tmp_path / "gone.csv", *apart)
+    run_cli("update", tmp_path / "in", "--delete", tmp_path / "gone.csv", "--keep-bytes", *apart)
     run_cli("convert", "shards", tmp_path / "in", tmp_path / "out", *apart)
     assert sp.open(tmp_path / "out").index["key"].to_pylist() == ["00000", "00002"]
     with pytest.raises(sp.ShardpipeError, match="come from 'json'"):

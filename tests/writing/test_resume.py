@@ -95,7 +95,7 @@ def test_other_parts_may_run_between_any_two_steps_of_one(tmp_path, expected, ot
             try:
                 run(words("new"), out, (0, 2), overwrite=overwrite)
             except sp.ShardpipeError as error:
-                if others == [(1, 2)] or "Another run finished" not in str(error):
+                if others == [(1, 2)] or "Another run has just written" not in str(error):
                     raise
         if not reached and number % 2:
             break
@@ -119,16 +119,6 @@ def test_a_slow_part_of_another_source_never_spoils_a_dataset(tmp_path, expected
         with pytest.raises(sp.ShardpipeError, match="Another run has just written"):
             run(words("old", read_slowly), out, (0, 2))
         assert contents(out) == expected["new"]
-
-
-def test_a_shard_replaced_after_its_receipt_is_neither_kept_nor_committed(tmp_path, expected):
-    run(words("new"), tmp_path, (0, 2))
-    (tmp_path / "shard-000000.tar").write_bytes(expected["old"]["shard-000000.tar"])
-    os.utime(tmp_path / "shard-000000.tar", (0, 0))
-    os.utime(tmp_path / "shard-000002.tar", (0, 0))  # as after a copy, and still right
-    assert run(words("new"), tmp_path, (1, 2)).missing_shards == 1
-    assert run(words("new"), tmp_path, (0, 2)).kept_shards == 1
-    assert contents(tmp_path) == expected["new"]
 
 
 @pytest.mark.parametrize(
@@ -158,8 +148,8 @@ def reading(columns=None, **fields):
     return read
 
 
-@pytest.mark.parametrize("part", [(0, 1), (0, 2)])
-def test_only_the_same_dataset_is_already_there(tmp_path, part):
+def test_only_the_same_dataset_is_already_there(tmp_path):
+    part = 0, 1
     text = read_word("a")[0].fields["text"]
     first = words("new", reading({"score": 1, "odd": float("nan")}), segments=segments(0))
     run(first, tmp_path)

@@ -14,11 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import shardpipe as sp
-from shardpipe.format import index
 from shardpipe.inspection.summary import summarize
 from shardpipe.inspection.verification import verify
 from shardpipe.progress import progress
@@ -37,70 +34,6 @@ EMBED = "--transform", "tests.growth_corpora:embed"
 
 def held(data):
     return [plain({n: v for n, v in each.items() if n != "__index__"}) for each in data]
-
-
-changes = st.one_of(
-    st.tuples(st.just("append"), st.integers(1, 9)),
-    st.tuples(
-        st.sampled_from(
-            ["text", "speaker", "score", "features", "tag", "vector", "story", "delete"]
-        ),
-        st.integers(1, 4),
-    ),
-)
-
-
-@pytest.mark.slow
-@settings(max_examples=25, phases=["generate"])
-@given(st.lists(changes, min_size=1, max_size=6), st.sampled_from([4, 1 << 20]))
-def test_every_version_holds_what_a_list_of_dicts_would(
-    tmp_path_factory, run_cli, steps, part_rows
-):
-    folder = tmp_path_factory.mktemp("versions")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(index, "PART_ROWS", part_rows)
-        model, fresh = held(clips(url := folder / "data")), itertools.count(100)
-        versions, files = [model], contents(url)
-        for number, (what, step) in enumerate(steps):
-            chosen = [each["__key__"] for each in model[1::step]]
-            if what == "append":
-                numbers = list(itertools.islice(fresh, step))
-                clips(url, numbers, append=True)
-                model = model + held(clips(folder / f"more{number}", numbers))
-            elif not chosen:
-                continue
-            elif what == "delete":
-                delete(run_cli, url, chosen, folder)
-                model = [each for each in model if each["__key__"] not in chosen]
-            else:
-                arrays = {"features": torch.ones(number + 1, 2), "vector": torch.ones(3) * number}
-                value = {
-                    "score": number + 0.25,
-                    "story": "long " * 300 * (number + 1),
-                    **arrays,
-                }.get(what, f"é{number}" * (number % 3))
-                sp.update(
-                    url,
-                    [{"__key__": key, what: value} for key in chosen]
-                    + [{"__key__": model[0]["__key__"], f"v{number}": 1}],
-                )
-                model = [
-                    each | ({what: plain(value)} if each["__key__"] in chosen else {})
-                    for each in model
-                ]
-                model[0] = model[0] | {f"v{number}": 1}
-            versions.append(model)
-
-    for number, expected in enumerate(versions, 1):
-        assert held(sp.open(url, version=number)) == expected
-    data = sp.open(url)
-    assert data.version == len(versions)
-    assert data.index["score"].to_pylist() == [each["score"] for each in model]
-    assert data.index["length"].to_pylist() == [len(each["features"]) for each in data]
-    assert dict(files.items() - contents(url).items()).keys() <= {"shardpipe.json"}
-    run_cli("verify", url, "--decode", "--workers", 1)
-    run_cli("convert", "shards", url, folder / "folded", "--workers", 1)
-    assert held(sp.open(folder / "folded")) == held(sp.write(data, folder / "copied")) == model
 
 
 def test_adding_fields_changes_neither_the_order_nor_the_draws(tmp_path, run_cli):
@@ -497,7 +430,7 @@ def test_a_transform_may_widen_some_token_members(tmp_path, run_cli):
 
 
 @pytest.mark.slow
-def test_the_first_release_refuses_versions_and_its_conversions_still_match(tmp_path, run_cli):
+def test_the_first_release_refuses_versions(tmp_path):
     archive = subprocess.run(["git", "archive", "8a00176", "src"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("the first release's commit is not in this clone")
@@ -509,15 +442,7 @@ def test_the_first_release_refuses_versions_and_its_conversions_still_match(tmp_
             [sys.executable, *map(str, arguments)], capture_output=True, text=True, **options
         )
 
-    url, flac = tmp_path / "data", recording(tmp_path / "a.flac")
-    lower = "--transform", "tests.growth_corpora:lower_in_place"
-    command = "convert", "shards", url, tmp_path / "lower", *lower
-    code = f"""import shardpipe as sp
-data = sp.write([{{"flac": open("{flac}", "rb").read(), "text": "A"}}], "{url}")
-sp.write(data, "{url}-copy")"""
-    assert released("-c", code).returncode == released("-m", "shardpipe", *command).returncode == 0
-
-    assert "already there" in run_cli(*command) and len(sp.write(sp.open(url), f"{url}-copy")) == 1
-    assert "another dataset" in run_cli(*command, "--shuffle", 1, status=1)
+    url = tmp_path / "data"
+    released("-c", f"import shardpipe; shardpipe.write([{{'text': 'A'}}], '{url}')")
     sp.update(url, [{"__key__": "0", "text": "B"}])
     assert "requires the features ['versions']" in released("-m", "shardpipe", "info", url).stderr

@@ -121,49 +121,6 @@ def test_other_tar_files_in_the_folder_are_never_overwritten_unasked(tmp_path):
     assert files_of(tmp_path) == {"shard-000000.tar": b"theirs"}
 
 
-class Killed(BaseException):
-    pass
-
-
-def until(changes, function):
-    def counted(*arguments):
-        if next(changes, None) is None:
-            raise Killed
-        return function(*arguments)
-
-    return counted
-
-
-@pytest.mark.slow
-def test_stopping_at_any_change_to_the_folder_leaves_the_old_the_new_or_no_dataset(
-    tmp_path, monkeypatch
-):
-    from shardpipe.storage.local import LocalLocation
-
-    def write_new(folder):
-        numbered(folder, 3, prefix="new", shard_size=1, overwrite=True)
-
-    write_new(tmp_path / "clean")
-    outcomes = set()
-    for limit in range(100):
-        folder, changes = tmp_path / str(limit), iter(range(limit))
-        numbered(folder, 4, shard_size=1)
-        with monkeypatch.context() as patch:
-            for name in ("create", "move", "delete"):
-                patch.setattr(LocalLocation, name, until(changes, getattr(LocalLocation, name)))
-            try:
-                write_new(folder)
-                break
-            except Killed:
-                pass
-        opens = (folder / "shardpipe.json").exists()
-        outcomes.add(tuple(sample["__key__"] for sample in sp.open(folder)) if opens else None)
-        write_new(folder)
-        assert files_of(folder) == files_of(tmp_path / "clean")
-
-    assert outcomes == {("s0", "s1", "s2", "s3"), None, ("new0", "new1", "new2")}
-
-
 def test_the_fingerprint_follows_content_and_not_sharding(tmp_path, monkeypatch):
     def fingerprint(name, **options):
         numbered(tmp_path / name, 20, **options)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from shardpipe import codecs
 from shardpipe.codecs.array import restored
+from shardpipe.codecs.text import Text
 from shardpipe.format import columns
 from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import IDS, Field
@@ -66,6 +67,10 @@ def conform(
                 del members["json"]
                 members |= {"json": to_json(rest)} if rest else {}
                 members[wanted.member], fields[name] = stored.payload, wanted
+        elif own.codec == Text.name and codecs.of(wanted).in_json:  # as a fold of an update has it
+            text = {name: Text().decode(members.pop(own.member), own)}
+            members["json"] = to_json(json.loads(members.get("json", b"{}")) | text)
+            fields[name] = Field("json", wanted.codec, "list")
         elif own.codec == wanted.codec and codecs.of(own).is_file and own.member != wanted.member:
             if stem in known and stem not in fields:
                 raise ValueError(f"its {name!r} is not a readable audio or image file")

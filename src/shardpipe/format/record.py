@@ -57,9 +57,9 @@ def merge_field(name: str, known: Field, new: Field) -> Field:
             return replace(listed, member=member_for(name, "msg"), partial=True, empty=True)
     codec = codecs.of(known)
     if known.swap != new.swap:
-        raise ValueError(f"its field {name!r} has other left and right keypoints")
+        raise ValueError(f"the field {name!r} has other left and right keypoints")
     if (own := codecs.of(new).describe(new)) != codec.describe(known):
-        raise ValueError(f"its field {name!r} is {own}, but earlier it is {codec.describe(known)}")
+        raise ValueError(f"the field {name!r} is {own}, but earlier it is {codec.describe(known)}")
     flags = {n: getattr(known, n) or getattr(new, n) for n in ("adjusted", "partial", "empty")}
     return replace(codec.merge(known, new), **flags)
 

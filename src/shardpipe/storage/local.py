@@ -109,7 +109,8 @@ class LocalLocation(Location):
             try:
                 os.link(self.path, twin)
             except OSError:  # not every file system has links
-                shutil.copyfile(self.path, twin)
+                with contextlib.suppress(shutil.SameFileError):  # NFS made it, but lost the answer
+                    shutil.copyfile(self.path, twin)
             try:
                 twin.replace(target.path)
             finally:

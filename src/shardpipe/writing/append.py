@@ -367,16 +367,8 @@ def _merged_fields(
                     f"their {name!r} is {'' if numeric[1] else 'not '}made of numbers, unlike the "
                     "dataset's"
                 )
-            try:
-                fields[name] = merge_field(
-                    name, field, replace(new[name], member=field.member, optional=field.optional)
-                )
-            except ValueError as error:
-                raise ValueError(
-                    str(error)
-                    .replace("its field", "their field")
-                    .replace("earlier it", "the dataset's")
-                ) from None
+            own = replace(new[name], member=field.member, optional=field.optional)
+            fields[name] = merge_field(name, field, own)
     return {name: fields[name] for name in {**old, **new}}
 
 

@@ -52,6 +52,7 @@ _INDEX_FILE = rf"(index|items)-\d{{5,}}\.(parquet|pieces)|{versions.APPENDED_SHA
 _OWN_FILE = rf"{_INDEX_FILE}|{ATTACHMENT_NAME}|shard-\d{{6,}}(_\d{{4,}})?\.tar"
 _MOST_TRIES = 1000
 _REQUESTS_AT_ONCE = 32
+_SMALL_BYTES = 1 << 20
 
 
 class _Plan(msgspec.Struct):
@@ -136,10 +137,8 @@ class Transaction:
         (self.folder / home / "final").write(manifest.encode())
         if overwrite:
             (self.folder / home / "interim").write(with_paths(manifest, copies).encode())
-        needed = dict.fromkeys([*copies.values(), f"{home}/{RECEIPT}"]) | dict(needs)
-        plan = _Plan(
-            home, copies, needed, file_names(manifest), manifest.kind == ADOPTED, overwrite
-        )
+        kept, is_adopted = file_names(manifest), manifest.kind == ADOPTED
+        plan = _Plan(home, copies, dict(needs), kept, is_adopted, overwrite)
         while not self._plan.write_first(msgspec.json.encode(plan)):
             self._settle()
         self._carry_out(plan)
@@ -211,7 +210,7 @@ class Transaction:
     def _carry_out(self, plan: _Plan) -> None:
         home, found = self.folder / plan.home, self.listing()
         holds = all(path in found and s in (None, found[path]) for path, s in plan.needs.items())
-        holds &= not foreign_uploads(found, plan.needs)
+        holds &= (home / RECEIPT).stat() is not None and not foreign_uploads(found, plan.needs)
         if holds and plan.overwrites and MANIFEST_NAME in found:
             # Readers get the new dataset from its staged files, while those get their final names.
             self._delete(path for path in found if path.endswith(_FLAGGED))
@@ -223,7 +222,10 @@ class Transaction:
             try:
                 self._copy(plan.copies)
                 self._sweep(plan, home)
-                (home / "final").move(self._manifest)
+                if self.folder.path:
+                    (home / "final").move(self._manifest)
+                else:
+                    self._copy({MANIFEST_NAME: f"{plan.home}/final"})
             except StorageError:
                 if (home / "final").stat() is not None:
                     raise
@@ -271,7 +273,14 @@ class Transaction:
         return DataError(f"{self.folder} was replaced while it was being changed. Run again.")
 
     def _copy(self, copies: Mapping[str, str]) -> None:
-        self._each(lambda path: (self.folder / copies[path]).copy(self.folder / path), copies)
+        def copy(path: str) -> None:
+            staged, target = self.folder / copies[path], self.folder / path
+            # Creating a file can replace nothing, however late the request arrives.
+            is_small = not staged.path and (status := staged.stat()) and status.size < _SMALL_BYTES
+            if not (is_small and target.write_first(staged.read())):
+                staged.copy(target)
+
+        self._each(copy, copies)
 
     def _delete(self, paths: Iterable[str]) -> None:
         self._each(lambda path: (self.folder / path).delete(), paths)
