@@ -43,6 +43,7 @@ UPRIGHT = FIXTURES / "format-1-plan-2-upright"
 #: bfloat16 as bits, palette masks as ids and late lists of images; `wide` and `colours` are how the
 #: release before stored the first two.
 VALUES = FIXTURES / "format-1-plan-2-values"
+# "format-1-plan-2-changes" has patched indexes, versions stored as deltas, and erased samples.
 #: What the second set's states were saved under, so that 2,100 samples are shuffled in spans.
 SMALL_SPANS = {"MOST_UNSPANNED": 1000, "_RUN": 32, "_RUNS": 8, "_LEAST_RUNS": 2}
 

@@ -78,6 +78,10 @@ def test_every_feature_of_the_format_has_a_fixture():
     files = [*compatibility.FIXTURES.rglob("shardpipe.json")]
     files += compatibility.FIXTURES.rglob("versions/*.json")
     manifests = [json.loads(file.read_text()) for file in files]
+    assert any("base" in each and "deltas" in each["requires"] for each in manifests)
+    required = {name for each in manifests for name in each["requires"]}
+    first = {"format_version": 1, "fields": {}, "shards": [], "index": []}
+    manifests = [first | each.get("changed", each) for each in manifests]
     fields = [field for each in manifests for field in each["fields"].values()]
     stored = {
         manifest.Manifest: manifests,
@@ -89,7 +93,7 @@ def test_every_feature_of_the_format_has_a_fixture():
         used = {key for each in found for key, value in each.items() if value}
         assert used == set(kind.__struct_fields__), kind
     assert {each["format_version"] for each in manifests} >= {manifest.FORMAT_VERSION}
-    assert {name for each in manifests for name in each["requires"]} == manifest.KNOWN_FEATURES
+    assert required == manifest.KNOWN_FEATURES
     assert {field["codec"] for field in fields} == set(codecs.CODECS)
 
     tables = map(pq.read_table, compatibility.FIXTURES.rglob("index-*.parquet"))

@@ -181,7 +181,7 @@ class _Eraser:
         )
         for number, file in enumerate(self._base.added):
             used = cells[:, 0] == number
-            if 0 < file.samples == (count := int(used.any(axis=0).sum())):
+            if (count := int(used.any(axis=0).sum())) == file.samples > 0:
                 continue
             offsets, sizes = np.unique([cells[:, 1][used], cells[:, 2][used]], axis=1)
             data = (self._revision.folder / file.path).read() if count else b""
