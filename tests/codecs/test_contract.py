@@ -2,8 +2,10 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +16,12 @@ from PIL import Image
 
 import shardpipe as sp
 from shardpipe import codecs
+from shardpipe.codecs.base import Codec, Stored
+from shardpipe.codecs.field import Field, member_for
 from shardpipe.format.manifest import read_manifest
 from shardpipe.storage import locate
 from tests.helpers import plain
+from tests.project import ROOT
 
 RNG = np.random.default_rng(0)
 PIXELS = torch.from_numpy(RNG.integers(0, 256, (3, 6, 9), np.uint8))
@@ -164,3 +169,15 @@ def test_only_the_first_transform_s_own_request_makes_fields_lazy(tmp_path):
     for steps in (head, [dict, head]):
         (sample,) = sp.Stream(data, transform=steps)
         assert torch.equal(sample["features"], ROWS[:2]) and torch.equal(sample["all"], ROWS)
+
+
+def test_the_manual_s_codec_stores_its_kind_of_value(tmp_path, monkeypatch):
+    page = (ROOT / "docs/architecture.md").read_text()
+    names = {"Codec": Codec, "Field": Field, "Stored": Stored, "member_for": member_for}
+    exec(
+        re.search(r"class Fractions.*?(?=```)", page, re.S)[0],
+        names := names | {"Fraction": Fraction},
+    )
+    monkeypatch.setitem(codecs.CODECS, "fraction", names["Fractions"]())
+    data = sp.write([{"share": Fraction(1, n)} for n in (2, 3)], tmp_path)
+    assert next(iter(sp.Stream(data, batch_size=2)))["share"] == [Fraction(1, 2), Fraction(1, 3)]

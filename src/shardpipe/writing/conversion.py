@@ -22,6 +22,7 @@ from shardpipe.format.manifest import (
     Manifest,
     Shard,
     list_attachments,
+    read_attachment,
     readable_manifest,
 )
 from shardpipe.format.parts import StoredTable, lacks_pieces
@@ -72,14 +73,13 @@ def convert(
 ) -> Summary:
     """Write a source as a dataset, reporting progress in the sizes of its items."""
     transaction = Transaction(out)
-    found = transaction.listing()
-    if MANIFEST_NAME in found and not settings.overwrite:
+    staging = Staging(source, transaction, settings, advance, "dataset")
+    if MANIFEST_NAME in (found := staging.found) and not settings.overwrite:
         return _compare(Staging(source, transaction, settings, advance, "comparison"))
     if not settings.overwrite:
         check_no_other_shards(out, found)
     elif uploads := foreign_uploads(found, ()):
         transaction.discard(uploads)
-    staging = Staging(source, transaction, settings, advance, "dataset")
     try:
         if (delivery := staging.run()) and (manifest := staging.create(delivery)):
             staging.summary.manifest = manifest
@@ -126,8 +126,8 @@ class Staging:
         self.source, self.transaction, self.settings = source, transaction, settings
         self.summary = Summary()
         self._folder, self._advance, self._purpose = transaction.folder, advance, purpose
-        self._found = {} if purpose == "comparison" else transaction.listing()
-        self._by_group = _by_group(self._found)
+        self.found = {} if purpose == "comparison" else transaction.listing()
+        self._by_group = _by_group(self.found)
         self._paths: list[str] = []  # of all parts' receipts
         self._own: dict[int, Receipt] = {}  # this part's, kept or written
         self._unlisted: list[str] = []  # bad samples that never became items
@@ -187,7 +187,7 @@ class Staging:
     def was_overtaken(self) -> bool:
         """Tell whether another run has committed a first version since this one began."""
         status = (self._folder / MANIFEST_NAME).stat()
-        return status not in (None, self._found.get(MANIFEST_NAME)) or self.was_cleared()
+        return status not in (None, self.found.get(MANIFEST_NAME)) or self.was_cleared()
 
     def holder(self, manifest: Manifest) -> Manifest | None:
         """Return a manifest if it has all of this part's shards, under any names."""
@@ -317,7 +317,7 @@ class Staging:
         if stale := [n for n in earlier if not n.endswith(UPLOADING)]:
             self.transaction.discard(stale)
         # In a bucket, giving a staged shard its name would copy it.
-        is_direct = is_alone and self._folder.path is None and MANIFEST_NAME not in self._found
+        is_direct = is_alone and self._folder.path is None and MANIFEST_NAME not in self.found
         return Destination(self._folder, path, is_direct)
 
     def _current(self, origin: str) -> set[str]:
@@ -333,7 +333,7 @@ class Staging:
     def _keep(self, number: int, items: list[Item]) -> bool:
         """Tell whether an earlier run finished this group from the same input."""
         receipt = read_receipt(self._folder / self._paths[number])
-        if receipt is None or not receipt.is_intact(self._found):
+        if receipt is None or not receipt.is_intact(self.found):
             return False
         # A skipped sample may have been repaired, or its failure may have been temporary.
         still_bad = sum(
@@ -407,10 +407,12 @@ def _compare(staging: Staging) -> Summary:
 def check_files(folder: Location, manifest: Manifest, shards: list[Shard]) -> None:
     """Raise unless a dataset's index is sound, and its other files have the right sizes."""
     found = folder.files()
-    sizes = {s.path: s.bytes for s in shards} | {a.path: a.bytes for a in manifest.attachments}
-    for path, size in sizes.items():
-        if (status := found.get(path) or (folder / path).stat()) is None or status.size != size:
-            raise _broken(folder / path)
+    for shard in shards:
+        status = found.get(shard.path) or (folder / shard.path).stat()
+        if status is None or status.size != shard.bytes:
+            raise _broken(folder / shard.path)
+    for attachment in manifest.attachments:
+        read_attachment(folder, attachment)
     for part in (*manifest.index, *(manifest.items.parts if manifest.items else ())):
         try:
             next(StoredTable(folder, [part]).scan([]))
@@ -429,7 +431,7 @@ def _broken(file: Location) -> DataError:
 def _by_group(found: Mapping[str, object]) -> defaultdict[int, list[str]]:
     groups = defaultdict[int, list[str]](list)
     for path in found:
-        if path.startswith(WORK_FOLDER) and RECEIPT in path:
+        if path.rpartition("/")[0] == WORK_FOLDER and RECEIPT in path:
             groups[group_of(path)].append(path)
     return groups
 
