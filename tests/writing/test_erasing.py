@@ -61,7 +61,8 @@ def test_dense_documents_are_erased(tmp_path, run_cli):
     run_cli("convert", "tokens", jsonl(tmp_path / "in.jsonl", records), url, "--dense")
     expected = held(sp.open(url), ["d3", "d29"])
     delete(run_cli, url, ["d3", "d29"], tmp_path, "--erase")
-    assert held(data := sp.open(url)) == expected
+    data = sp.open(url)
+    assert held(data) == expected
     assert not any(np.full(4, 1003, np.uint16).tobytes() in each for each in contents(url).values())
     rows = np.concatenate([row["input_ids"] for row in data.pack(64)])
     assert set(rows[rows >= 1000]) == {1000 + n for n in range(29) if n != 3}

@@ -26,14 +26,13 @@ CODECS: dict[str, Codec] = {
     )
 }
 # Only views have these: a manifest can neither cut segments nor grant trust.
-_OF_VIEWS = array.Segment(), array.PackedRow(), webdataset.Trusted()
-_ALL = CODECS | {codec.name: codec for codec in _OF_VIEWS}
+_OF_VIEWS = {each.name: each for each in (array.Segment(), array.PackedRow(), webdataset.Trusted())}
 _UNKNOWN = Codec()
 
 
 def of(field: Field) -> Codec:
     """Return a field's codec. One that only a later release knows can do nothing."""
-    return _ALL.get(field.codec, _UNKNOWN)
+    return CODECS.get(field.codec) or _OF_VIEWS.get(field.codec, _UNKNOWN)
 
 
 def create(name: str, value: Any) -> Stored:
