@@ -77,7 +77,8 @@ def tokens(
     from shardpipe.reading.opening import places
     from shardpipe.sources.tokenizer import Tokenizer
     from shardpipe.sources.tokens.files import token_splits
-    from shardpipe.sources.tokens.source import Choices, tokens_source
+    from shardpipe.sources.tokens.records import Choices
+    from shardpipe.sources.tokens.source import tokens_source
 
     notes: Counter[str] = Counter()
     loaded = Tokenizer.load(tokenizer) if tokenizer else None

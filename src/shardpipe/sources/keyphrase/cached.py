@@ -34,6 +34,7 @@ class StaleError(ValueError):
 
 
 class _Cached(msgspec.Struct):
+    doc_words: list[str]
     tokens: list[str]
     valid_mask: list[Literal[0, 1]]
     s_label: list[Position] = []
@@ -58,7 +59,7 @@ def adopt(
         )
     cached = msgspec.convert(record, _Cached)
     result = features.inputs(document, options, pieces)
-    _check_tokens(cached, document, result, options, pieces)
+    _check_tokens(cached, result, options.max_token, pieces)
     words = len(document.doc_words)
     if options.ranks_phrases:
         result["phrase_list"] = cached.phrase_list
@@ -78,19 +79,12 @@ def adopt(
     return result
 
 
-def _check_tokens(
-    cached: _Cached,
-    document: Document,
-    fresh: features.Features,
-    options: Options,
-    pieces: WordPieces,
-) -> None:
+def _check_tokens(cached: _Cached, fresh: dict[str, Any], limit: int, pieces: WordPieces) -> None:
     """Tokenize the words again and compare.
 
     Looking the tokens up would not do, since different vocabularies share most of them.
     """
-    limit, count = options.max_token, len(cached.tokens)
-    if count > limit:
+    if (count := len(cached.tokens)) > limit:
         raise StaleError(f"it has {count} tokens, more than --max-token {limit}")
     expected = fresh["input_ids"][1:-1]
     for number, token in enumerate(cached.tokens):
@@ -102,7 +96,7 @@ def _check_tokens(
             )
     if count < len(expected):
         raise StaleError(f"it is cut after {count} tokens, not at --max-token {limit}")
-    if cached.valid_mask != fresh["valid_ids"][1:-1] or fresh["doc_words"] != document.doc_words:
+    if cached.valid_mask != fresh["valid_ids"][1:-1] or fresh["doc_words"] != cached.doc_words:
         raise ValueError("'valid_mask' does not mark the first token of each of its 'doc_words'")
 
 

@@ -22,14 +22,6 @@ OUTSIDE, BEGIN, INSIDE, END, SINGLE = range(5)
 #: Lists by field name. `mention_ids` and `chunk_labels` go through the n-grams by width.
 Features = dict[str, list[Any]]
 
-_LABELS = {
-    "bert2span": ("spans",),
-    "bert2tag": ("tags",),
-    "bert2chunk": ("spans",),
-    "bert2rank": ("rank_labels",),
-    "bert2joint": ("rank_labels", "chunk_labels"),
-}
-
 
 @dataclass(frozen=True)
 class Options:
@@ -49,21 +41,26 @@ class Options:
 def describe(options: Options, tokenizer: Tokenizer, *, keyphrases: bool) -> dict[str, Field]:
     """Return the fields of every sample. Types follow from the options, so all shards agree."""
 
-    def array(name: str, bound: int, pad: int = 0, row: tuple[int, ...] = ()) -> dict[str, Field]:
-        stored = np.min_scalar_type(bound).name
-        return {
-            name: Field(member_for(name, "npy"), "array", "pad", "int64", stored, (None, *row), pad)
-        }
+    fields: dict[str, Field] = {}
 
-    fields = array("input_ids", tokenizer.vocab_size - 1, tokenizer.pad_id) | array("valid_ids", 1)
-    texts = ["doc_words", *(["keyphrases"] if keyphrases else [])]
+    def add(name: str, bound: int, pad: int = 0, row: tuple[int, ...] = ()) -> None:
+        member, stored = member_for(name, "npy"), np.min_scalar_type(bound).name
+        fields[name] = Field(member, "array", "pad", "int64", stored, (None, *row), pad)
+
+    add("input_ids", tokenizer.vocab_size - 1, tokenizer.pad_id)
+    add("valid_ids", 1)
+    texts, train = ["doc_words", *(["keyphrases"] if keyphrases else [])], options.mode == "train"
     if options.ranks_phrases:
-        fields |= array("mention_ids", options.max_token * options.max_phrase_words, -1)
+        add("mention_ids", options.max_token * options.max_phrase_words, -1)
         texts.append("phrase_list")
-    if options.mode == "train":
-        labels = array("spans", options.max_token, row=(2,)) | array("tags", SINGLE)
-        labels |= array("rank_labels", -1) | array("chunk_labels", 1, -1)
-        fields |= {name: labels[name] for name in _LABELS[options.model_class]}
+        if train:
+            add("rank_labels", -1)
+        if train and options.model_class == "bert2joint":
+            add("chunk_labels", 1, -1)
+    elif train and options.model_class == "bert2tag":
+        add("tags", SINGLE)
+    elif train:
+        add("spans", options.max_token, row=(2,))
     return fields | dict.fromkeys(texts, Field("json", "json", "list", optional=True))
 
 
@@ -103,9 +100,7 @@ def compute(document: Document, options: Options, pieces: WordPieces) -> Feature
     features = inputs(document, options, pieces)
     words = len(features["doc_words"])
     if options.ranks_phrases:
-        features["phrase_list"], features["mention_ids"] = _candidates(
-            features["doc_words"], options
-        )
+        features |= _candidates(features["doc_words"], options)
     if options.mode != "train":
         return features
 
@@ -115,7 +110,7 @@ def compute(document: Document, options: Options, pieces: WordPieces) -> Feature
         first_ends = dict(reversed(spans))
         features["spans"] = sorted((s, e) for s, e in first_ends.items() if e < words)
     elif options.model_class == "bert2tag":
-        features["tags"] = tags(spans, words)
+        features["tags"] = _tags(spans, words)
     elif options.model_class == "bert2chunk":
         features["spans"] = short
     else:
@@ -130,7 +125,7 @@ def compute(document: Document, options: Options, pieces: WordPieces) -> Feature
     return features
 
 
-def tags(spans: list[Span], words: int) -> list[int]:
+def _tags(spans: list[Span], words: int) -> list[int]:
     """Tag sorted spans that do not overlap an earlier one. A phrase that is cut gets no tags."""
     result, last = [OUTSIDE] * words, -1
     for start, end in spans:
@@ -143,7 +138,7 @@ def tags(spans: list[Span], words: int) -> list[int]:
     return result
 
 
-def _candidates(words: list[str], options: Options) -> tuple[list[str], list[int]]:
+def _candidates(words: list[str], options: Options) -> Features:
     """Return the distinct n-grams, and for every n-gram its number among them."""
     lower = forms = [word.lower() for word in words]
     if options.dataset == "kp20k":
@@ -157,4 +152,4 @@ def _candidates(words: list[str], options: Options) -> tuple[list[str], list[int
             if number == len(phrases):
                 phrases.append(" ".join(lower[start : start + width]))
             mentions.append(number)
-    return phrases, mentions
+    return {"phrase_list": phrases, "mention_ids": mentions}

@@ -87,10 +87,13 @@ def keyphrase_source(
     schema = _Schema(stage, place, has_phrases, options, fields)
 
     size = chunk_bytes(shard_bytes)
-    surveys = list(workers.map(functools.partial(_survey, schema), rows.chunks(size)))
+    surveys = workers.map(functools.partial(_survey, schema), rows.chunks(size))
+    stamps, counts, sizes = zip(*surveys, strict=True)
+    firsts = itertools.accumulate(counts[:-1], initial=0)
+    listed = zip(rows.chunks_again(size, stamps), firsts, stamps, sizes, strict=True)
     return Source(
         name=name,
-        items=_items(rows.chunks_again(size, [each.stamp for each in surveys]), surveys),
+        items=(Item(size, f"{first} {own}", (first, chunk)) for chunk, first, own, size in listed),
         read=functools.partial(_read, schema, tokenizer),
         facts=Facts(
             kind="keyphrase",
@@ -103,7 +106,7 @@ def keyphrase_source(
             length=Length("length", "tokens"),
             attachments=tokenizer.attachments(),
         ),
-        work=Work(total=sum(survey.size for survey in surveys)),
+        work=Work(total=sum(sizes)),
         watched=watched,
         notes=merged(files) + rows.notes(),
     )
@@ -162,13 +165,8 @@ def _document(schema: _Schema, place: str, record: dict[str, Any]) -> Document:
     return found
 
 
-class _Survey(NamedTuple):
-    stamp: str
-    documents: int
-    size: int
-
-
-def _survey(schema: _Schema, chunk: Chunk) -> _Survey:
+def _survey(schema: _Schema, chunk: Chunk) -> tuple[str, int, int]:
+    """Return a chunk's stamp, and the number and estimated size of the documents that are kept."""
     options, documents, size = schema.options, 0, 0
     widest = options.max_phrase_words if options.ranks_phrases else 0
     members = len({field.member for field in schema.fields.values()})
@@ -183,14 +181,7 @@ def _survey(schema: _Schema, chunk: Chunk) -> _Survey:
         size += letters * (1 + widest * (widest + 1) // 2) + len(words) * (6 + 4 * widest)
         size += members * (MEMBER_OVERHEAD + npy.HEADER_BYTES)
         documents += 1
-    return _Survey(stamp(chunk), documents, size)
-
-
-def _items(chunks: Iterator[Chunk], surveys: list[_Survey]) -> Iterator[Item]:
-    first = 0
-    for chunk, survey in zip(chunks, surveys, strict=True):
-        yield Item(survey.size, f"{first} {survey.stamp}", (first, chunk))
-        first += survey.documents
+    return stamp(chunk), documents, size
 
 
 def _read(

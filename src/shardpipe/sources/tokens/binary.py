@@ -13,16 +13,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format import dense
-from shardpipe.format.manifest import IDS, Field
-from shardpipe.sources.tokenizer import Tokenizer
-from shardpipe.sources.tokens.lists import Range, array_field, outside
-from shardpipe.sources.tokens.records import EMPTY, WIDER
+from shardpipe.format.manifest import Field
+from shardpipe.sources.tokens.lists import ids_field, outside
+from shardpipe.sources.tokens.records import EMPTY, WIDER, Choices
 from shardpipe.storage import Location, Stat
 from shardpipe.tables.files import changed_meanwhile, watch
 from shardpipe.writing.source import Found, Item, Note, Source, local_use
@@ -50,30 +48,23 @@ class _Run(NamedTuple):
     lengths: NDArray[np.int64] | None  # a flat file's are found by reading it
 
 
-def described(
-    source: Source,
-    files: list[Location],
-    tokenizer: Tokenizer | None,
-    dtype: str | None,
-    eos: bool,
-    shard_bytes: int,
-) -> Source:
+def described(source: Source, files: list[Location], choices: Choices, shard_bytes: int) -> Source:
     """Fill in `source` with the items of these files and the function that reads them."""
+    tokenizer, dtype = choices.tokenizer, choices.dtype
     if dtype is not None and dtype.lower() not in FLAT_TYPES:
         raise UsageError(f"--dtype is {dtype!r}. Choose one of {', '.join(FLAT_TYPES)}.")
     flat = np.dtype(dtype.lower()).newbyteorder("<") if dtype else None
     pairs = list(dict.fromkeys(map(_pair, files)))
     source.watched |= watch(file for pair in pairs for file in pair if file)
-    end_id = tokenizer.end_id if tokenizer and eos else None
+    end_id = tokenizer.end_id if tokenizer and choices.eos else None
 
     def runs() -> Iterator[_Run]:
         first = 0
         for data, index in pairs:
             if (status := source.watched[data]) is None:
                 raise DataError(f"{index} has no {data.name} beside it. Put the two together.")
-            for run in (
-                _indexed(data, status, index) if index else _flat(data, status, flat, end_id)
-            ):
+            found = _indexed(data, status, index) if index else _flat(data, status, flat, end_id)
+            for run in found:
                 yield run._replace(first=first)
                 first += run.tokens if run.lengths is None else len(run.lengths)
 
@@ -81,21 +72,17 @@ def described(
     highest = (vocab_size or 1) - 1
     if not vocab_size and (run := next((each for each in runs() if each.tokens), None)):
         highest = max(1 << 8, min(int(_ids(run).max()), (1 << 63) - 1))
-    field = replace(
-        array_field(IDS, Range({"i"}, 0, highest), source.facts.info["pad_id"]), dense=True
-    )
+    field = ids_field(highest, source.facts.info["pad_id"], dense=True)
 
     def item(run: _Run) -> Item:
         lengths = b"" if run.lengths is None else run.lengths.tobytes()
         stamp = source.watched[run.file], *run[1:5], xxhash.xxh3_64_hexdigest(lengths), field
-        return Item(
-            run.tokens * npy.stored_dtype(field).itemsize + len(lengths) // 2, repr(stamp), run
-        )
+        size = run.tokens * npy.stored_dtype(field).itemsize + len(lengths) // 2
+        return Item(size, repr(stamp), run)
 
     source.items, source.work.sizes = map(item, runs()), "rough"
-    source.read = functools.partial(
-        _read, field, vocab_size, end_id, dense.bundle_bytes(shard_bytes)
-    )
+    bundle_bytes = dense.bundle_bytes(shard_bytes)
+    source.read = functools.partial(_read, field, vocab_size, end_id, bundle_bytes)
     source.facts.options = {"dense": True, "dtype": flat and flat.name, "cut_after": end_id}
     return source
 
@@ -125,41 +112,33 @@ def _indexed(data: Location, status: Stat, index: Location) -> Iterator[_Run]:
                 f"to read {data.name} as a flat file, move it away and pass --dtype."
             )
         dtype, size = np.dtype(_MEGATRON_TYPES[code]), stream.seek(0, 2)
-        lengths_at = _INDEX_HEADER.size
-        offsets_at, marks_at = lengths_at + 4 * sequences, lengths_at + 12 * sequences
-        if size - marks_at - 8 * marks not in (0, sequences):  # each may have a byte for its mode
-            raise wrong(
-                f"it has {size:,} bytes, not the {marks_at + 8 * marks:,} that it announces"
-            )
+        offsets_at, marks_at = (_INDEX_HEADER.size + width * sequences for width in (4, 12))
+        announced = marks_at + 8 * marks
+        if size - announced not in (0, sequences):  # each may have a byte for its mode
+            raise wrong(f"it has {size:,} bytes, not the {announced:,} that it announces")
 
-        def array(kind: str, base: int, start: int, stop: int) -> NDArray[np.int64]:
+        def column(kind: str, base: int, start: int, stop: int) -> NDArray[np.int64]:
             return _array(stream, kind, base + start * int(kind[-1]), stop - start).astype(np.int64)
 
-        if not marks or [
-            *array("<i8", marks_at, 0, 1),
-            *array("<i8", marks_at, marks - 1, marks),
-        ] != [0, sequences]:
+        lengths_in = functools.partial(column, "<i4", _INDEX_HEADER.size)
+        offsets_in = functools.partial(column, "<i8", offsets_at)
+        marks_in = functools.partial(column, "<i8", marks_at)
+        if not marks or [*marks_in(0, 1), *marks_in(marks - 1, marks)] != [0, sequences]:
             raise wrong(f"its documents do not cover its {sequences:,} sequences")
         span = max(sequences - 1, 0), sequences
-        end = int(
-            (
-                array("<i8", offsets_at, *span) + dtype.itemsize * array("<i4", lengths_at, *span)
-            ).sum()
-        )
+        end = int((offsets_in(*span) + dtype.itemsize * lengths_in(*span)).sum())
         if end != status.size:
             raise wrong(f"it describes {end:,} bytes, and there are {status.size:,}")
         offset = 0
         for first in range(0, marks - 1, _DOCUMENTS_AT_ONCE):
-            edges = array("<i8", marks_at, first, min(first + _DOCUMENTS_AT_ONCE + 1, marks))
+            edges = marks_in(first, min(first + _DOCUMENTS_AT_ONCE + 1, marks))
             if (bad := np.flatnonzero((np.diff(edges) < 0) | (edges[1:] > sequences))).size:
                 raise wrong(f"document {first + bad[0]:,} ends before it begins, or past the end")
             span = int(edges[0]), int(edges[-1])
-            lengths = array("<i4", lengths_at, *span)
+            lengths = lengths_in(*span)
             starts = np.append(0, lengths.cumsum())
             expected = offset + starts[:-1] * dtype.itemsize
-            if (
-                bad := np.flatnonzero((array("<i8", offsets_at, *span) != expected) | (lengths < 0))
-            ).size:
+            if (bad := np.flatnonzero((offsets_in(*span) != expected) | (lengths < 0))).size:
                 raise wrong(f"sequence {span[0] + bad[0]:,} is not where the lengths put it")
             starts = starts[edges - span[0]]
             for low, high in _stretches(starts, _ITEM_TOKENS):
@@ -216,17 +195,14 @@ def _read(
         edges = np.append(starts[owners] + parts * _LONGEST_FLAT, len(ids))
         keys = (edges[:-1] + run.first).tolist()
     else:
-        edges, keys = (
-            np.append(0, run.lengths.cumsum()),
-            range(run.first, run.first + len(run.lengths)),
-        )
+        edges = np.append(0, run.lengths.cumsum())
+        keys = range(run.first, run.first + len(run.lengths))
         yield Note(EMPTY, int(np.count_nonzero(run.lengths == 0)))
 
     def bundle(low: int, high: int, field: Field) -> dense.Bundle:
         own = ids[edges[low] : edges[high]].astype(npy.stored_dtype(field), copy=False)
-        return dense.bundle_of_ids(
-            list(map(str, keys[low:high])), own, np.diff(edges[low : high + 1]), field
-        )
+        lengths = np.diff(edges[low : high + 1])
+        return dense.bundle_of_ids(list(map(str, keys[low:high])), own, lengths, field)
 
     limit = vocab_size or np.iinfo(stored).max + 1
     for low, high in _stretches(edges, max(1, bundle_bytes // stored.itemsize)):
@@ -242,10 +218,11 @@ def _read(
                     "--tokenizer that made them."
                 )
                 continue
-            wide = array_field(IDS, Range({"i"}, 0, max(limit - 1, int(own.max(initial=0)))), 0)
-            kind = wide.stored if outside(own, limit) else field.stored
-            yield Note(WIDER, int(kind != field.stored))
-            yield from bundle(number, number + 1, replace(field, stored=kind)).documents()
+            wide = (
+                ids_field(int(own.max()), field.pad, dense=True) if outside(own, limit) else field
+            )
+            yield Note(WIDER, int(wide != field))
+            yield from bundle(number, number + 1, wide).documents()
 
 
 def _stretches(edges: NDArray[np.int64], tokens: int) -> Iterator[tuple[int, int]]:

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -93,18 +92,12 @@ def _renderer() -> Any:
 
 
 def _render(tokenizer: Tokenizer, tools: Any, chat: Chat) -> str:
-    named = {name: token for name, token in tokenizer.named.items() if name.endswith("_token")}
+    options = {name: token for name, token in tokenizer.named.items() if name.endswith("_token")}
+    options["chat_template"] = _undated(tokenizer.named["chat_template"])
     try:
-        text: str = _renderer().apply_chat_template(
-            chat,
-            tools=tools,
-            chat_template=_undated(tokenizer.named["chat_template"]),
-            tokenize=False,
-            **named,
-        )
+        return str(_renderer().apply_chat_template(chat, tools=tools, tokenize=False, **options))
     except Exception as error:  # a template can raise anything
         raise ValueError(f"the chat template fails on it ({error})") from None
-    return text
 
 
 @functools.lru_cache(maxsize=2)
@@ -157,23 +150,14 @@ def _encoded(
         number, (start, stop) = token  # some take the spaces around them
         return number in tokenizer.special_ids and start + len(text[start:stop].rstrip()) in ends
 
-    def tokens() -> Iterator[tuple[int, tuple[int, int]]]:
-        at = 0
-        every = zip(encoding.ids, encoding.offsets, strict=True)
-        for is_own, group in itertools.groupby(
-            every, lambda t: t[0] in tokenizer.special_ids and not is_typed(t)
-        ):
-            run = list(group)
-            if not is_own and any(map(is_typed, run)):  # all of it, as a tokenizer may add spaces
-                plain = tokenizer.literal_engine.encode(
-                    text[at : run[-1][1][1]], add_special_tokens=False
-                )
-                run = [
-                    (n, (at + a, at + b))
-                    for n, (a, b) in zip(plain.ids, plain.offsets, strict=True)
-                ]
-            yield from run
-            at = run[-1][1][1] if run else at
+    def is_own(token: tuple[int, tuple[int, int]]) -> bool:
+        return token[0] in tokenizer.special_ids and not is_typed(token)
 
-    found = list(tokens())
+    found: list[tuple[int, tuple[int, int]]] = []
+    for _, group in itertools.groupby(zip(encoding.ids, encoding.offsets, strict=True), is_own):
+        if any(map(is_typed, run := list(group))):  # all of it, as a tokenizer may add spaces
+            at, stop = found[-1][1][1] if found else 0, run[-1][1][1]
+            plain = tokenizer.literal_engine.encode(text[at:stop], add_special_tokens=False)
+            run = list(zip(plain.ids, ((at + a, at + b) for a, b in plain.offsets), strict=True))
+        found += run
     return [number for number, _ in found], [span for _, span in found]

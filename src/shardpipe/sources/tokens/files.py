@@ -27,9 +27,8 @@ def token_splits(
     """Find the splits of a folder that has its files in subfolders. Other sources have one."""
     if len(sources) == 1 and not sources[0].stat():
         names = sources[0].files()
-        is_parent = "dataset_dict.json" in names or not _data_files(names)
-        if is_parent and (
-            "dataset_dict.json" in names or any(map(splits.may_hold_splits, sources[0].folders()))
+        if "dataset_dict.json" in names or (
+            not _data_files(names) and any(map(splits.may_hold_splits, sources[0].folders()))
         ):
             found = splits.table_splits(sources, notes)
             kept = {s: [f for f in files if _data_files([f.name])] for s, files in found.items()}

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe.codecs.field import member_for
-from shardpipe.format.manifest import Field
+from shardpipe.format.manifest import IDS, Field
 
-_INTEGERS: tuple[Any, ...] = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.int64)
+_INTEGERS = [np.iinfo(each) for each in ("uint8", "int8", "uint16", "int16", "int32", "int64")]
 
 
 class RemediedError(ValueError):
@@ -40,13 +41,9 @@ def numbers(value: Any) -> NDArray[Any] | None:
         return None
     array = np.array(value)
     # NumPy also makes floats of whole numbers that no one integer type holds.
-    lossy = (
-        array.dtype.kind == "f"
-        and array.size
-        and not np.abs(array).max() < 2**53
-        and any(type(each) is int and abs(each) > 2**53 for each in value)
-    )
-    return array if array.dtype.kind in "biuf" and not lossy else None
+    is_large = array.dtype.kind == "f" and not np.abs(array).max(initial=0) < 2**53
+    is_lossy = is_large and any(type(each) is int and abs(each) > 2**53 for each in value)
+    return array if array.dtype.kind in "biuf" and not is_lossy else None
 
 
 def range_of(arrays: list[NDArray[Any] | None]) -> Range:
@@ -64,7 +61,7 @@ def range_of(arrays: list[NDArray[Any] | None]) -> Range:
     return result
 
 
-def array_field(name: str, values: Range, pad: int) -> Field:
+def array_field(name: str, values: Range, pad: float) -> Field:
     """Describe a field whose lists hold these values."""
     if "f" in values.kinds:
         stored = "float32" if values.fits_float32 else "float64"
@@ -73,12 +70,14 @@ def array_field(name: str, values: Range, pad: int) -> Field:
     elif values.kinds - {"O"} == {"b"}:
         dtype = stored = "bool"
     else:
-        kinds = [np.iinfo(each) for each in _INTEGERS]
-        dtype, stored = (
-            "int64",
-            next(k.dtype.name for k in kinds if k.min <= values.low and values.high <= k.max),
-        )
+        fitting = (each for each in _INTEGERS if each.min <= values.low and values.high <= each.max)
+        dtype, stored = "int64", next(fitting).dtype.name
     return Field(member_for(name, "npy"), "array", "pad", dtype, stored, (None,), pad)
+
+
+def ids_field(highest: float, pad: float, *, dense: bool) -> Field:
+    """Describe the field of ids from 0 to `highest`."""
+    return replace(array_field(IDS, Range({"i"}, 0, highest), pad), dense=dense)
 
 
 def outside(ids: NDArray[Any], vocab_size: int | None) -> tuple[int, str] | None:

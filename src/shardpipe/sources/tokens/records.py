@@ -1,7 +1,7 @@
 """Check token records, tokenize their text, and encode them."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,19 @@ LABELS = ("label", "labels")
 
 
 @dataclass(frozen=True)
+class Choices:
+    """The options of `convert tokens`."""
+
+    tokenizer: Tokenizer | None
+    text_field: str | None
+    pad_id: int | None
+    dense: bool
+    eos: bool
+    fields: Collection[str] | None
+    dtype: str | None
+
+
+@dataclass(frozen=True)
 class Schema:
     """What every record must be like, and what to do with it."""
 
@@ -48,20 +61,14 @@ class Schema:
 
 
 def first_schema(
-    place: str,
-    record: dict[str, Any],
-    tokenizer: Tokenizer | None,
-    *,
-    text_field: str | None,
-    fields: Collection[str] | None,
-    dense: bool,
+    place: str, record: dict[str, Any], origins: Sequence[str], choices: Choices
 ) -> Schema:
-    """Take the fields from the first record."""
-    choices = [text_field] if text_field else ORIGINS
-    origin = next((each for each in choices if each in record), None)
+    """Take the fields from the first record. The first of `origins` that it has gives the ids."""
+    tokenizer, fields, dense = choices.tokenizer, choices.fields, choices.dense
+    origin = next((each for each in origins if each in record), None)
     if origin is None:
         raise DataError(
-            f"{place} has no field {' or '.join(map(repr, choices))}, only {list(record)}. Name "
+            f"{place} has no field {' or '.join(map(repr, origins))}, only {list(record)}. Name "
             "the one with the text in --text-field."
         )
     value = record[origin]
@@ -156,17 +163,13 @@ def read(schema: Schema, payload: tuple[int, Chunk]) -> Iterator[Record | Note |
             yield DataError(f"{place}: {error}{remedy}")
         else:
             notes += [] if len(record[schema.origin]) else [EMPTY]
-            yield from map(
-                Note, notes + ([WIDER] if result.fields[IDS] != schema.arrays[IDS] else [])
-            )
+            notes += [WIDER] if result.fields[IDS] != schema.arrays[IDS] else []
+            yield from map(Note, notes)
 
 
 def _single_labels(record: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: record[name]
-        for name in LABELS
-        if isinstance(record.get(name, []), int | float | str | None)
-    }
+    single = int | float | str | None
+    return {name: record[name] for name in LABELS if isinstance(record.get(name, []), single)}
 
 
 def _tokenized(
@@ -214,9 +217,8 @@ def _record(schema: Schema, place: str, key: str, record: dict[str, Any]) -> Rec
     key.encode()  # raises for half of a surrogate pair
     if not record.keys() - BOOKKEEPING:
         return Record(key, members, fields, {"length": length})
-    rest = encode_sample(
-        key, {n: v.tolist() if isinstance(v, np.ndarray) else v for n, v in record.items()}
-    )
+    plain = {n: v.tolist() if isinstance(v, np.ndarray) else v for n, v in record.items()}
+    rest = encode_sample(key, plain)
     fields = {**fields, **rest.fields}
     return Record(key, members | dict(rest.members), fields, {**rest.columns, "length": length})
 
@@ -227,10 +229,8 @@ def _widened(name: str, known: Field, array: NDArray[Any]) -> Field:
     if "float" in str(known.dtype):
         values.kinds.add("f")
     own = array_field(name, values, 0)
-    if "O" in values.kinds or own.dtype not in (
-        known.dtype,
-        known.dtype == "float64" and "float32",
-    ):
+    fits = own.dtype == known.dtype or (own.dtype, known.dtype) == ("float32", "float64")
+    if "O" in values.kinds or not fits:
         raise RemediedError(
             f"{name!r} holds {known.dtype} in the first records, but {own.dtype} later. Put such a "
             "record first, or convert without --dense."

@@ -16,11 +16,10 @@ of the first records.
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
 import xxhash
 from numpy.typing import NDArray
 
@@ -31,11 +30,10 @@ from shardpipe.format.manifest import IDS, Field, Length
 from shardpipe.format.tar import MEMBER_OVERHEAD
 from shardpipe.reading.sample import IGNORED_LABEL
 from shardpipe.sources import splits
-from shardpipe.sources.tokenizer import Tokenizer
 from shardpipe.sources.tokens import binary, chats, records
 from shardpipe.sources.tokens.files import BINARY_SUFFIXES, files_of
-from shardpipe.sources.tokens.lists import Range, array_field, numbers, range_of
-from shardpipe.sources.tokens.records import Schema
+from shardpipe.sources.tokens.lists import Range, array_field, ids_field, numbers, range_of
+from shardpipe.sources.tokens.records import Choices, Schema
 from shardpipe.storage import Location
 from shardpipe.tables.contract import Chunk, sound
 from shardpipe.tables.files import watch
@@ -46,19 +44,6 @@ from shardpipe.writing.source import Facts, Item, Source, Workers
 #: A model needs these as tensors, so one odd record must not turn the field into JSON.
 _MODEL_LISTS = ("labels", "attention_mask", "token_type_ids", "position_ids")
 _SURVEY_BYTES, _FIRST_BYTES = 1 << 20, 1 << 16
-
-
-@dataclass(frozen=True)
-class Choices:
-    """The options of `convert tokens`."""
-
-    tokenizer: Tokenizer | None = None
-    text_field: str | None = None
-    pad_id: int | None = None
-    dense: bool = False
-    eos: bool = True
-    fields: Collection[str] | None = None
-    dtype: str | None = None
 
 
 @dataclass
@@ -96,7 +81,7 @@ def tokens_source(
     )
     others = [file for file in files if not file.name.lower().endswith(BINARY_SUFFIXES)]
     if not others:
-        return binary.described(source, files, tokenizer, choices.dtype, choices.eos, shard_bytes)
+        return binary.described(source, files, choices, shard_bytes)
     if choices.dtype:
         raise UsageError(f"--dtype is for flat .bin files, and {others[0]} is none. Leave it out.")
     if len(others) < len(files):
@@ -113,13 +98,7 @@ def _of_records(
     tokenizer, size = choices.tokenizer, chunk_bytes(shard_bytes)
     origins = [choices.text_field] if choices.text_field else records.ORIGINS
     rows = Records(files, [*origins, "__key__", "id", *records.LABELS], source.name, records.LABELS)
-    schema = records.first_schema(
-        *rows.first(),
-        tokenizer,
-        text_field=choices.text_field,
-        fields=choices.fields,
-        dense=choices.dense,
-    )
+    schema = records.first_schema(*rows.first(), origins, choices)
     source.facts.options = {"ids_from": schema.origin}
     if choices.fields is not None:
         source.facts.options["fields"] = sorted(choices.fields)
@@ -174,8 +153,7 @@ def _arrays(
     highest = schema.vocab_size - 1 if schema.vocab_size else ranges.get(IDS, Range()).high
     if schema.dense and not schema.vocab_size:  # later records are unlikely to stay below 256
         highest = max(highest, 1 << 8)
-    ids = array_field(IDS, Range({"i"}, 0, highest), pad_id)
-    arrays = {IDS: msgspec.structs.replace(ids, dense=schema.dense)}
+    arrays = {IDS: ids_field(highest, pad_id, dense=schema.dense)}
     if schema.form == "chat":
         ranges["labels"] = Range({"i"})
     if (schema.dense or schema.form == "chat") and ranges.get("labels", Range()).kinds == {"i"}:

@@ -5,9 +5,10 @@ which splits the text into "gaps" that hold the assistant's turns. Then they rep
 messages too, which gives each gap's "frame": the text that the template itself adds.
 """
 
-import bisect
+# ruff: noqa: RUF071 (`commonprefix` is wanted for text here, not for paths)
 import re
 from collections.abc import Callable, Iterator
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from shardpipe.sources.tokens.lists import RemediedError
@@ -71,11 +72,11 @@ def find_turns(render: Callable[[Chat], str], chat: Chat) -> tuple[str, list[Spa
 def _in_gap(gap: str, frame: str, chat: Chat) -> Iterator[tuple[int, Span]]:
     """Yield a gap's turns. All text that is not in its frame, such as tool calls, is theirs."""
     head, *rest = _ANY_OWN.split(frame)
-    at = _shared(gap, head)
+    at = len(commonprefix([gap, head]))
     for place in range(0, len(rest), 2):
         number, following = int(rest[place]) % len(chat), rest[place + 1]
         if place + 2 == len(rest):
-            stop = len(gap) - _shared(gap[at:][::-1], following[::-1])
+            stop = len(gap) - len(commonprefix([gap[at:][::-1], following[::-1]]))
             limit = len(gap)
         elif (stop := _after(gap, at, chat[number], following)) >= 0:
             limit = stop + len(following)
@@ -83,12 +84,6 @@ def _in_gap(gap: str, frame: str, chat: Chat) -> Iterator[tuple[int, Span]]:
             raise _lost(number)
         yield number, Span(at, stop, limit)
         at = limit
-
-
-def _shared(one: str, other: str) -> int:
-    """Return the length of the common prefix."""
-    places = range(min(len(one), len(other)))
-    return bisect.bisect(places, False, key=lambda place: not other.startswith(one[: place + 1]))
 
 
 def _after(text: str, at: int, message: dict[str, Any], following: str) -> int:
