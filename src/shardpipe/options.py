@@ -1,5 +1,6 @@
 """Check the arguments of public functions and classes."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -31,6 +32,16 @@ def whole_number(name: str, value: Any, least: int, most: int = (1 << 62) - 1) -
         bound = f"at least {least}" if int(value) < least else f"at most {most:,}"
         raise UsageError(f"{name} is {value}. Give a number that is {bound}.")
     return int(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sized:
+    """A transform whose whole-number options must be positive."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.type is int:
+                whole_number(field.name, getattr(self, field.name), 1)
 
 
 def chance(value: Any) -> None:

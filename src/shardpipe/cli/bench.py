@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardpipe.cli.common import plural, say, spaced_names
-from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_json, print_lines, table
+from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_result, table
 from shardpipe.errors import UsageError
 
 if TYPE_CHECKING:
@@ -103,10 +103,7 @@ def bench(
             seconds=seconds,
             announce=_announce,
         )
-    if as_json:
-        print_json(result)
-    else:
-        print_lines(_lines(result))
+    print_result(result, _lines(result), as_json=as_json)
 
 
 def _parse_counts(text: str) -> list[int]:

@@ -10,8 +10,6 @@ from shardpipe.errors import UsageError
 WorkerCount = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
 ]
-
-
 Columns = Annotated[
     str | None,
     typer.Option(

@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardpipe.cli.common import byte_amount, length_amount, plural
-from shardpipe.cli.report import (
-    AsJson,
-    Datasets,
-    IndexFolder,
-    Version,
-    print_json,
-    print_lines,
-    table,
-)
+from shardpipe.cli.report import AsJson, Datasets, IndexFolder, Version, print_result, table
 
 if TYPE_CHECKING:
     from shardpipe.inspection.summary import Description, FieldSummary, Histogram
@@ -76,10 +68,7 @@ def info(
     from shardpipe.inspection.summary import summarize
 
     summary = summarize(datasets, index, version)
-    if as_json:
-        print_json(summary)
-    else:
-        print_lines(_history(summary) if versions else _lines(summary))
+    print_result(summary, _history(summary) if versions else _lines(summary), as_json=as_json)
 
 
 def _history(summary: "Description") -> Iterator[str]:
@@ -131,21 +120,16 @@ def _lines(summary: "Description") -> Iterator[str]:
 def _field(name: str, field: "FieldSummary") -> list[str]:
     shape = ", ".join("*" if size is None else str(size) for size in field.shape or ())
     value = f"{field.dtype or ''} {f'[{shape}]' if shape else ''}".strip()
-    on_request = (", on request" if field.optional else "") + (
-        ", in some samples" if field.partial else ""
-    )
-    return [name, field.codec, value, _LAYOUTS[field.layout] + on_request]
+    notes = {"on request": field.optional, "in some samples": field.partial}
+    use = ", ".join([_LAYOUTS[field.layout], *(note for note, holds in notes.items() if holds)])
+    return [name, field.codec, value, use]
 
 
 def _histogram(histogram: "Histogram") -> Iterator[str]:
-    figures = (
-        f"{what} {_number(getattr(histogram, what))}" for what in ("min", "median", "mean", "max")
-    )
+    figures = (f"{n} {_number(getattr(histogram, n))}" for n in ("min", "median", "mean", "max"))
     yield f"{histogram.column} in {histogram.unit}: {', '.join(figures)}"
-    rows, most = [], max(histogram.counts)
-    for (low, high), count in zip(
-        itertools.pairwise(histogram.edges), histogram.counts, strict=True
-    ):
+    rows, most, bins = [], max(histogram.counts), itertools.pairwise(histogram.edges)
+    for (low, high), count in zip(bins, histogram.counts, strict=True):
         last = high - 1 if isinstance(histogram.max, int) else high
         span = _number(low) if last == low else f"{_number(low)} - {_number(last)}"
         rows.append([span, f"{count:,}", "#" * math.ceil(_BAR * count / most)])

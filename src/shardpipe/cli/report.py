@@ -26,15 +26,12 @@ Version = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object with the keys below.")]
 
 
-def print_json(result: object) -> None:
-    """Print a result as ASCII JSON, which holds no control characters."""
-    import msgspec
+def print_result(result: object, lines: Iterable[str], *, as_json: bool) -> None:
+    """Print ASCII JSON, or lines with escapes for whatever in them a terminal could act on."""
+    if as_json:
+        import msgspec
 
-    print(json.dumps(msgspec.to_builtins(result), indent=2))
-
-
-def print_lines(lines: Iterable[str]) -> None:
-    """Print lines, showing as escapes whatever in them a terminal could act on."""
+        lines = json.dumps(msgspec.to_builtins(result), indent=2).splitlines()
     for line in lines:
         print("".join(each if each.isprintable() else repr(each)[1:-1] for each in line))
 

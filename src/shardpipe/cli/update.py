@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardpipe.cli.common import WorkerCount, spaced_names
-from shardpipe.cli.convert.job import Engine, Job
+from shardpipe.cli.convert.job import Engine, Job, Quiet, TrustPickle
 from shardpipe.cli.report import IndexFolder
 from shardpipe.errors import UsageError
 from shardpipe.progress import progress
@@ -52,20 +52,13 @@ def update(
             help="Give --transform only these fields, separated by commas or spaces.",
         ),
     ] = "",
-    trust_pickle: Annotated[
-        bool,
-        typer.Option(
-            "--trust-pickle", help="Unpickle members for --transform. They can run any code."
-        ),
-    ] = False,
+    trust_pickle: TrustPickle = False,
     index: IndexFolder = None,
     shard_size: Annotated[
         str, typer.Option(metavar="SIZE", help="About how much input each task reads.")
     ] = "256MB",
     workers: WorkerCount = None,
-    engine: Annotated[
-        Engine, typer.Option(case_sensitive=False, help="Work here, or on a running Ray cluster.")
-    ] = "local",
+    engine: Engine = "local",
     part: Annotated[
         str | None,
         typer.Option(
@@ -76,9 +69,7 @@ def update(
     max_errors: Annotated[
         int, typer.Option(min=0, metavar="N", help="Leave up to N damaged samples as they are.")
     ] = 0,
-    quiet: Annotated[
-        bool, typer.Option("--quiet", help="Print only errors and skipped samples.")
-    ] = False,
+    quiet: Quiet = False,
 ) -> None:
     """Add or replace fields, or delete samples, as a new version.
 

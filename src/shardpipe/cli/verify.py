@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardpipe.cli.common import WorkerCount, byte_amount, plural
-from shardpipe.cli.report import AsJson, Datasets, IndexFolder, Version, print_json, print_lines
+from shardpipe.cli.report import AsJson, Datasets, IndexFolder, Version, print_result
 from shardpipe.progress import progress
 
 if TYPE_CHECKING:
@@ -63,10 +63,7 @@ def verify(
     verdict = verification.verify(
         datasets, index, version, decode=decode, workers=workers, progress=bar
     )
-    if as_json:
-        print_json(verdict)
-    elif not (quiet and verdict.ok):
-        print_lines(_lines(verdict))
+    print_result(verdict, [] if quiet and verdict.ok else _lines(verdict), as_json=as_json)
     if not verdict.ok:
         raise typer.Exit(1)
 

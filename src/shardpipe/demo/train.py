@@ -128,7 +128,6 @@ def save(state: dict[str, Any], path: Path) -> None:
 
 
 def main() -> None:
-    """Run from the command line."""
     parser = argparse.ArgumentParser(description="Train a tiny CTC speech recogniser from shards.")
     parser.add_argument("datasets", nargs="+", metavar="DATASET")
     parser.add_argument("--epochs", type=int, default=EPOCHS, metavar="N")

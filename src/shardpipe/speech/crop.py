@@ -6,14 +6,14 @@ from typing import Any
 
 from shardpipe.codecs.files.media import rate_key
 from shardpipe.errors import UsageError
-from shardpipe.options import whole_number
+from shardpipe.options import Sized
 from shardpipe.reading.codecs import Encoded
 from shardpipe.reading.sample import STACK, context, updated
 from shardpipe.speech.waveform import check_single, has_channels
 
 
 @dataclass(frozen=True)
-class RandomCrop:
+class RandomCrop(Sized):
     """Cut a random stretch of fixed length from a field.
 
     It cuts along time: the first axis, or the last of audio that is `[channels, N]`. Every start
@@ -35,9 +35,6 @@ class RandomCrop:
 
     length: int
     field: str = "features"
-
-    def __post_init__(self) -> None:
-        whole_number("length", self.length, 1)
 
     @property
     def lazy_fields(self) -> list[str]:

@@ -1,6 +1,5 @@
 """Transforms that replace a sample's `audio` by `features`, and that work on those."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,24 +9,14 @@ import torch
 from torch import Tensor
 
 from shardpipe.errors import UsageError
-from shardpipe.options import whole_number
+from shardpipe.options import Sized, whole_number
 from shardpipe.reading.sample import CURRENT, PAD, updated
 from shardpipe.speech import cepstra, spectra
 from shardpipe.speech.waveform import FULL_SCALE, as_float, audio_of, is_batch
 from shardpipe.stream import rates
 
 
-@dataclass(frozen=True)
-class _Sized:
-    """A transform whose whole-number options must be positive."""
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.type is int:
-                whole_number(field.name, getattr(self, field.name), 1)
-
-
-class _OfAudio(_Sized):
+class _OfAudio(Sized):
     """A transform that cuts audio into frames, which are comparable only at one sample rate."""
 
     needs_one_rate = True
@@ -180,7 +169,7 @@ class PowerSpectrogram(_OfAudio):
 
 
 @dataclass(frozen=True)
-class TensorFlowMFCC(_Sized):
+class TensorFlowMFCC(Sized):
     """Replace `audio` or a `PowerSpectrogram` by TensorFlow's MFCCs.
 
     The `features` have the shape `[T, n_mfcc]`.
@@ -234,7 +223,7 @@ class Normalize:
 
 
 @dataclass(frozen=True)
-class StackContext(_Sized):
+class StackContext(Sized):
     """Join each frame of `features` with its neighbours.
 
     `[T, D]` gives `[T, (2 * frames + 1) * D]`. Frames beyond the ends are zeros.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.errors import UsageError
-from shardpipe.options import whole_number
+from shardpipe.options import Sized
 from shardpipe.reading.sample import LIST, PAD, updated
 
 FULL_SCALE = 32768
@@ -28,7 +28,6 @@ def is_batch(sample: Mapping[str, Any]) -> bool:
 
 
 def check_single(sample: Mapping[str, Any], user: object) -> None:
-    """Refuse a batch."""
     if is_batch(sample):
         raise UsageError(f"{type(user).__name__} takes single samples. Pass it as transform=.")
 
@@ -110,7 +109,7 @@ def _filters(from_rate: int, to_rate: int) -> tuple[Tensor, int, int]:
 
 
 @dataclass(frozen=True)
-class Resample:
+class Resample(Sized):
     """Resample `audio` to one sample rate.
 
     The filter is torchaudio's, with the shape of resampy's `kaiser_fast`. The result is not
@@ -123,9 +122,6 @@ class Resample:
     sample_rate: int = 16000
 
     sets_rate = True
-
-    def __post_init__(self) -> None:
-        whole_number("sample_rate", self.sample_rate, 1)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         audio = resample(*audio_of(sample, self), self.sample_rate)

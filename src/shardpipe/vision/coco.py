@@ -9,7 +9,7 @@ import torch
 
 from shardpipe.codecs.files.segmentation import rasterize
 from shardpipe.errors import DataError, UsageError
-from shardpipe.options import whole_number
+from shardpipe.options import Sized
 from shardpipe.reading.sample import LIST, updated
 from shardpipe.vision.overlays import OnImage
 from shardpipe.vision.pixels import size_of
@@ -45,7 +45,7 @@ class Masks:
 
 
 @dataclass(frozen=True)
-class Keypoints:
+class Keypoints(Sized):
     """Turn COCO's `keypoints` into a tensor that moves with the image.
 
     The tensor is float32 `[n, count, 3]`, with x, y and visibility. A box without keypoints gets
@@ -61,9 +61,6 @@ class Keypoints:
     """
 
     count: int = 17
-
-    def __post_init__(self) -> None:
-        whole_number("count", self.count, 1)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         lists = _raw(sample, "keypoints", self)

@@ -24,7 +24,6 @@ class Window(NamedTuple):
     height: int
 
     def shift(self, boxes: Boxes) -> Boxes:
-        """Return the boxes as seen from this window."""
         return boxes - np.array([self.left, self.top] * 2, np.float32)
 
     def of(self, image: Any) -> Any:

@@ -19,7 +19,6 @@ Pixels = NDArray[Any]
 
 
 def image_of(sample: Mapping[str, Any], user: object, *, uint8: bool = False) -> torch.Tensor:
-    """Return the image that a transform needs."""
     image, name = sample.get("image"), type(user).__name__
     if isinstance(image, Image.Image):
         raise UsageError(f"{name} needs a tensor, not a PIL image. Put it after Torchvision.")

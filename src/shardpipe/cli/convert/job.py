@@ -42,9 +42,15 @@ Channel = Annotated[
         min=0, metavar="N", help="Keep only this channel, counted from 0.  [default: all]"
     ),
 ]
-
-
-Engine = Literal["local", "ray"]
+Engine = Annotated[
+    Literal["local", "ray"],
+    typer.Option(case_sensitive=False, help="Work here, or on a running Ray cluster."),
+]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Print only errors and skipped samples.")]
+TrustPickle = Annotated[
+    bool,
+    typer.Option("--trust-pickle", help="Unpickle members for --transform. They can run any code."),
+]
 
 
 class Job:
@@ -62,10 +68,7 @@ class Job:
                 min=1, metavar="N", help="Processes, or Ray tasks.  [default: one per core]"
             ),
         ] = None,
-        engine: Annotated[
-            Engine,
-            typer.Option(case_sensitive=False, help="Work here, or on a running Ray cluster."),
-        ] = "local",
+        engine: Engine = "local",
         part: Annotated[
             str | None,
             typer.Option(
@@ -81,9 +84,7 @@ class Job:
             bool,
             typer.Option("--overwrite", help="Replace the dataset in OUT, with all its versions."),
         ] = False,
-        quiet: Annotated[
-            bool, typer.Option("--quiet", help="Print only errors and skipped samples.")
-        ] = False,
+        quiet: Quiet = False,
         append: Annotated[
             bool,
             typer.Option(

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardpipe.cli.common import spaced_names
-from shardpipe.cli.convert.job import Job
+from shardpipe.cli.convert.job import Job, TrustPickle
 from shardpipe.cli.report import IndexFolder
 from shardpipe.errors import UsageError
 
@@ -35,12 +35,7 @@ def shards(
             help="Read only these fields, separated by commas or spaces.  [default: all]",
         ),
     ] = "",
-    trust_pickle: Annotated[
-        bool,
-        typer.Option(
-            "--trust-pickle", help="Unpickle members for --transform. They can run any code."
-        ),
-    ] = False,
+    trust_pickle: TrustPickle = False,
     index: IndexFolder = None,
 ) -> None:
     """Rewrite tar shards or a dataset, as they are or through a transform.

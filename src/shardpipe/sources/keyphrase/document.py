@@ -57,7 +57,6 @@ def find(phrase: list[str], words: list[str]) -> list[Span]:
 
 
 def require_phrases(document: Document) -> Document:
-    """Drop a labelled document in which no phrase was found."""
     if not document.start_end_pos:
         raise DroppedError("that contain none of their keyphrases")
     return document

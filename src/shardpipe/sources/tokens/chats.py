@@ -44,7 +44,6 @@ def template(tokenizer: Tokenizer) -> str:
 
 
 def is_chat(value: Any) -> bool:
-    """Tell whether a value is a list of messages."""
     return isinstance(value, list) and all(
         isinstance(each, dict)
         and isinstance(each.get("role"), str)

@@ -27,7 +27,6 @@ class Range:
     fits_float32: bool = True
 
     def merge(self, other: "Range") -> None:
-        """Take in the values of another range."""
         self.kinds |= other.kinds
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.fits_float32 &= other.fits_float32

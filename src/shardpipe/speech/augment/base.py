@@ -44,13 +44,11 @@ class Draws(NamedTuple):
     ranges: Mapping[str, _Range]
 
     def number(self, name: str) -> float:
-        """Draw a parameter."""
         start, end, radius = self.ranges[name]
         centre = start + self.clock * (end - start)
         return centre + self.rng.uniform(-radius, radius) if radius else centre
 
     def whole(self, name: str) -> int:
-        """Draw a parameter and round it."""
         return round(self.number(name))
 
 

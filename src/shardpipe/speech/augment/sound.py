@@ -36,7 +36,6 @@ _MOST_DENOMINATOR = 100
 
 
 def peak_of(audio: Tensor) -> float:
-    """Return the largest magnitude."""
     return float(audio.abs().max())
 
 
