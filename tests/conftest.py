@@ -1,5 +1,6 @@
 """Fixtures and settings for the whole suite."""
 
+import functools
 import gc
 import os
 import signal
@@ -9,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import typer
 from hypothesis import HealthCheck, settings
 
 from tests.project import OUTER_PATH, ROOT
@@ -35,6 +37,9 @@ settings.load_profile("seeded")
 
 pytest_plugins = ["tests.large", "tests.remote"]
 pytest.register_assert_rewrite("tests.commands", "tests.feature_corpora", "tests.painted")
+
+# Typer builds all commands anew for each call, which takes as long as a small conversion.
+typer.main.get_command = functools.cache(typer.main.get_command)
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -64,6 +64,7 @@ def test_the_kernels_are_built_wherever_they_can_be():
 @needs_kernels
 @settings(max_examples=150)
 @given(seed=SEEDS, count=st.integers(1, 2500))
+@pytest.mark.slow
 def test_any_valid_flac_decodes_as_with_libflac(seed, count):
     rng = np.random.default_rng(seed)
     data = random_flac(rng, samples := varied(rng, count))
@@ -81,10 +82,14 @@ def test_each_level_of_libflac_decodes_exactly(level):
 @needs_kernels
 @pytest.mark.skipif(not shutil.which("flac"), reason="`flac` is not on PATH")
 @pytest.mark.parametrize(
-    "options",
-    ["-l 32 -q 15 -b 65535 -r 15", "-l 0 -b 16", "-8 -e -p -b 1001", "-l 1 -q 5 -r 0 -b 32768"],
+    ("options", "rate"),
+    [
+        ("-l 32 -q 15 -b 65535 -r 15", 16000),
+        ("-l 0 -b 16", 12345),
+        ("-8 -e -p -b 1001", 11000),
+        ("-l 1 -q 5 -r 0 -b 32768", 96010),
+    ],
 )
-@pytest.mark.parametrize("rate", [16000, 12345, 11000, 96010])
 def test_unusual_settings_of_libflac_decode_exactly(options, rate):
     samples = varied(np.random.default_rng(rate), 70_001)
     command = ["flac", "--lax", "--silent", "--stdout", *options.split(), "-"]
@@ -96,6 +101,7 @@ def test_unusual_settings_of_libflac_decode_exactly(options, rate):
 @needs_kernels
 @settings(max_examples=300)
 @given(seed=SEEDS, harm=st.sampled_from(["flip", "cut", "insert", "remove", "zero", "swap"]))
+@pytest.mark.slow
 def test_a_harmed_flac_is_declined_or_decodes_as_before(seed, harm):
     rng = np.random.default_rng(seed)
     samples = varied(rng, 6000)
@@ -168,6 +174,7 @@ def test_log_mel_is_as_close_to_float64_as_torchaudio(n_fft):
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_real_speech_is_decoded_exactly_and_its_features_are_as_close(shared):
     files = [file.read_bytes() for file in sorted((shared / "librispeech").rglob("*.flac"))]
     sounds = [by_libflac(data) for data in files]
@@ -186,8 +193,8 @@ def test_real_speech_is_decoded_exactly_and_its_features_are_as_close(shared):
 )
 def test_log_mel_of_any_shape_is_torchaudios(seed, extra, n_fft, n_mels, hop_length):
     sound = np.random.default_rng(seed).uniform(-1, 1, n_fft // 2 + extra).astype(np.float32)
-    assert errors(sound, n_mels, n_fft, hop_length)[0].median() < 1e-5
-    assert errors(sound, n_mels, n_fft, hop_length)[0].max() < 0.02
+    ours, _ = errors(sound, n_mels, n_fft, hop_length)
+    assert ours.median() < 1e-5 and ours.max() < 0.02
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

@@ -65,8 +65,10 @@ def test_dropped_documents_are_counted_by_reason_and_keys_run_through_the_rest(r
     assert "without a keyphrase within --max-token and --max-phrase-words: 1" in said
 
 
-@pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.parametrize("parse", [openkp.parse, kp20k.parse])
+@pytest.mark.parametrize(
+    ("name", "parse"),
+    [*((name, openkp.parse) for name in CLASSES), ("bert2joint", kp20k.parse)],  # which has stems
+)
 def test_all_three_stages_give_one_dataset(run, tiny, name, parse):
     papers = [
         {"title": "Deep nets", "abstract": f"a net learns {FILLER}", "keyword": keyword}

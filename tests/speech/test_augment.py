@@ -432,6 +432,7 @@ def speech(tmp_path):
     return recordings(tmp_path / "speech", [noise(2000 + 99 * n, seed=n) for n in range(12)])
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_for_any_workers_and_after_resuming(speech, tmp_path):
     stream = augmented_stream(speech, tmp_path / "noise")
     expected = epoch_of(stream, 0)

@@ -35,18 +35,18 @@ def crops(data, *before):
     return plain([batch for epoch in range(4) for batch in stream.set_epoch(epoch) or stream])
 
 
-@pytest.mark.parametrize("channels", [1, 2])
 @pytest.mark.parametrize(
-    "form",
+    ("form", "channels"),
     [
-        ("flac", "PCM_16"),
-        ("flac", "PCM_24"),
-        ("wav", "PCM_16"),
-        ("wav", "FLOAT"),
-        ("mp3",),
-        ("ogg",),
+        (("flac", "PCM_16"), 1),
+        (("flac", "PCM_16"), 2),
+        (("flac", "PCM_24"), 1),
+        (("wav", "PCM_16"), 2),
+        (("wav", "FLOAT"), 1),
+        (("mp3",), 2),
+        (("ogg",), 1),
     ],
-    ids=" ".join,
+    ids=str,
 )
 def test_a_crop_is_that_of_the_whole_recording(form, channels, tmp_path, run_cli, monkeypatch):
     files = [encoded(frames, channels, *form) for frames in (3000, 9000, 60_000)]

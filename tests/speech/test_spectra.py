@@ -2,30 +2,15 @@
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import torchaudio
 
-from shardpipe.codecs.files.audio import decode
 from shardpipe.speech.spectra import log_mel
 from tests.sounds import noise
 
 
 def reference_log_mel(audio, rate, **options):
     return torchaudio.transforms.MelSpectrogram(rate, **options)(audio).clamp(min=1e-10).log().T
-
-
-@pytest.mark.slow
-def test_real_speech_matches_soundfile_and_torchaudio(shared):
-    paths = sorted(shared.rglob("[!.]*.flac"))[::6]
-    assert paths
-    for path in paths:
-        audio, rate = decode(path.read_bytes())
-        assert np.array_equal(audio, soundfile.read(path, dtype="float32")[0])
-        tensor = torch.from_numpy(audio)
-        expected = reference_log_mel(tensor, rate, n_mels=80, n_fft=400, hop_length=160)
-        # torchaudio itself is up to 8e-4 from float64, with which tests/kernels compares both.
-        torch.testing.assert_close(log_mel(tensor, rate), expected, atol=3e-3, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore:At least one mel filterbank")

@@ -22,6 +22,7 @@ def masks_of(*segmentations):
     return vision.Masks()({"image": IMAGE, "segmentation": list(segmentations)})["masks"]
 
 
+@pytest.mark.slow
 def test_real_masks_equal_pycocotools(shared, run_cli, tmp_path):
     file = shared / "coco" / "annotations" / "instances_val2017.json"
     run_cli("convert", "coco", file, tmp_path / "val", "--images", shared / "coco" / "val2017")

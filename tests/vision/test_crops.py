@@ -77,6 +77,7 @@ def test_reducing_shifts_nothing_and_prints_nothing(kind, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_reduced_photos_are_close_to_a_full_decode(shared):
     files = [file.read_bytes() for file in sorted((shared / "coco/val2017").glob("*.jpg"))[:12]]
     for transform in (

@@ -30,6 +30,7 @@ def test_masks_and_keypoints_of_empty_boxes_are_left_out():
 
 
 @pytest.mark.parametrize("loss", ["loss_mask", "loss_keypoint"])
+@pytest.mark.slow
 def test_mask_and_keypoint_rcnn_take_a_training_step(loss):
     torch.manual_seed(0)
     backbone = torch.nn.Conv2d(3, 4, 8, 8)

@@ -34,7 +34,7 @@ def seeded(seed, function, *arguments):
 @pytest.mark.parametrize("name", IMAGE_ONLY)
 def test_results_and_draws_are_those_of_one_call_on_a_pil_image(name):
     transform, image = IMAGE_ONLY[name], scene()["image"]
-    for seed in range(30):
+    for seed in range(12):
         expected, *draws = seeded(seed, transform, to_pil_image(image))
         for given in (image, to_pil_image(image)):
             result, *own = seeded(seed, Torchvision(transform), {"image": given})

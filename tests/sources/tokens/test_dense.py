@@ -82,6 +82,7 @@ def test_a_token_costs_little_more_than_its_own_bytes(tmp_path, vocabulary, most
     assert sum(map(len, contents(tmp_path / "data").values())) < most * sum(map(len, documents))
 
 
+@pytest.mark.slow
 def test_bytes_do_not_depend_on_workers_nor_the_fingerprint_on_shards(tmp_path, run_cli):
     file = jsonl(tmp_path / "in.jsonl", RECORDS)
     pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "in.parquet")
@@ -211,6 +212,7 @@ def test_a_bad_record_is_refused_or_skipped(tmp_path, tokenizer, record, message
     ]
 
 
+@pytest.mark.slow
 def test_a_dense_dataset_grows_and_changes_like_any_other(tmp_path, run_cli):
     for name, dense in (("dense", ["--dense"]), ("plain", [])):
         converted(url := tmp_path / name, RECORDS[:20], "--columns=topic", *dense)
