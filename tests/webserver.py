@@ -32,7 +32,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     @property
     def file(self):
-        return self.server.folder / unquote(urlsplit(self.path).path).strip("/")
+        return self.file_at(self.path)
+
+    def file_at(self, url):
+        return self.server.folder / unquote(urlsplit(url).path).strip("/")
 
     def do_GET(self):
         query = dict(parse_qsl(urlsplit(self.path).query))
@@ -53,8 +56,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_PUT(self):
         self.file.parent.mkdir(parents=True, exist_ok=True)
-        self.file.write_bytes(self.rfile.read(int(self.headers["Content-Length"])))
+        data = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if source := self.headers["x-goog-copy-source"] or self.headers["x-ms-copy-source"]:
+            data = self.file_at(source).read_bytes()
+        self.file.write_bytes(data)
         self.answer(201, headers=self.version())
+
+    def do_POST(self):
+        """Delete as Azure does, in a batch."""
+        asked, body = self.rfile.read(int(self.headers["Content-Length"])).decode(), ""
+        for number, target in enumerate(re.findall(r"^DELETE (\S+)", asked, re.M)):
+            self.file_at(target).unlink(missing_ok=True)
+            body += f"--b\r\nContent-ID: {number}\r\n\r\nHTTP/1.1 202 Accepted\r\n\r\n\r\n"
+        self.answer(202, f"{body}--b--".encode(), {"Content-Type": "multipart/mixed; boundary=b"})
 
     def do_DELETE(self):
         if found := self.file.is_file():
@@ -66,15 +80,17 @@ class _Handler(BaseHTTPRequestHandler):
         found = folder.glob("*" if "delimiter" in query else "**/*")
         for path in (path for path in found if path.is_file()):
             name, size = path.relative_to(self.file), path.stat().st_size
+            etag = path.stat().st_mtime_ns
             if "comp" in query:
                 entries += (
                     f"<Blob><Name>{name}</Name><Properties><Last-Modified>"
                     f"{formatdate(0, usegmt=True)}</Last-Modified><Content-Length>{size}"
-                    "</Content-Length><Content-Type>a/b</Content-Type></Properties></Blob>"
+                    f"</Content-Length><Content-Type>a/b</Content-Type><Etag>{etag}</Etag>"
+                    "</Properties></Blob>"
                 )
             else:
                 entries += (
-                    f"<Contents><Key>{name}</Key><Size>{size}</Size>"
+                    f"<Contents><Key>{name}</Key><Size>{size}</Size><ETag>{etag}</ETag>"
                     "<LastModified>1970-01-01T00:00:00Z</LastModified></Contents>"
                 )
         if "comp" in query:
