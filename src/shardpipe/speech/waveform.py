@@ -1,7 +1,6 @@
 """Transforms from audio to audio."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -90,12 +89,9 @@ def _filters(from_rate: int, to_rate: int) -> tuple[Tensor, int, int]:
     """
     from torchaudio.transforms import Resample as Sinc
 
-    if max(from_rate, to_rate) // math.gcd(from_rate, to_rate) > _MOST_PHASES:
-        low = Fraction(min(from_rate, to_rate), max(from_rate, to_rate)).limit_denominator(
-            _MOST_PHASES
-        )
-        less, more = max(low.numerator, 1), low.denominator
-        from_rate, to_rate = (less, more) if from_rate < to_rate else (more, less)
+    ratio = Fraction(min(from_rate, to_rate), max(from_rate, to_rate))
+    less, more = ratio.limit_denominator(_MOST_PHASES).as_integer_ratio()
+    from_rate, to_rate = (max(less, 1), more) if from_rate < to_rate else (more, max(less, 1))
     if from_rate == to_rate:  # after rounding
         return torch.ones(1, 1, dtype=torch.float32), 1, 0
     # The shape of resampy's kaiser_fast.
@@ -151,7 +147,6 @@ class Int16:
     """
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        scaled = (
-            audio_of(sample, self)[0].mul(FULL_SCALE).round_().clamp_(-FULL_SCALE, FULL_SCALE - 1)
-        )
+        audio, _ = audio_of(sample, self)
+        scaled = audio.mul(FULL_SCALE).round_().clamp_(-FULL_SCALE, FULL_SCALE - 1)
         return updated(sample, {"audio": scaled.short()}, {"audio": PAD, "sample_rate": LIST})

@@ -41,6 +41,7 @@ _CACHED = _Stage("cached features", ("valid_mask", "tokens"), document.parse, ("
 _WORDS = _Stage("a pre-tokenization record", ("doc_words",), document.parse, ("keyphrases",))
 _KP20K = _Stage("raw KP20k", ("abstract",), kp20k.parse, ("keyword", "keywords"), "kp20k")
 _OPENKP = _Stage("raw OpenKP", ("text",), openkp.parse, ("KeyPhrases",), "openkp")
+_ALIKE = "Give all records the same fields."
 _TEXTS = ("url", "text", "KeyPhrases", "title", "abstract", "keyword", "keywords")
 
 
@@ -142,18 +143,12 @@ def _has_phrases(stage: _Stage, record: dict[str, Any]) -> bool:
 
 def _document(schema: _Schema, place: str, record: dict[str, Any]) -> Document:
     stage, train = _stage(place, record), schema.options.mode == "train"
+    phrases, first = " or ".join(map(repr, stage.phrases)), schema.first_place
     if stage != schema.stage:
-        raise DataError(
-            f"{place} is {stage.name}, but {schema.first_place} is {schema.stage.name}. Give all "
-            "records the same fields."
-        )
-    phrases = " or ".join(map(repr, stage.phrases))
+        raise DataError(f"{place} is {stage.name}, but {first} is {schema.stage.name}. {_ALIKE}")
     if _has_phrases(stage, record) != schema.has_phrases:
         has, other = ("lacks", "has") if schema.has_phrases else ("has", "lacks")
-        raise DataError(
-            f"{place} {has} the field {phrases}, which {schema.first_place} {other}. Give all "
-            "records the same fields."
-        )
+        raise DataError(f"{place} {has} the field {phrases}, which {first} {other}. {_ALIKE}")
     found = stage.parse(record)
     if train and stage != _CACHED and found.start_end_pos is None:
         raise DataError(
