@@ -66,7 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
         """Delete as Azure does, in a batch."""
         asked, body = self.rfile.read(int(self.headers["Content-Length"])).decode(), ""
         for number, target in enumerate(re.findall(r"^DELETE (\S+)", asked, re.M)):
-            self.file_at(target).unlink(missing_ok=True)
+            if self.file_at(target).is_file():
+                self.file_at(target).unlink()
             body += f"--b\r\nContent-ID: {number}\r\n\r\nHTTP/1.1 202 Accepted\r\n\r\n\r\n"
         self.answer(202, f"{body}--b--".encode(), {"Content-Type": "multipart/mixed; boundary=b"})
 
