@@ -25,6 +25,7 @@ WITH_EXAMPLES = [
     if name.split(".")[0] in TOP_LEVEL and ">>>" in api_page.docstring(value)
 ]
 NOT_CONSTRUCTED_BY_USERS = ["Dataset", "Mixture", "ShardpipeError", "Skip"]
+OVERRIDES = "trainers.TrainerMixin."  # their arguments are those of Hugging Face's methods
 
 
 def parameters(value):
@@ -57,7 +58,7 @@ def test_every_public_docstring_describes_exactly_its_parameters():
     wrong = {
         name: parameters(value) ^ documented_arguments(api_page.docstring(value))
         for name, value in PUBLIC.items()
-        if name not in NOT_CONSTRUCTED_BY_USERS
+        if name not in NOT_CONSTRUCTED_BY_USERS and not name.startswith(OVERRIDES)
     }
 
     assert {name: sorted(names) for name, names in wrong.items() if names} == {}

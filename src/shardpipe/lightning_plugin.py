@@ -16,12 +16,10 @@ from shardpipe.errors import UsageError
 
 
 def for_lightning() -> Any:
-    """Return the callback for the package `lightning`."""
     return _callback("lightning.pytorch")
 
 
 def for_pytorch_lightning() -> Any:
-    """Return the callback for the package `pytorch_lightning`."""
     return _callback("pytorch_lightning")
 
 
@@ -106,9 +104,8 @@ def _set_epochs(trainer: Any, step: int | None) -> None:
     epoch = trainer.fit_loop.epoch_progress.current.processed
     for loader in _loaders(trainer):
         if _is_loader(loader):
-            if (
-                step is not None
-            ):  # its sampler never rewinds a restored Loader, as a cycled one needs
+            # Its sampler never rewinds a restored Loader, as a cycled one needs.
+            if step is not None:
                 loader.set_epoch(epoch, step)
         elif (stream := _stream_of(loader)) is not None and (
             trainer.ckpt_path or not stream._cursors.own.restored  # noqa: SLF001

@@ -197,6 +197,12 @@ def _exit_with_parent(parent_id: int) -> None:
     os._exit(1)
 
 
+def finalize_here(owner: object, function: Callable[..., object], *arguments: Any) -> Any:
+    """Like `weakref.finalize`, but a forked child does not release what belongs to its parent."""
+    process = os.getpid()
+    return weakref.finalize(owner, lambda: os.getpid() == process and function(*arguments))
+
+
 class cached_property(functools.cached_property[T]):  # noqa: TID251
     """As in Python 3.12. In 3.11, all instances share one lock, which fork may copy held."""
 

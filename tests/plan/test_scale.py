@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from shardpipe.plan import mixing
 from shardpipe.plan.batches import FixedBatches, Sizing
 from shardpipe.plan.buckets import make_buckets
-from shardpipe.plan.mixing import Blend
+from shardpipe.plan.mixing import Blend, Draw
 from shardpipe.plan.order import shuffled, without
 from shardpipe.plan.spans import Spans
 from shardpipe.plan.weighting import Weighting
 
 
+@pytest.mark.slow
 @given(
     size=st.integers(1, 60_000),
     spans=st.builds(
@@ -26,6 +27,7 @@ def test_spans_are_a_permutation(size, spans, key):
     assert np.array_equal(np.sort(spans.shuffled(size, key).take(0, size)), np.arange(size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample_bytes", [3_000, 110_000, 2_000_000])
 def test_a_billion_samples_in_class_order_are_mixed_and_a_lane_stays_near(sample_bytes):
     size = 10**9
@@ -64,6 +66,7 @@ def test_intervals_are_the_samples_that_are_left(size, sizing, shuffle, taken, s
     assert ours.take(0, ours.size, stride).tolist() == listed.take(0, ours.size, stride).tolist()
 
 
+@pytest.mark.slow
 @given(
     sources=st.lists(st.tuples(st.integers(1, 50), st.floats(0.001, 9)), min_size=1, max_size=9),
     epoch_size=st.integers(1, 400),
@@ -74,11 +77,11 @@ def test_a_mixture_is_the_same_whatever_part_of_it_is_drawn_at_a_time(
     sources, epoch_size, epoch, window
 ):
     blend, shuffles = Blend(*zip(*sources, strict=True), epoch_size), [None] * len(sources)
-    whole = blend.draw(epoch, 7, shuffles, None)
+    whole = blend.draw(Draw(epoch, 7, shuffles, None))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mixing, "_WINDOW", window)
         patch.setattr(mixing, "_WINDOW_PER_SOURCE", 0)
-        parts = blend.draw(epoch, 7, shuffles, None)
+        parts = blend.draw(Draw(epoch, 7, shuffles, None))
 
     assert len(whole.edges) == 2 and parts.take(0, epoch_size).tolist() == whole.window(0).tolist()
 
@@ -98,7 +101,7 @@ def test_each_sample_gets_its_due_rounded_and_the_batches_fit_their_bounds(
         np.array(weights) / sum(weights) * epoch_size,
     )
     buckets = make_buckets(np.arange(len(weights)) % 7 + 1, 12, 99, all_fill=False)
-    drawn = weighting.draw(epoch, 1, [None], buckets).take(0, epoch_size)
+    drawn = weighting.draw(Draw(epoch, 1, [None], buckets)).take(0, epoch_size)
 
     counts = np.bincount(drawn, minlength=len(weights))
     assert counts.sum() == epoch_size and (np.abs(counts - due) < 1).all()
@@ -109,7 +112,7 @@ def test_each_sample_gets_its_due_rounded_and_the_batches_fit_their_bounds(
 
 def test_rounding_is_fair_and_differs_between_epochs():
     weighting = Weighting(np.array([1, 2, 3, 4, 10.0] * 4), 10)
-    epochs = [weighting.draw(epoch, 1, None, None).take(0, 10) for epoch in range(2000)]
+    epochs = [weighting.draw(Draw(epoch, 1, None, None)).take(0, 10) for epoch in range(2000)]
 
     assert np.bincount(np.concatenate(epochs)) / 2000 == pytest.approx(
         [0.125, 0.25, 0.375, 0.5, 1.25] * 4, abs=0.04
@@ -122,7 +125,7 @@ def test_the_new_plans_never_change():
     orders = [
         Spans.fitting(110_000, 512 << 20, 1).shuffled(10**9 + 7, 5).take(10**8, 10**8 + 9000),
         Spans.fitting(300, 64 << 20, 8).shuffled(10**7, 5).take(10**7 - 9000, 10**7),
-        Weighting(np.arange(50.0) ** 2, 120).draw(3, 5, [None], None).take(0, 120),
+        Weighting(np.arange(50.0) ** 2, 120).draw(Draw(3, 5, [None], None)).take(0, 120),
     ]
 
     assert [xxhash.xxh32_hexdigest(each.astype("<i8").tobytes()) for each in orders] == [

@@ -67,7 +67,6 @@ class SlotWriter:
         self._used = 0
 
     def clear(self) -> None:
-        """Start filling the slot again."""
         self._used = 0
         del self._mappings[:-1]
 

@@ -4,28 +4,28 @@ import contextlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 
-from shardpipe import options
+from shardpipe import options, system
 from shardpipe.errors import UsageError
-from shardpipe.loader.device import parse_device, with_copies
-from shardpipe.loader.pool import Pool, PoolOptions, check_timeout
-from shardpipe.loader.running import Running
+from shardpipe.loader.device import CudaMover, Mover, parse_device, with_copies
+from shardpipe.loader.pool import Pool, check_timeout
 from shardpipe.options import Function, whole_number
 from shardpipe.reading import calls
 from shardpipe.stream import ranks
 from shardpipe.stream.cursor import Cursor, Pass
 from shardpipe.stream.meter import STAGES, Meter, watched
 from shardpipe.stream.pipeline import BatchResult
+from shardpipe.stream.resumable import Resumable
 from shardpipe.stream.schedule import Lane
 from shardpipe.stream.stages import batch_stages
-from shardpipe.stream.stream import Stream, attach
+from shardpipe.stream.stream import Stream
 
 
-class Loader:
+class Loader(Resumable):
     """Iterate a `Stream` in workers, with a resumable position.
 
     It yields the same batches as `DataLoader(stream, batch_size=None)`, but faster, and moves to
@@ -104,23 +104,22 @@ class Loader:
         self._default_workers = self.num_workers if num_workers is None else None
         if timeout is not None:
             check_timeout(timeout, self.num_workers)
-        self._pool_options = PoolOptions(
-            whole_number("prefetch", prefetch, 1, 64), multiprocessing_context, timeout
-        )
+        prefetch = whole_number("prefetch", prefetch, 1, 64)
+        self._pool_options = prefetch, multiprocessing_context, timeout
         self._device = None if device is None else parse_device(device)
-        self._kept = _names("keep_on_cpu", keep_on_cpu)
+        self._kept = _kept_keys(keep_on_cpu)
         own = options.functions("device_transform", device_transform)
         self._device_stages = batch_stages("device_transform", own, 1)
-        self._pipeline, self._cursor = attach(stream, self)
+        self._pipeline, self._cursor = stream._pipeline, stream._cursors.attach(self)  # noqa: SLF001
         if self._device is not None and self._device.type != "cpu":
             self._device_stages[:0] = self._pipeline.stages.on_device
             self._pipeline = self._pipeline.up_to_device()
         self._home = calls.Home()
-        self._running = Running()
+        self._running: _Running | None = None
         self._totals: defaultdict[str, float] = defaultdict(int)  # counts, and seconds too
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_running": Running()}
+        return {**self.__dict__, "_running": None}
 
     def __enter__(self) -> Self:
         return self
@@ -142,64 +141,6 @@ class Loader:
         """Provides `set_epoch` to trainers that look for it here."""
         return _Sampler(self._cursor)
 
-    def set_epoch(self, epoch: int, step: int | None = None) -> None:
-        """Choose where the next iteration starts.
-
-        Setting an unfinished epoch without a step starts it again, or from its restored position
-        if it has one.
-
-        Args:
-            epoch: The epoch, counted from 0.
-            step: The step to start at.
-
-        Example:
-            >>> loader = sp.Loader(sp.Stream(data, batch_size=25), num_workers=0)
-            >>> loader.set_epoch(3, step=1)
-            >>> sum(1 for _ in loader), loader.epoch
-            (3, 4)
-        """
-        self._cursor.seek(epoch, step)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch delivered.
-
-        It is a small dict that JSON can store, the same on every rank. Prefetched batches do not
-        count.
-
-        Example:
-            >>> loader = sp.Loader(sp.Stream(data, batch_size=25), num_workers=0)
-            >>> first = next(iter(loader))
-            >>> loader.state_dict()["step"]
-            1
-        """
-        return self._cursor.state(roll_over=True)
-
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Resume, at any world size and batch size.
-
-        The next iteration yields every remaining sample once, without reading the earlier ones.
-        With unchanged sizes, the batches are identical too.
-
-        Args:
-            state: What `state_dict` returned, on any rank.
-            strict: If false, a state from between two epochs gives its epoch even if the data or
-                options differ. A mixture's sources then continue where they were.
-
-        Raises:
-            ShardpipeError: If the state is malformed, or has other data, `seed`, `shuffle`,
-                `shuffle_window` or `virtual_ranks`; the message shows both values. With
-                `virtual_ranks`, also if the sizes change within an optimizer step.
-
-        Example:
-            >>> loader = sp.Loader(sp.Stream(data, batch_size=60), num_workers=0)
-            >>> first = next(iter(loader))
-            >>> resumed = sp.Loader(sp.Stream(data, batch_size=20), num_workers=0)
-            >>> resumed.load_state_dict(loader.state_dict())
-            >>> [len(batch["label"]) for batch in resumed]
-            [20, 20]
-        """
-        self._cursor.restore(state, strict=strict, roll_over=True)
-
     def __iter__(self) -> Iterator[Any]:
         # A generator reads the position at the first batch. Some trainers set it after iter().
         current = self._cursor.begin()
@@ -208,7 +149,7 @@ class Loader:
             yield from current.deliver(results, self._pipeline.max_errors, self._totals)
         finally:
             if current.is_open and current.step < current.lane.stop:
-                self._running.stop()
+                self._stop()
             current.close()
 
     def forever(self) -> Iterator[Any]:
@@ -266,22 +207,32 @@ class Loader:
         """
         if self._cursor.latest:
             self._cursor.latest.close()
-        self._running.stop()
+        self._stop()
 
-    def _results(self, current: Pass) -> Iterator[BatchResult]:
-        """Start the workers and the mover if needed, and return a pass's batches on the device."""
-        lane = current.lane
-        if self._running.owner != os.getpid():
-            self._running = Running()
-        running, pipeline = self._running, self._pipeline
-        if self.num_workers and running.pool is None:
+    def _cursor_for(self, method: str, epoch: int | None = None) -> Cursor:
+        return self._cursor
+
+    def _stop(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            running.close()
+
+    def _start(self, lane: Lane) -> "_Running":
+        pool, mover = None, None
+        if self.num_workers:
             if self.num_workers == self._default_workers:
                 # Lightning starts the other ranks after the script has made its Loader.
                 self.num_workers = self._default_workers = ranks.default_workers()
-            pipeline.schedule.plan(lane)  # now, so that forked workers share the plan
-            running.pool = Pool(pipeline, self.num_workers, self._pool_options, self._totals)
-        if self._device is not None and running.mover is None:
-            running.start_mover(self._device, self._kept)
+            self._pipeline.schedule.plan(lane)  # now, so that forked workers share the plan
+            pool = Pool(self._pipeline, self.num_workers, self._totals, *self._pool_options)
+        if self._device is not None:
+            mover = (CudaMover if self._device.type == "cuda" else Mover)(self._device, self._kept)
+        return _Running(pool, mover)
+
+    def _results(self, current: Pass) -> Iterator[BatchResult]:
+        lane, pipeline, running = current.lane, self._pipeline, self._running
+        if running is None or running.owner != os.getpid():
+            running = self._running = self._start(lane)
         pool, mover = running.pool, running.mover
         if pool is not None:
             results = pool.results(lane, current.steps.start, mover)
@@ -307,10 +258,22 @@ class Loader:
         return result._replace(batch=batch)
 
 
-def _names(option: str, given: Any) -> frozenset[str]:
+class _Running:
+    """A Loader's pool and mover. Only the process that made them may use them."""
+
+    def __init__(self, pool: Pool | None, mover: Mover | None) -> None:
+        self.owner, self.pool, self.mover = os.getpid(), pool, mover
+        stack = contextlib.ExitStack()
+        for each in (pool, mover):  # closed in reverse, so the slots are unpinned before they go
+            if each is not None:
+                stack.callback(each.close)
+        self.close = system.finalize_here(self, stack.close)
+
+
+def _kept_keys(given: Any) -> frozenset[str]:
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(name, str) for name in names):
-        raise UsageError(f"{option} is {given!r}. Give keys of the batch, as ['audio_lengths'].")
+        raise UsageError(f"keep_on_cpu is {given!r}. Give keys of the batch, as ['audio_lengths'].")
     return frozenset(names)
 
 

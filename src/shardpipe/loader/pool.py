@@ -10,10 +10,9 @@ import pickle
 import select
 import signal
 import threading
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardpipe import system
 from shardpipe.errors import UsageError, WorkerError, raising_errors
@@ -63,16 +62,7 @@ os.register_at_fork(
 )
 
 
-class PoolOptions(NamedTuple):
-    """The arguments of a `Loader` that concern its workers."""
-
-    prefetch: int
-    start_method: str | None
-    timeout: float | None
-
-
 def check_timeout(timeout: Any, workers: int) -> None:
-    """Raise unless the timeout is a positive number, and there are workers to wait for."""
     if isinstance(timeout, bool) or not (
         isinstance(timeout, numbers.Real) and 0 < float(timeout) <= math.inf
     ):
@@ -127,8 +117,10 @@ class Pool:
         self,
         pipeline: Pipeline,
         workers: int,
-        options: PoolOptions,
         seconds: defaultdict[str, float],
+        prefetch: int,
+        start_method: str | None,
+        timeout: float | None,
     ) -> None:
         if multiprocessing.current_process().daemon:
             raise UsageError(
@@ -136,10 +128,10 @@ class Pool:
                 "multiprocessing.Pool, and may not start workers of its own. Use num_workers=0."
             )
         self._schedule = pipeline.schedule
-        self._timeout = options.timeout
+        self._timeout = timeout
         self._seconds = seconds
         most = max(system.descriptor_allowance() // 2, 2 * workers)  # a slot costs a descriptor
-        self._depth = min(workers * options.prefetch, most)
+        self._depth = min(workers * prefetch, most)
         self._workers: list[_Worker] = []
         self._pending: deque[tuple[Task, _Worker, SlotReader]] = deque()
         self._unread = 0  # how many results of the last collected task are still to be yielded
@@ -147,10 +139,8 @@ class Pool:
         self._unasked: tuple[Lane, int] | None = None  # the lane and step after the pending tasks
         self._turn = 0
         self._span = 1  # the steps in a task
-        self.close = weakref.finalize(
-            self, _stop_workers, self._workers, self._pending, os.getpid()
-        )
-        context = system.process_context(options.start_method)
+        self.close = system.finalize_here(self, _stop_workers, self._workers, self._pending)
+        context = system.process_context(start_method)
         try:
             self._board = Board(workers)
             for number in range(workers):
@@ -206,9 +196,7 @@ class Pool:
             slot, stop = worker.free_slot(), min(start + self._span, lane.stop)
             task = Task(lane, start, stop, slot.number, early=lane != current)
             self._pending.append((task, worker, slot))
-            self._unasked = (
-                (lane, stop) if stop < lane.stop else (self._schedule.lane_after(lane), 0)
-            )
+            self._unasked = self._schedule.following(lane, stop)
             self._turn += 1
             try:
                 worker.connection.send_bytes(pickle.dumps(task))
@@ -273,11 +261,7 @@ def _died(worker: _Worker) -> WorkerError:
     return WorkerError(f"The Loader's worker (process {worker.process.pid}) {how}. {remedy}")
 
 
-def _stop_workers(
-    workers: list[_Worker], pending: deque[tuple[Task, _Worker, SlotReader]], owner: int
-) -> None:
-    if os.getpid() != owner:  # a forked child must not stop its parent's workers
-        return
+def _stop_workers(workers: list[_Worker], pending: deque[tuple[Task, _Worker, SlotReader]]) -> None:
     for worker in workers:
         worker.process.kill()
     unread = list(pending)  # the trainer's thread may still be taking batches

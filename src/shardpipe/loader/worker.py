@@ -51,7 +51,6 @@ class Board:
         faulthandler.register(_STACK_SIGNAL, self._file.fd, all_threads=False)
 
     def ask_for_stack(self, pid: int) -> str:
-        """Return a worker's Python stack."""
         os.ftruncate(self._file.fd, self._size)
         os.lseek(self._file.fd, 0, os.SEEK_END)
         os.kill(pid, _STACK_SIGNAL)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from shardpipe.errors import UsageError
-from shardpipe.plan.buckets import Buckets, count_batches
+from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.draws import Ints, compact
 from shardpipe.plan.order import Order, Remainder, latest, without
 
@@ -39,6 +39,14 @@ class Sizing(msgspec.Struct, frozen=True, array_like=True):
     def is_fixed(self) -> bool:
         """Whether only `batch_size` limits a batch, with no budget and no groups."""
         return self.budget is None and self.group is None
+
+    def steps(self, batches: int) -> int:
+        """Return the steps that each rank takes when all ranks together have this many batches."""
+        return batches // self.world_size if self.drop_last else -(-batches // self.world_size)
+
+    def fixed_steps(self, samples: int) -> int:
+        size = self.batch_size or 1
+        return self.steps(samples // size if self.drop_last else -(-samples // size))
 
 
 class Span(NamedTuple):
@@ -79,10 +87,6 @@ class Batches(ABC):
         """Return those of `samples` that are in the same group as `sample`."""
         return samples
 
-    def group_of(self, sample: int) -> Ints | None:
-        """Return all samples in the same group as `sample`, or None if there are no groups."""
-        return None
-
     def filled_size(self, step: int, size: int) -> int:
         """Return the size of a batch with its fillers."""
         return max(size, 1)
@@ -90,17 +94,6 @@ class Batches(ABC):
     @abstractmethod
     def capacity(self, samples: Ints) -> Ints:
         """Return for each sample the size of the largest batch that it may be in."""
-
-
-def steps_for(batches: int, sizing: Sizing) -> int:
-    """Return the steps that each rank takes when all ranks together have this many batches."""
-    return batches // sizing.world_size if sizing.drop_last else -(-batches // sizing.world_size)
-
-
-def fixed_steps(samples: int, sizing: Sizing) -> int:
-    """Return the steps for batches of a fixed size."""
-    size = sizing.batch_size or 1
-    return steps_for(samples // size if sizing.drop_last else -(-samples // size), sizing)
 
 
 class _Dealt(Batches):
@@ -140,7 +133,7 @@ class FixedBatches(_Dealt):
     def __init__(self, order: Order, sizing: Sizing, *, shuffle: bool) -> None:
         super().__init__(order, sizing, shuffle=shuffle)
         self._size = sizing.batch_size or 1
-        self.steps = fixed_steps(order.size, sizing)
+        self.steps = sizing.fixed_steps(order.size)
         if sizing.drop_last:
             self._dealt = self.steps * self._size * sizing.world_size
 
@@ -237,11 +230,11 @@ class BucketBatches(Batches):
         for window in range(windows):
             self._seen[window + 1] = np.bincount(self._of[order.members(window)], minlength=width)
         self._seen.cumsum(axis=0, out=self._seen)
-        total = count_batches(self._seen[-1], self._sizes, drop_last=sizing.drop_last)
+        total = buckets.batches(self._seen[-1], drop_last=sizing.drop_last)
         # How many batches are due before each window. Unfilled ones are due in an extra, last one.
         self._due = np.append((self._seen // self._sizes).sum(axis=1), total)
         self._kept: dict[int, tuple[Ints, Ints]] = {}
-        self.steps = steps_for(total, sizing) if steps is None else steps
+        self.steps = sizing.steps(total) if steps is None else steps
         self._whole = min(total, self.steps * sizing.world_size)
         self._extra = self.steps * sizing.world_size - self._whole
         self._tail: tuple[int, Ints, Ints] | None = None
@@ -265,9 +258,6 @@ class BucketBatches(Batches):
             return samples
         alike: Ints = samples[self._groups[self._of[samples]] == self._groups[self._of[sample]]]
         return alike
-
-    def group_of(self, sample: int) -> Ints | None:
-        return None if self._groups is None else self.alike(sample, np.arange(len(self._of)))
 
     def consumed(self, taken: int) -> Iterator[Ints]:
         batch_of, due = self._numbered()

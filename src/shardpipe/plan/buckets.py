@@ -22,6 +22,15 @@ class Buckets(NamedTuple):
     counts: Ints
     groups: Ints | None = None  # each bucket's group, under `group_by`
 
+    def batches(self, counts: Ints, *, drop_last: bool) -> int:
+        """Count the batches if the buckets have `counts` samples each."""
+        sizes = self.batch_sizes
+        return int((counts // sizes if drop_last else -(-counts // sizes)).sum())
+
+    def totals(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Sum a value of each sample by bucket."""
+        return np.bincount(self.of, values, len(self.counts)).astype(np.float64)
+
 
 def capacity(lengths: Lengths, budget: float, limit: int) -> Ints:
     """Return for each length the largest n, up to `limit`, with n * length <= budget."""
@@ -75,8 +84,3 @@ def group_buckets(groups: Ints, make: Callable[[Ints], Buckets]) -> Buckets:
     owners = np.arange(len(every)).repeat([len(counts) for _, counts in every])
     sizes, counts = (np.concatenate(each) for each in zip(*every, strict=True))
     return Buckets(of.astype(np.min_scalar_type(first)), sizes, counts, owners)
-
-
-def count_batches(counts: Ints, batch_sizes: Ints, *, drop_last: bool) -> int:
-    """Count the batches of buckets that have `counts` samples each."""
-    return int((counts // batch_sizes if drop_last else -(-counts // batch_sizes)).sum())

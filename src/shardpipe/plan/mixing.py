@@ -7,8 +7,9 @@ sequence, and interleaves them. A "turn" is the number of a draw.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -23,13 +24,30 @@ _SMALL_SOURCE = 4096  # samples; up to this size, many passes are shuffled in on
 _WINDOW, _WINDOW_PER_SOURCE = 1 << 18, 1024  # the fewest samples drawn at a time
 
 
+class Draw(NamedTuple):
+    """All that an epoch's draw depends on, besides the weights."""
+
+    epoch: int
+    key: int
+    shuffles: Sequence[Shuffle] | None  # one for each source; None for an unshuffled stream
+    buckets: Buckets | None
+    sources: Sources = ()
+
+
 class Blend:
     """A mixture's sources, whose positions are numbered consecutively, and their shares of an epoch."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], epoch_size: int) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        epoch_size: int,
+        ids: Sequence[str] = (),
+    ) -> None:
         self.epoch_size = epoch_size
+        self.ids = ids  # the sources' fingerprints
         self.edges: list[int] = np.cumsum([0, *sizes]).tolist()
-        self._sizes = list(sizes)
+        self.sizes = list(sizes)
         exact = [Fraction(weight) for weight in weights]
         following = [*itertools.accumulate(reversed(exact))][::-1]
         self._shares = [weight / following[0] for weight in exact]
@@ -43,76 +61,34 @@ class Blend:
             left -= counts[-1]
         return counts
 
-    def draw(
-        self,
-        epoch: int,
-        key: int,
-        shuffles: Sequence[Shuffle] | None,
-        buckets: Buckets | None,
-        sources: Sources = (),
-    ) -> Order:
-        """Return an epoch's positions, with the sources evenly interleaved.
-
-        `shuffles` is None for an unshuffled stream.
-        """
-        before = self.drawn_before(epoch)
-        counts = np.subtract(self.drawn_before(epoch + 1), before)
-
-        def order_of(source: int, key: int) -> Order:
-            size = self._sizes[source]
-            order = shuffled(size, shuffles[source], key) if shuffles else Listed(size)
-            order.lanes = result.lanes
-            return order
-
-        # Cache the sources' orders, since each window takes only a slice of them. With buckets,
-        # there is just one window.
-        kept = functools.lru_cache(2 * len(counts) if buckets is None else 0)(order_of)
-
-        def draws_of(source: int, turns: Ints) -> tuple[Ints, NDArray[np.float64]]:
-            number, shift = (
-                (sources[source].number, sources[source].drawn) if sources else (source, 0)
-            )
-            turns = turns + (before[source] + shift)
-            span = int(turns[0]), int(turns[-1]) + 1
-            drawn = self._sequence(
-                source, *span, derive(key, 0, number), kept, bool(shuffles), buckets
-            )
-            positions = compact(drawn + self.edges[source], self.edges[-1])
-            return positions, fractions(derive(key, 1, number), turns)
-
-        # With buckets, draw the epoch at once: batching has to count all of it anyway.
-        window = (
-            max(_WINDOW, _WINDOW_PER_SOURCE * len(counts)) if buckets is None else self.epoch_size
-        )
-        result = _Interleaved(counts, window, draws_of)
-        return result
+    def draw(self, how: Draw) -> Order:
+        """Return an epoch's positions, with the sources evenly interleaved."""
+        return _Interleaved(self, how)
 
     def patterns(self, buckets: Buckets | None) -> list[int]:
         """Return for each source a hash of how buckets reorder its passes, or 0 if they do not."""
         if buckets is None:
-            return [0] * len(self._sizes)
+            return [0] * len(self.sizes)
         found = []
-        for source in range(len(self._sizes)):
-            of = self._buckets_of(source, buckets)
+        for source in range(len(self.sizes)):
+            of = self.buckets_of(source, buckets)
             ranks = (np.cumsum(np.bincount(of) > 0) - 1).astype("<u2")[of]
             found.append(1 + xxhash.xxh32_intdigest(ranks.data) % 9999 if ranks.any() else 0)
         return found
 
     def due(self, buckets: Buckets) -> NDArray[np.float64]:
         """Return how many samples of each bucket an epoch has on average."""
-        each = np.array(self._shares, np.float64) * self.epoch_size / self._sizes
-        return np.bincount(buckets.of, each.repeat(self._sizes), len(buckets.counts)).astype(
-            np.float64
-        )
+        each = np.array(self._shares, np.float64) * self.epoch_size / self.sizes
+        return buckets.totals(each.repeat(self.sizes))
 
     def batch_bound(self, buckets: Buckets, *, drop_last: bool) -> int:
         """Return an upper bound on any epoch's batches or, with `drop_last`, a lower bound."""
         total = error = 0.0
-        for source, size in enumerate(self._sizes):
-            of = np.sort(self._buckets_of(source, buckets))
+        for source, size in enumerate(self.sizes):
+            of = np.sort(self.buckets_of(source, buckets))
             load = np.cumsum(np.append(0, np.tile(1 / buckets.batch_sizes[of[_spread(of)]], 2)))
             share = self.epoch_size * self._shares[source]
-            slack = min(source + 1, len(self._sizes) - 1)  # rounding adds up along the sources
+            slack = min(source + 1, len(self.sizes) - 1)  # rounding adds up along the sources
             count = math.ceil(share) - slack if drop_last else math.floor(share) + slack
             passes, rest = divmod(max(count, 0), size)
             stretches = load[rest : rest + size] - load[:size]
@@ -123,55 +99,23 @@ class Blend:
             return max(0, math.ceil(total - unfilled))
         return min(self.epoch_size, math.floor(total + unfilled))
 
-    def _buckets_of(self, source: int, buckets: Buckets) -> Ints:
+    def buckets_of(self, source: int, buckets: Buckets) -> Ints:
         return buckets.of[self.edges[source] : self.edges[source + 1]]
-
-    def _sequence(
-        self,
-        source: int,
-        start: int,
-        stop: int,
-        key: int,
-        order_of: Callable[[int, int], Order],
-        shuffle: bool,
-        buckets: Buckets | None,
-    ) -> Ints:
-        size = self._sizes[source]
-        first, last = start // size, -(-stop // size)
-        if size <= _SMALL_SOURCE:
-            count = last - first
-            plain = np.broadcast_to(np.arange(size), (count, size))
-            passes = permutations(key, size, first, count) if shuffle else plain
-        else:
-            orders = {
-                turn * size: order_of(source, derive(key, turn)) for turn in range(first, last)
-            }
-            if buckets is None:  # compute only the needed part, since a source may be huge
-                cuts = (
-                    (max(start - at, 0), min(stop - at, size), each) for at, each in orders.items()
-                )
-                return np.concatenate([order.take(low, high) for low, high, order in cuts])
-            passes = np.stack([order.take(0, size) for order in orders.values()])
-        if buckets is not None:
-            # Every pass visits the buckets in the same even pattern. All epochs then need nearly
-            # the same number of batches, whichever part of the sequence they take.
-            of = self._buckets_of(source, buckets)
-            grouped = np.argsort(of[passes], axis=1, kind="stable")
-            passes = np.take_along_axis(passes, grouped[:, _spread(np.sort(of))], axis=1)
-        return passes.reshape(-1)[start - first * size : stop - first * size]
 
 
 class _Interleaved(Order):
     """Sorts all sources' draws by (t + jitter) / n, for draw t of a source's n. Samples may repeat."""
 
-    def __init__(
-        self,
-        counts: Ints,
-        window: int,
-        draws_of: Callable[[int, Ints], tuple[Ints, NDArray[np.float64]]],
-    ) -> None:
-        super().__init__(even_edges(int(counts.sum()), window))
-        self._counts, self._draws_of = counts, draws_of
+    def __init__(self, blend: Blend, how: Draw) -> None:
+        self._blend, self._how = blend, how
+        self._before = blend.drawn_before(how.epoch)
+        self._counts = np.subtract(blend.drawn_before(how.epoch + 1), self._before)
+        window = blend.epoch_size  # with buckets, batching has to count the whole epoch anyway
+        self._pass = self._make_pass
+        if how.buckets is None:  # each window takes only a slice of a pass
+            window = max(_WINDOW, _WINDOW_PER_SOURCE * len(self._counts))
+            self._pass = functools.lru_cache(2 * len(self._counts))(self._make_pass)
+        super().__init__(even_edges(blend.epoch_size, window))
 
     def _build(self, window: int) -> Ints:
         # At any point, each source is within one draw of its share. A draw's place in the order is
@@ -179,14 +123,50 @@ class _Interleaved(Order):
         counts, (start, stop) = self._counts, self.edges[window : window + 2]
         lows = (np.floor((start - len(counts)) / self.size * counts) - 2).clip(0).astype(np.int64)
         highs = (np.ceil((stop + len(counts)) / self.size * counts) + 2).clip(0, counts)
+        key, sources, edges = self._how.key, self._how.sources, self._blend.edges
         positions, times = [], []
         for source in np.flatnonzero(counts).tolist():
-            turns = np.arange(lows[source], int(highs[source]))
-            drawn, jitter = self._draws_of(source, turns)
-            positions.append(drawn)
-            times.append((turns + jitter) / counts[source])
+            number = sources[source].number if sources else source
+            first = self._before[source] + (sources[source].drawn if sources else 0)
+            low, high = int(lows[source]), int(highs[source])
+            drawn = self._sequence(source, first + low, first + high, derive(key, 0, number))
+            positions.append(compact(drawn + edges[source], edges[-1]))
+            turns = np.arange(low, high)
+            times.append(
+                (turns + fractions(derive(key, 1, number), turns + first)) / counts[source]
+            )
         order = np.argsort(np.concatenate(times), kind="stable")
         return np.concatenate(positions)[order[start - lows.sum() :][: stop - start]]
+
+    def _make_pass(self, source: int, key: int) -> Order:
+        size, shuffles = self._blend.sizes[source], self._how.shuffles
+        order = shuffled(size, shuffles[source], key) if shuffles else Listed(size)
+        order.lanes = self.lanes
+        return order
+
+    def _sequence(self, source: int, start: int, stop: int, key: int) -> Ints:
+        size, buckets = self._blend.sizes[source], self._how.buckets
+        first, last = start // size, -(-stop // size)
+        if size <= _SMALL_SOURCE:
+            count = last - first
+            plain = np.broadcast_to(np.arange(size), (count, size))
+            passes = permutations(key, size, first, count) if self._how.shuffles else plain
+        else:
+            parts = []
+            for turn in range(first, last):
+                low, high = max(start - turn * size, 0), min(stop - turn * size, size)
+                order = self._pass(source, derive(key, turn))
+                parts.append(order.take(low, high) if buckets is None else order.take(0, size))
+            if buckets is None:  # only the needed part was computed, since a source may be huge
+                return np.concatenate(parts)
+            passes = np.stack(parts)
+        if buckets is not None:
+            # Every pass visits the buckets in the same even pattern. All epochs then need nearly
+            # the same number of batches, whichever part of the sequence they take.
+            of = self._blend.buckets_of(source, buckets)
+            grouped = np.argsort(of[passes], axis=1, kind="stable")
+            passes = np.take_along_axis(passes, grouped[:, _spread(np.sort(of))], axis=1)
+        return passes.reshape(-1)[start - first * size : stop - first * size]
 
 
 def _spread(sorted_buckets: Ints) -> Ints:

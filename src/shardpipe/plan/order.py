@@ -24,7 +24,6 @@ class Blocks(NamedTuple):
     windows: int
 
     def shuffled(self, size: int, key: int) -> "Order":
-        """Return one epoch's order."""
         return _BlockShuffle(self, key) if self.windows > 1 else shuffled(size, None, key)
 
 
@@ -48,8 +47,8 @@ def cut_blocks(sample_bytes: Iterable[Ints], window_bytes: int) -> Blocks:
     return Blocks(edges, min(len(edges) - 1, -(-total // window_bytes)))
 
 
-class Order(ABC):
-    """A sequence of distinct samples, in windows that begin at `edges`."""
+class Order:
+    """A sequence of distinct samples, in windows that begin at `edges`. Define `_build` or `take`."""
 
     def __init__(self, edges: Ints) -> None:
         self.edges = edges
@@ -58,8 +57,8 @@ class Order(ABC):
         self.lanes = 1
         self._kept: dict[int, Ints] = {}
 
-    @abstractmethod
-    def _build(self, window: int) -> Ints: ...
+    def _build(self, window: int) -> Ints:
+        return self.take(int(self.edges[window]), int(self.edges[window + 1]))
 
     def window(self, window: int) -> Ints:
         """Return a window's samples in order."""
@@ -74,7 +73,6 @@ class Order(ABC):
         return self.window(window)
 
     def take(self, start: int, stop: int, stride: int = 1) -> Ints:
-        """Return a slice of the sequence."""
         parts: list[Ints] = [np.empty(0, np.int64)]
         while start < stop:
             window = int(self.edges.searchsorted(start, "right")) - 1
@@ -100,9 +98,6 @@ class Listed(Order):
         super().__init__(even_edges(size))
         self._samples = samples
 
-    def _build(self, window: int) -> Ints:
-        return self.take(int(self.edges[window]), int(self.edges[window + 1]))
-
     def take(self, start: int, stop: int, stride: int = 1) -> Ints:
         if self._samples is None:
             return np.arange(start, stop, stride)
@@ -121,9 +116,6 @@ class Remainder(Order):
         self._shifts = stops - self._ends
         super().__init__(even_edges(int(self._ends[-1])))
 
-    def _build(self, window: int) -> Ints:
-        return self.take(int(self.edges[window]), int(self.edges[window + 1]))
-
     def take(self, start: int, stop: int, stride: int = 1) -> Ints:
         parts: list[Ints] = [np.empty(0, np.int64)]
         while start < min(stop, self.size):
@@ -134,7 +126,7 @@ class Remainder(Order):
         return np.concatenate(parts)
 
 
-class ShuffledWindows(Order):
+class ShuffledWindows(Order, ABC):
     """Each window is made of some blocks of neighbours, and is shuffled."""
 
     _key: int

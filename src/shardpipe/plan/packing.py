@@ -37,7 +37,6 @@ class CutRows:
         self.size = -(-int(self._edges[-1]) // length)
 
     def fragments(self, rows: Ints) -> Fragments:
-        """Return the fragments of these rows."""
         low = rows.astype(np.int64) * self._length
         return self.between(low, low + self.num_tokens(rows))
 
@@ -70,7 +69,6 @@ class ListedRows:
         self._num_tokens = np.add.reduceat(self._counts, firsts)
 
     def fragments(self, rows: Ints) -> Fragments:
-        """Return the fragments of these rows."""
         first = self._edges[rows]
         places, within = numbered(self._edges[1:][rows] - first)
         at = first[places] + within
@@ -78,7 +76,6 @@ class ListedRows:
         return Fragments(places, *(column[at].astype(np.int64) for column in columns))
 
     def num_tokens(self, rows: Ints) -> Ints:
-        """Return how many tokens each row has without its padding."""
         return self._num_tokens[rows]
 
 

@@ -11,25 +11,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardpipe.errors import StateError
-from shardpipe.plan.batches import (
-    Batches,
-    BucketBatches,
-    FixedBatches,
-    GreedyBatches,
-    Sizing,
-    fixed_steps,
-    steps_for,
-)
-from shardpipe.plan.buckets import (
-    Buckets,
-    Lengths,
-    capacity,
-    count_batches,
-    group_buckets,
-    make_buckets,
-)
+from shardpipe.plan.batches import Batches, BucketBatches, FixedBatches, GreedyBatches, Sizing
+from shardpipe.plan.buckets import Buckets, Lengths, capacity, group_buckets, make_buckets
 from shardpipe.plan.draws import Ints, derive, permutations, permute
-from shardpipe.plan.mixing import Blend
+from shardpipe.plan.mixing import Blend, Draw
 from shardpipe.plan.order import Listed, Order, Shuffle, latest, shuffled
 from shardpipe.plan.state import MAX_RESIZES, History, Position, Sources, malformed
 from shardpipe.plan.weighting import Weighting
@@ -62,7 +47,7 @@ class Epoch:
         self._size = size
         self.first = max(0, whole_steps - batches.steps)
         self.stop = self.first + batches.steps
-        self.drawn = drawn
+        self._drawn = drawn
         self._chunks: dict[int, tuple[int, Ints, Ints, list[int]]] = {}  # by rank
 
     def step(self, rank: int, step: int) -> Step:
@@ -125,7 +110,7 @@ class Epoch:
         order = order[room[order] >= size][: 32 + 8 * size]
         yield from zip(self._positions(near[order]).tolist(), room[order].tolist(), strict=True)
         # Try a small epoch's samples several times, since a transform may skip at random.
-        group = batches.group_of(member)
+        group = batches.alike(member, np.arange(self._size)) if batches.sizing.group else None
         count = self._size if group is None else len(group)
         far = permute(derive(key, 1), count, np.arange(min(4 * count, _MOST_FAR_TRIES)) % count)
         # One at a time, because looking up each may compute a whole window.
@@ -138,20 +123,16 @@ class Epoch:
         They fall on window boundaries where possible, so that blocks are prefetched whole.
         """
         windows = self.batches.window_steps(rank) + self.first
-        cuts = [
-            self.first,
-            *windows[(windows > self.first) & (windows < self.stop)].tolist(),
-            self.stop,
-        ]
+        cuts = windows[(windows > self.first) & (windows < self.stop)].tolist()
         ends = [self.first]
-        for cut, following in itertools.pairwise([*cuts[1:], math.inf]):
+        for cut, following in itertools.pairwise([*cuts, self.stop, math.inf]):
             if following - ends[-1] > longest:
                 pieces = max(1, round((cut - ends[-1]) / longest))
                 ends += np.linspace(ends[-1], cut, pieces + 1).astype(int)[1:].tolist()
         return ends
 
     def _positions(self, slots: Ints) -> Ints:
-        return slots if self.drawn is None else self.drawn.gather(slots)
+        return slots if self._drawn is None else self._drawn.gather(slots)
 
 
 class Planner:
@@ -174,7 +155,7 @@ class Planner:
         self._shuffles = shuffles
         self._groups = groups
         self._lengths = lengths
-        self._blend = blend
+        self.blend = blend
         self.in_order = shuffles is None and blend is None  # if so, all epochs are the same
         self._buckets: dict[Sizing, Buckets] = {}
         self._steps: dict[Sizing, int] = {}
@@ -190,18 +171,18 @@ class Planner:
         """Return each virtual rank's steps in a whole epoch, which are the same in every epoch."""
         if sizing not in self._steps:
             if sizing.is_fixed:
-                steps = fixed_steps(self.size, sizing)
+                steps = sizing.fixed_steps(self.size)
             elif self.in_order:
                 batches = self._batches(Listed(self.size), sizing, None, None)
                 self._epochs[0, sizing, (), ()] = Epoch(batches, batches.steps, self.size, None)
                 steps = batches.steps
             else:
                 buckets, drop = self.buckets(sizing), sizing.drop_last
-                if self._blend:
-                    count = self._blend.batch_bound(buckets, drop_last=drop)
+                if self.blend:
+                    count = self.blend.batch_bound(buckets, drop_last=drop)
                 else:
-                    count = count_batches(buckets.counts, buckets.batch_sizes, drop_last=drop)
-                steps = steps_for(count, sizing)
+                    count = buckets.batches(buckets.counts, drop_last=drop)
+                steps = sizing.steps(count)
             self._steps[sizing] = steps
         return self._steps[sizing]
 
@@ -232,7 +213,7 @@ class Planner:
         """Find a group too small for a batch. Return one of its samples, its size and the batch's."""
         buckets = self.buckets(sizing)
         assert buckets.groups is not None
-        due = np.ceil(self._blend.due(buckets) - 1e-6) if self._blend else buckets.counts
+        due = np.ceil(self.blend.due(buckets) - 1e-6) if self.blend else buckets.counts
         fills = np.bincount(buckets.groups, due >= buckets.batch_sizes) > 0
         unfilled = np.flatnonzero(~fills[buckets.groups] & (due > 0))
         if not unfilled.size:
@@ -300,10 +281,10 @@ class Planner:
         original = history[0][0] if history else sizing
         drawn = None
         order: Order = Listed(self.size)
-        if self._blend:
+        if self.blend:
             buckets = None if original.is_fixed else self.buckets(original)
             key = derive(self._seed, _MIX)
-            drawn = self._blend.draw(epoch, key, self._shuffles, buckets, sources)
+            drawn = self.blend.draw(Draw(epoch, key, self._shuffles, buckets, sources))
             drawn.lanes = sizing.lanes
         elif self._shuffles:
             order = shuffled(self.size, self._shuffles[0], derive(self._seed, _ORDER, epoch))

@@ -2,7 +2,6 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -20,18 +19,19 @@ class Progress:
     A stream that does not mix sources passes them on unchanged, in case a later stream does.
     """
 
-    def __init__(self, blend: Blend | None, ids: Sequence[str], buckets: Buckets | None) -> None:
+    def __init__(self, blend: Blend | None, buckets: Buckets | None) -> None:
         self._blend = blend
-        self._unchanged: Sources = ()
-        if blend:
-            patterns = blend.patterns(buckets)
-            self._unchanged = tuple(
-                SourceProgress(each[:_ID_DIGITS], n, 0, patterns[n]) for n, each in enumerate(ids)
-            )
+        pairs = zip(blend.ids, blend.patterns(buckets), strict=True) if blend else ()
+        self._unchanged = tuple(
+            SourceProgress(name[:_ID_DIGITS], n, 0, pattern)
+            for n, (name, pattern) in enumerate(pairs)
+        )
 
     def saved(self, sources: Sources, epoch: int) -> Sources:
         """Return a position's sources as a state saves them, with their total draws before `epoch`."""
-        counts = itertools.chain(self._drawn_before(epoch), itertools.repeat(0))
+        if not self._blend:
+            return sources
+        counts = itertools.chain(self._blend.drawn_before(epoch), itertools.repeat(0))
         pairs = zip(sources or self._unchanged, counts, strict=False)
         return tuple(replace(each, drawn=each.drawn + drawn) for each, drawn in pairs)
 
@@ -46,13 +46,11 @@ class Progress:
         for each in reversed(saved):
             known[each.id].append(each)
         unused = itertools.count(max(each.number for each in saved) + 1)
-        sources, changes = [], self._drawn_before(epoch + begun)
-        sizes = [stop - start for start, stop in itertools.pairwise(self._blend.edges)]
-        for n, (own, drawn) in enumerate(
-            zip(self._unchanged, self._drawn_before(epoch), strict=True)
-        ):
+        before, changes = (self._blend.drawn_before(each) for each in (epoch, epoch + begun))
+        sources, sizes = [], self._blend.sizes
+        for n, own in enumerate(self._unchanged):
             each = known[own.id].pop() if known[own.id] else replace(own, number=next(unused))
-            sources.append(replace(own, number=each.number, drawn=each.drawn - drawn))
+            sources.append(replace(own, number=each.number, drawn=each.drawn - before[n]))
             if each.pattern != own.pattern and (sources[n].drawn + changes[n]) % sizes[n]:
                 raise StateError(
                     f"The state is in the middle of a pass over source {n}, whose order depends on "
@@ -62,6 +60,3 @@ class Progress:
                 )
         sources += (each for left in known.values() for each in reversed(left))
         return () if tuple(sources) == self._unchanged else tuple(sources)
-
-    def _drawn_before(self, epoch: int) -> list[int]:
-        return self._blend.drawn_before(epoch) if self._blend else []

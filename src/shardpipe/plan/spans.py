@@ -37,7 +37,6 @@ class Spans(NamedTuple):
         return cls(block, max(window, 1), max(_RUNS // virtual_ranks, _LEAST_RUNS))
 
     def shuffled(self, size: int, key: int) -> Order:
-        """Return one epoch's order."""
         return _SpanShuffle(size, self, key)
 
 

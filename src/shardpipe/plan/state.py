@@ -44,6 +44,14 @@ class Position(Struct, frozen=True):
     history: Annotated[History, Meta(max_length=MAX_RESIZES)] = ()
     sources: Sources = ()
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.step or self.history)
+
+    @property
+    def sizings(self) -> list[Sizing]:
+        return [each for each in (self.sizing, *(s for s, _ in self.history)) if each]
+
     def at(self, epoch: int) -> "Position":
         """Return the start of an epoch of the same run."""
         return Position(epoch, sources=self.sources)
@@ -101,12 +109,11 @@ def parse_state(state: object, identity: Identity, *, strict: bool = True) -> Po
     if version not in (1, PLAN_VERSION):
         raise malformed(f"its plan version is {version!r}")
     try:
-        saved, position = (msgspec.convert(dict(state), kind) for kind in (Identity, Position))
+        saved, position = msgspec.convert({**state}, Identity), msgspec.convert({**state}, Position)
     except msgspec.ValidationError as error:
         raise malformed(str(error)) from None
-    assert isinstance(saved, Identity) and isinstance(position, Position)
 
-    between = bool(state.get(ENDED)) or not (position.step or position.history)
+    between = bool(state.get(ENDED)) or not position.has_begun
     if between and not strict:
         return position.at(position.epoch + bool(state.get(ENDED)))
     remedy = "or start afresh with set_epoch() instead of loading the state."
@@ -139,7 +146,15 @@ def parse_state(state: object, identity: Identity, *, strict: bool = True) -> Po
             "dataset is shuffled in spans unless shardpipe 0.1 wrote it. Open the copy that the state "
             f"was saved with, {remedy}"
         )
-    _check_sizings(position)
+    if position.sizing is None and position.has_begun:
+        raise malformed("it has a step but no layout")
+    for sizing in position.sizings:
+        if not (
+            0 < sizing.lanes <= sizing.world_size <= 1 << 24
+            and (sizing.batch_size is None or 0 < sizing.batch_size < 1 << 62)
+            and (sizing.budget is None or (sizing.budget > 0 and sizing.length is not None))
+        ):
+            raise malformed(f"{sizing} is impossible")
     return position
 
 
@@ -148,15 +163,3 @@ def malformed(cause: str) -> StateError:
     return StateError(
         f"The state is malformed: {cause}. Pass what state_dict() returned, unchanged."
     )
-
-
-def _check_sizings(position: Position) -> None:
-    if position.sizing is None and (position.step or position.history):
-        raise malformed("it has a step but no layout")
-    for sizing in (position.sizing, *(sizing for sizing, _ in position.history)):
-        if sizing is not None and not (
-            0 < sizing.lanes <= sizing.world_size <= 1 << 24
-            and (sizing.batch_size is None or 0 < sizing.batch_size < 1 << 62)
-            and (sizing.budget is None or (sizing.budget > 0 and sizing.length is not None))
-        ):
-            raise malformed(f"{sizing} is impossible")

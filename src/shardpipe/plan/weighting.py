@@ -1,22 +1,20 @@
 """Draw an epoch from one dataset by a weight per sample."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.format.dense import numbered
-from shardpipe.plan.buckets import Buckets, count_batches
+from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.draws import Ints, compact, derive, fractions, permutations
-from shardpipe.plan.order import Listed, Order, Shuffle, shuffled
-from shardpipe.plan.state import Sources
+from shardpipe.plan.mixing import Draw
+from shardpipe.plan.order import Listed, Order, shuffled
 
 _ROUNDING = 1e-9
 _FEW_COPIES = 4  # up to this many copies of a sample are shuffled in blocks, to keep reads large
 
 
 class Weighting:
-    """Draws each sample its expected number of times, rounded up or down at random."""
+    """Draws each sample its expected number of times, rounded up or down at random. See `Blend`."""
 
     def __init__(self, weights: NDArray[np.float64], epoch_size: int) -> None:
         self.epoch_size = epoch_size
@@ -24,35 +22,24 @@ class Weighting:
         self._due = scaled * (epoch_size / scaled.sum())
 
     def due(self, buckets: Buckets) -> NDArray[np.float64]:
-        """Return how many samples of each bucket an epoch has on average."""
-        return np.bincount(buckets.of, self._due, len(buckets.counts)).astype(np.float64)
+        return buckets.totals(self._due)
 
     def batch_bound(self, buckets: Buckets, *, drop_last: bool) -> int:
-        """Return an upper bound on any epoch's batches or, with `drop_last`, a lower bound."""
-        whole, odds = self._parts()
-        sure, more = (np.bincount(buckets.of, each, len(buckets.counts)) for each in (whole, odds))
+        sure, more = map(buckets.totals, self._parts())
         counts = sure + (np.floor(more * (1 - 1e-6)) if drop_last else np.ceil(more * (1 + 1e-6)))
-        batches = count_batches(counts.astype(np.int64), buckets.batch_sizes, drop_last=drop_last)
-        return min(batches, self.epoch_size)
+        return min(buckets.batches(counts.astype(np.int64), drop_last=drop_last), self.epoch_size)
 
-    def draw(
-        self,
-        epoch: int,
-        key: int,
-        shuffles: Sequence[Shuffle] | None,
-        buckets: Buckets | None,
-        sources: Sources = (),
-    ) -> Order:
+    def draw(self, how: Draw) -> Order:
         """Return an epoch's positions, with each sample's copies spread evenly over it."""
-        key, size = derive(key, 2, epoch), len(self._due)
-        counts = self._counts(key, buckets)
+        key, size = derive(how.key, 2, how.epoch), len(self._due)
+        counts = self._counts(key, how.buckets)
         samples, copies = numbered(counts)
         phases = (samples + 0.5) / size
-        if shuffles:
+        if how.shuffles:
             phases = fractions(derive(key, 2), np.arange(len(samples)))
             few, places = counts[samples] <= _FEW_COPIES, np.empty(size)
             for copy in range(copies[few].max(initial=-1) + 1):
-                order = shuffled(size, shuffles[0], derive(key, 3, copy)).take(0, size)
+                order = shuffled(size, how.shuffles[0], derive(key, 3, copy)).take(0, size)
                 places[order] = (np.arange(size) + 0.5) / size
                 chosen = few & (copies == copy)
                 phases[chosen] = places[samples[chosen]]

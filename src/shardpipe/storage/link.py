@@ -15,7 +15,6 @@ import subprocess
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -120,18 +119,17 @@ class Link:
             },
             start_new_session=True,  # so that it survives a signal to the group and cleans up
         )
-        weakref.finalize(self, _stop, process, os.getpid())
+        system.finalize_here(self, _stop, process)
         assert process.stdout is not None
         with process.stdout:
             path = os.fsdecode(process.stdout.readline().rstrip(b"\n"))
         return _Helper(path or os.devnull, process.pid)
 
 
-def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
-    if os.getpid() == owner:
-        process.terminate()
-        process.send_signal(signal.SIGCONT)  # a stopped process would never end
-        process.wait()
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    process.send_signal(signal.SIGCONT)  # a stopped process would never end
+    process.wait()
 
 
 _latest: tuple[dict[str, str], Link] | None = None

@@ -54,11 +54,8 @@ class Agreement:
         """Return a pass's agreement, if the pass is split among all ranks of a process group."""
         if not has_process_group() or get_worker_info() is not None:
             return None
-        return (
-            cls(schedule, start)
-            if 1 < schedule.sizing.real_ranks == dist.get_world_size()
-            else None
-        )
+        is_split = 1 < schedule.sizing.real_ranks == dist.get_world_size()
+        return cls(schedule, start) if is_split else None
 
     def check(self, *, last: bool = False) -> None:
         """After a batch, raise if all ranks run this pass together, and some rank's differs."""

@@ -1,10 +1,11 @@
 """Build a stream's view, planner and identity from its data and its shuffling options."""
 
-from typing import NamedTuple
+import functools
 
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from shardpipe.errors import UsageError
 from shardpipe.format import index
@@ -20,58 +21,39 @@ from shardpipe.reading.mixture import Joined, Mixture, weights_of
 from shardpipe.reading.view import View
 from shardpipe.storage.sizes import parse_size
 
+Arrangement = tuple[View, Planner, Identity]
+
 MAX_GROUPS = 1 << 16
 
 _LEAST_DEFAULT_WINDOW = 32 << 20  # for each virtual rank
 
 
-class Grouping:
-    """Gives each sample its `group_by` group: the rank of its value among the column's values."""
+def groups_of(view: View, name: str) -> Ints:
+    """Give each sample its `group_by` group: the rank of its value among the column's values."""
+    import pyarrow.compute as pc
 
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._last: tuple[str, Ints] | None = None
-
-    def __call__(self, name: str) -> Ints:
-        import pyarrow.compute as pc
-
-        if self._last is None or self._last[0] != name:
-            column = self._view.column(name, "to group by")
-            try:
-                values = pc.unique(column).sort()
-                groups = index.to_numpy(pc.index_in(column, values), missing=0)
-            except pa.ArrowException:
-                raise UsageError(
-                    f"group_by needs single values, but {name!r} holds {column.type}. Join a column "
-                    "of numbers or strings."
-                ) from None
-            if len(values) > MAX_GROUPS:
-                raise UsageError(
-                    f"{name!r} has {len(values):,} values, and the limit of group_by is "
-                    f"{MAX_GROUPS:,}. Join a column with fewer, such as rounded ones."
-                )
-            self._last = name, groups.astype("<u2")
-        return self._last[1]
-
-    def digest(self, name: str) -> str:
-        """Hash the groups, because the data's fingerprint does not cover joined columns."""
-        return xxhash.xxh32_hexdigest(self(name).data)
-
-    def forget(self) -> None:
-        """Free the memory of the last column."""
-        self._last = None
+    column = view.column(name, "to group by")
+    try:
+        values = pc.unique(column).sort()
+        groups = index.to_numpy(pc.index_in(column, values), missing=0)
+    except pa.ArrowException:
+        raise UsageError(
+            f"group_by needs single values, but {name!r} holds {column.type}. Join a column "
+            "of numbers or strings."
+        ) from None
+    if len(values) > MAX_GROUPS:
+        raise UsageError(
+            f"{name!r} has {len(values):,} values, and the limit of group_by is "
+            f"{MAX_GROUPS:,}. Join a column with fewer, such as rounded ones."
+        )
+    return groups.astype("<u2")
 
 
-class Arrangement(NamedTuple):
-    """What a stream reads, and in which order."""
-
-    view: View
-    planner: Planner
-    identity: Identity
-    grouping: Grouping
-    blend: Blend | None
-    ids: list[str]  # the fingerprint of each source
-    given: list[View]  # each source in its own order, which shuffling does not start from
+def sources_of(data: Dataset | Mixture) -> tuple[list[View], NDArray[np.float64] | None]:
+    """Return each source as the user gave it, and the samples' weights if it is `weighted`."""
+    if isinstance(data, Mixture):
+        return [view_of(each) for each, _ in data.sources], weights_of(data)
+    return [view_of(data)], None
 
 
 def arrange(
@@ -82,9 +64,7 @@ def arrange(
     virtual_ranks: int | None,
 ) -> Arrangement:
     """Choose how each source is shuffled, and how much of its index is held."""
-    sources = data.sources if isinstance(data, Mixture) else ((data, 1.0),)
-    weights = weights_of(data) if isinstance(data, Mixture) else None
-    views = given = [view_of(each) for each, _ in sources]
+    views, weights = sources_of(data)
     if not views[0].size:
         raise UsageError("The dataset has no samples: its view is empty. Loosen the filter.")
     window = None
@@ -112,9 +92,9 @@ def arrange(
     view, fingerprint = views[0], ids[0]
     draws: Blend | Weighting | None = None
     if isinstance(data, Mixture):
-        view, shares = Joined(views), [share for _, share in sources]
+        view, shares = Joined(views), [share for _, share in data.sources]
         if weights is None:
-            draws = Blend([v.size for v in views], shares, data.epoch_size)
+            draws = Blend([v.size for v in views], shares, data.epoch_size, ids)
             described = repr((ids, shares))
         else:
             draws = Weighting(weights, data.epoch_size)
@@ -128,7 +108,6 @@ def arrange(
         virtual_ranks=virtual_ranks,
         spans=xxhash.xxh32_hexdigest(repr(spans).encode()) if any(spans) else "",
     )
-    grouping = Grouping(view)
-    planner = Planner(view.size, seed, shuffles if shuffle else None, view.numbers, draws, grouping)
-    blend = draws if isinstance(draws, Blend) else None
-    return Arrangement(view, planner, identity, grouping, blend, ids, given)
+    groups = functools.partial(groups_of, view)
+    planner = Planner(view.size, seed, shuffles if shuffle else None, view.numbers, draws, groups)
+    return view, planner, identity

@@ -12,6 +12,7 @@ from shardpipe.errors import UsageError
 from shardpipe.reading.codecs import Encoded
 from shardpipe.reading.fetching import StoredArrays
 from shardpipe.reading.sample import LIST, STACK, Batching, batching_of
+from shardpipe.reading.view import View
 from shardpipe.stream.joining import join
 
 
@@ -102,6 +103,19 @@ class Collate:
     def _wants(self, name: str) -> bool:
         return name not in self._drop and (self._only is None or name in self._only)
 
+    def _check_same_fields(self, view: View) -> None:
+        """Raise now, and not mid-epoch, if the datasets' fields keep them from sharing a batch."""
+        if len({frozenset(part.fields) for part in view.parts}) == 1:
+            return
+        first, *others = view.used_parts()
+        for other in others:
+            unshared = {*first.fields} ^ {*other.fields}
+            if odd := sorted(filter(self._wants, unshared - self._optional)):
+                raise UsageError(
+                    f"{first.store.folder} and {other.store.folder} differ in the fields {odd}, so they "
+                    f"cannot share a batch. Use select_fields(), Collate(drop={odd}), or a transform."
+                )
+
     def _check_alike(self, samples: Sequence[Mapping[str, Any]]) -> None:
         first = samples[0]
         for sample in samples:
@@ -118,12 +132,6 @@ class Collate:
                     f"fields {odd}. Keep the samples that have them with data.require(), or leave "
                     f"the fields out with Collate(drop={odd}) or select_fields()."
                 )
-
-
-def unshared_fields(collate: Collate, names: Iterable[str], others: Iterable[str]) -> list[str]:
-    """List the fields that would keep two datasets from sharing a batch."""
-    odd = set(names).symmetric_difference(others) - collate._optional  # noqa: SLF001
-    return sorted(filter(collate._wants, odd))  # noqa: SLF001
 
 
 def _as_list(values: Any) -> list[Any]:

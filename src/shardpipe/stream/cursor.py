@@ -20,7 +20,9 @@ from torch.utils.data import get_worker_info
 from shardpipe.errors import StateError, UsageError
 from shardpipe.plan.state import Position
 from shardpipe.stream.agreement import Agreement
-from shardpipe.stream.pipeline import BatchResult, ErrorBudget
+from shardpipe.stream.meter import log
+from shardpipe.stream.pipeline import BatchResult
+from shardpipe.stream.samples import too_damaged
 from shardpipe.stream.schedule import Schedule
 
 #: Marks the state of a single worker of a `StatefulDataLoader`.
@@ -75,7 +77,7 @@ class Pass:
         self, results: Iterator[BatchResult], max_errors: int, totals: defaultdict[str, float]
     ) -> Iterator[Any]:
         """Yield the batches of `steps`, and add their counts and seconds to `totals`."""
-        errors, asked = ErrorBudget(max_errors), perf_counter()
+        errors, asked = 0, perf_counter()
         for _ in self.steps:
             self.ask()
             try:
@@ -83,9 +85,12 @@ class Pass:
                 box = [next(results)]
             finally:  # another thread may have closed or moved the Loader
                 self._check_open()
-            errors.spend(box[0].damage)
+            for error in box[0].damage:
+                if (errors := errors + 1) > max_errors:
+                    raise too_damaged(error, max_errors)
+                log.warning("Dropped sample %d of %d allowed: %s", errors, max_errors, error)
             totals["batches"] += 1
-            totals["samples"] += box[0].samples
+            totals["samples"] += len(box[0].fillers)
             totals["skipped"] += len(box[0].lost) - len(box[0].damage)
             totals["damaged"] += len(box[0].damage)
             self.count()
@@ -118,7 +123,6 @@ class Pass:
         self.close()
 
     def close(self) -> None:
-        """Deliver nothing more."""
         self.is_open, self._agreement = False, None
 
     def _check_open(self) -> None:
@@ -135,8 +139,6 @@ class Pass:
 
 
 class Cursor:
-    """A position in a stream."""
-
     def __init__(self, schedule: Schedule, position: Position) -> None:
         self.schedule = schedule
         self.latest: Pass | None = None
@@ -149,7 +151,6 @@ class Cursor:
 
     @property
     def position(self) -> Position:
-        """The position after the last batch that was delivered."""
         return self.latest.position if self.latest else self._set
 
     @property
@@ -185,7 +186,7 @@ class Cursor:
         follows_look = bool(before and before.is_look and not before.is_rewound)
         self.latest = Pass(self.schedule, position, follows_look=follows_look)
         self.set_by, self.last_use = None, next(_uses)
-        if not position.step and not position.history:
+        if not position.has_begun:
             self._set = position
         return self.latest
 
@@ -253,7 +254,6 @@ class Cursors:
 
     @property
     def has_loader(self) -> bool:
-        """Whether a Loader runs the stream."""
         return bool(self._loaders)
 
     @property

@@ -3,9 +3,10 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from shardpipe import system
 from shardpipe.errors import UsageError
@@ -13,23 +14,15 @@ from shardpipe.stream.cursor import Cursor
 from shardpipe.stream.tensors import SMALL_BYTES, map_tensors
 
 _ACCELERATE = "accelerate.data_loader"
-TORCH_LOADERS = ("torch.utils.data", "torchdata.stateful_dataloader")
 
 
-class Caller(NamedTuple):
-    """The part of a `DataLoader` that iterates a stream, itself or through another dataset."""
-
-    fetcher: object
-    passes_batches_on: bool  # the trainer gets each item of the stream as it is
-    reads_ahead: bool = False
-
-
-def check_callers(*, batched: bool, world_size: int) -> Caller:
+def check_callers(*, batched: bool, world_size: int) -> tuple[object, bool]:
     """Raise if a caller would batch the batches again, or split one rank's among all ranks.
 
+    Return the `DataLoader`'s fetcher, if one is calling, and whether the pass can be counted.
     A dataset is not told who iterates it, so this inspects the stack, which forked workers inherit.
     """
-    found, reads_ahead = None, False
+    fetcher, passes_on, reads_ahead = None, False, False
     for depth, (module, frame) in enumerate(system.callers(), 1):
         reads_ahead |= module == _ACCELERATE
         if reads_ahead and world_size > 1:
@@ -37,15 +30,15 @@ def check_callers(*, batched: bool, world_size: int) -> Caller:
                 "Accelerate would split this rank's batches among all ranks again, and most samples "
                 "would be lost. Use shardpipe.Loader(stream), which prepare() leaves alone."
             )
-        if module == "torch.utils.data._utils.fetch" and not found:
+        if module == "torch.utils.data._utils.fetch" and fetcher is None:
             is_direct, batches = depth == 2, frame.f_locals.get("auto_collation")
             if batched and is_direct and batches:
                 raise UsageError(
                     "This Stream yields whole batches, which DataLoader would batch again. Use "
                     "shardpipe.Loader(stream), or DataLoader(stream, batch_size=None)."
                 )
-            found = Caller(frame.f_locals["self"], is_direct and not batches)
-    return (found or Caller(None, passes_batches_on=False))._replace(reads_ahead=reads_ahead)
+            fetcher, passes_on = frame.f_locals["self"], is_direct and not batches
+    return fetcher, not reads_ahead and (passes_on or get_worker_info() is None)
 
 
 def check_set_epoch(cursor: Cursor, epoch: int) -> None:

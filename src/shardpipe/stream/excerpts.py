@@ -3,6 +3,7 @@
 An excerpt is the index rows of some consecutive steps.
 """
 
+import contextlib
 import os
 import threading
 from typing import Any, NamedTuple
@@ -58,8 +59,7 @@ class Excerpts:
             self._rows = _FIRST_ROWS
             self._current = self._load(self._steps(lane, step, min(beyond, 64)))
         self._rows = min(self._rows * _GROWTH, _MOST_ROWS)
-        stop = self._current.steps.stop
-        start = (lane, stop) if stop < lane.stop else (self._schedule.lane_after(lane), 0)
+        start = self._schedule.following(lane, self._current.steps.stop)
         steps, box = self._steps(*start, beyond), list[_Excerpt]()
         thread = threading.Thread(target=self._load_into, args=(steps, box), name="shardpipe-index")
         self._owner, self._next = os.getpid(), (steps, thread, box)
@@ -79,10 +79,8 @@ class Excerpts:
         return _Steps(lane, start, min(start + count, lane.stop), beyond)
 
     def _load_into(self, steps: _Steps, box: list[_Excerpt]) -> None:
-        try:
+        with contextlib.suppress(ShardpipeError):  # raised again if these rows are needed
             box.append(self._load(steps))
-        except ShardpipeError:
-            return  # raised again if these rows are needed
 
     def _load(self, steps: _Steps) -> _Excerpt:
         lane, plan = steps.lane, self._schedule.plan(steps.lane)

@@ -57,7 +57,6 @@ class Wait:
         self.restart()
 
     def restart(self) -> None:
-        """Count from zero."""
         self._step, self._waited, self._warn_at = self._doing[0], 0.0, WARN_SECONDS
 
     def tick(self, who: str, stack: Callable[[], str]) -> None:

@@ -4,7 +4,6 @@ plan -> fetch and check -> decode -> transform -> collate -> batch_transform -> 
 """
 
 import contextlib
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from shardpipe.errors import DamagedSampleError, TransformError, UsageError
-from shardpipe.plan.draws import Ints, derive
+from shardpipe.plan.draws import Ints
 from shardpipe.plan.planner import Step
 from shardpipe.reading import calls
 from shardpipe.reading.fetching import Fetched
@@ -24,22 +23,19 @@ from shardpipe.stream.excerpts import Excerpts
 from shardpipe.stream.lookahead import Lookahead
 from shardpipe.stream.memory import in_transit
 from shardpipe.stream.meter import Meter
-from shardpipe.stream.samples import SampleMaker, too_damaged
+from shardpipe.stream.samples import SampleMaker
 from shardpipe.stream.schedule import Lane, Schedule
 from shardpipe.stream.stages import BATCH_KEY, BatchStage, Stages
 
 _FETCH_BYTES, _FETCH_STEPS = 4 << 20, 64
-
-log = logging.getLogger("shardpipe")
 
 
 class BatchResult(NamedTuple):
     """A batch, and what became of its samples."""
 
     batch: Any
-    samples: int
     lost: Sequence[int]  # where in the planned batch the skipped and damaged samples were
-    damage: Sequence[str]
+    damage: Sequence[DamagedSampleError]
     fillers: Sequence[bool]  # for each sample
 
 
@@ -134,8 +130,7 @@ class Pipeline:
 
         key = 0  # the built-in collate uses no random numbers
         if stage.is_users or stage is not self.stages.collate:
-            key = self.schedule.identity.seed
-            key = derive(key, BATCH_KEY, lane.epoch, *lane.virtual(step), stage.number)
+            key = self.schedule.key(BATCH_KEY, lane, step, stage.number)
         context = Context(key, lane.epoch, lane.progress(step), batching, allocate)
         context.first_rate = self.stages.first_rates
         was_marked = stage is not self.stages.collate and filler_marks.is_marked(batch)
@@ -176,14 +171,13 @@ class Pipeline:
         meter.begin(step)
         samples: list[Any] = []
         lost: list[int] = []
-        damage: list[str] = []
+        damage: list[DamagedSampleError] = []
         count, keys, intact = len(planned.positions), fetched.keys[run], True
         fillers = [False] * planned.real + [True] * (count - planned.real)
         if stages.by_sample or fetched.damage:
             maker = SampleMaker(self.schedule, stages, lane, step, batching, meter)
             made = maker.make(planned, fetched, run, self.max_errors)
             samples, keys, fillers, lost, damage, intact = made
-            count = len(samples)
             meter.work_on(-1)
         marks_lost = bool(stages.transforms) and not all(map(filler_marks.is_marked, samples))
         if marks_lost and any(fillers):
@@ -196,7 +190,7 @@ class Pipeline:
                 columns["__filler__"][planned.real :] = True
         meter.lap("decode")
         if stages.collate is None:
-            return BatchResult(samples[0], 1, lost, damage, fillers)
+            return BatchResult(samples[0], lost, damage, fillers)
         batch: Any = samples
         if stages.takes_columns:
             leaves = allocate is not np.empty and stages.ends_with_collate
@@ -210,22 +204,4 @@ class Pipeline:
         for stage in self._after_collate:
             batch = self.apply(stage, batch, lane, step, batching, fillers, allocate, keys)
             meter.lap("transform")
-        return BatchResult(batch, count, lost, damage, fillers)
-
-
-class ErrorBudget:
-    """Counts one epoch's damaged samples, in the order of delivery."""
-
-    def __init__(self, max_errors: int) -> None:
-        self._max_errors = max_errors
-        self._count = 0
-
-    def spend(self, damage: Sequence[str]) -> None:
-        """Log dropped samples, or raise if they are too many."""
-        for message in damage:
-            self._count += 1
-            if self._count > self._max_errors:
-                raise too_damaged(DamagedSampleError(message), self._max_errors)
-            log.warning(
-                "Dropped sample %d of %d allowed: %s", self._count, self._max_errors, message
-            )
+        return BatchResult(batch, lost, damage, fillers)

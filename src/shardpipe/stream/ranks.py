@@ -24,8 +24,6 @@ class Place:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank = None if rank is None else whole_number("rank", rank, 0)
         self._world = None if world_size is None else whole_number("world_size", world_size, 1)
-        if self._rank is not None and self._world is not None:
-            _check(self._rank, self._world)
         self._spawned_from: dict[int, tuple[int, int] | None] = {}  # by the parent's pid
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,7 +47,11 @@ class Place:
                     f"world_size={world} is not the job's {found_world}. Pass rank= too."
                 )
             rank, world = found_rank if rank is None else rank, world or found_world
-        _check(rank, world)
+        if not 0 <= rank < world:
+            raise UsageError(
+                f"rank={rank} is outside world_size={world}. Ranks count from 0: pass the "
+                "data-parallel rank and world size, or neither."
+            )
         return rank, world
 
     def check_split(self) -> None:
@@ -83,7 +85,6 @@ def check_can_gather() -> None:
 
 
 def has_process_group() -> bool:
-    """Tell whether `torch.distributed` has been initialised."""
     return dist.is_available() and dist.is_initialized()
 
 
@@ -106,14 +107,6 @@ def _trainer_id() -> int:
     """Return the id of the rank's own process: this one or, in a DataLoader worker, its parent."""
     parent = multiprocessing.parent_process() if get_worker_info() else None
     return (parent and parent.pid) or os.getpid()
-
-
-def _check(rank: int, world_size: int) -> None:
-    if not 0 <= rank < world_size:
-        raise UsageError(
-            f"rank={rank} is outside world_size={world_size}. Ranks count from 0: pass the "
-            "data-parallel rank and world size, or neither."
-        )
 
 
 def default_workers() -> int:

@@ -12,9 +12,10 @@ from shardpipe import system
 from shardpipe.codecs.files.media import rate_key
 from shardpipe.errors import UsageError
 from shardpipe.reading.calls import is_users
-from shardpipe.reading.dataset import Dataset, view_of
-from shardpipe.reading.mixture import Mixture, weights_of
+from shardpipe.reading.dataset import Dataset
+from shardpipe.reading.mixture import Mixture
 from shardpipe.reading.view import View
+from shardpipe.stream.arrangement import sources_of
 from shardpipe.stream.collate import Collate, Unjoined
 
 if TYPE_CHECKING:
@@ -92,11 +93,9 @@ def _joins_audio(collate: Any, view: View) -> bool:
 
 def _stored_rates(data: Dataset | Mixture) -> set[int]:
     """Return the rates of the recordings that will be read, as far as the index gives them."""
-    sources, weights = (
-        (data.sources, weights_of(data)) if isinstance(data, Mixture) else ([(data, 1)], None)
-    )
+    views, weights = sources_of(data)
     rates: set[int] = set()
-    for view in (view_of(each) for each, _ in sources):
+    for view in views:
         count = view.size if weights is None else int(np.count_nonzero(weights))
         positions = np.arange(0, count, 1 + count // _SAMPLED if view.is_lazy else 1)
         positions = positions if weights is None else np.flatnonzero(weights)[positions]

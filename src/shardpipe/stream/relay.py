@@ -18,8 +18,8 @@ from shardpipe import system
 from shardpipe.errors import ShardpipeError, UsageError
 from shardpipe.plan.state import Position
 from shardpipe.stream.cursor import Cursors, Pass
-from shardpipe.stream.dataloader import TORCH_LOADERS
 
+_TORCH_LOADERS = ("torch.utils.data", "torchdata.stateful_dataloader")
 #: Every stream of this process by its `id`, because a dataset of the user's may hold any of them.
 _streams: weakref.WeakValueDictionary[int, Cursors] = weakref.WeakValueDictionary()
 #: In a worker, the board of the iterator that started it.
@@ -152,7 +152,7 @@ class _Relay:
 
 
 def _place(position: Position) -> Position:
-    return position if position.step or position.history else position.at(position.epoch)
+    return position if position.has_begun else position.at(position.epoch)
 
 
 def _attach() -> "_Board | None":
@@ -161,7 +161,7 @@ def _attach() -> "_Board | None":
         name = frame.f_code.co_name
         if name == "_bootstrap":  # the frames beyond are inherited from another process
             break
-        if name == "__init__" and module.startswith(TORCH_LOADERS):
+        if name == "__init__" and module.startswith(_TORCH_LOADERS):
             iterator = frame.f_locals["self"]
             if isinstance(getattr(iterator, "_dataset", None), IterableDataset):
                 relay = vars(iterator).get("_shardpipe") or _Relay(iterator)

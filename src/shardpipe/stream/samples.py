@@ -7,6 +7,7 @@ Under `group_by`, a batch whose group has no usable sample is filled from one ot
 """
 
 import itertools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class BatchSamples(NamedTuple):
     keys: list[str]
     fillers: list[bool]
     lost: list[int]  # where in the planned batch the skipped and damaged real samples were
-    damage: list[str]
+    damage: list[DamagedSampleError]
     intact: bool  # nothing was lost, so the samples are exactly the planned ones
 
 
@@ -46,24 +47,16 @@ class _Occurrence(NamedTuple):
     is_filler: bool = True
 
 
+@dataclass
 class SampleMaker:
     """Decodes and transforms the samples of one step."""
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        stages: Stages,
-        lane: Lane,
-        step: int,
-        batching: dict[str, Batching],
-        meter: Meter,
-    ) -> None:
-        self._schedule = schedule
-        self._stages = stages
-        self._lane = lane
-        self._step = step
-        self._batching = batching
-        self._meter = meter
+    schedule: Schedule
+    stages: Stages
+    lane: Lane
+    step: int
+    batching: dict[str, Batching]
+    meter: Meter
 
     def make(self, planned: Step, fetched: Fetched, run: slice, max_errors: int) -> BatchSamples:
         """Return the samples. A damaged or skipped one leaves a gap, which a filler may take."""
@@ -92,29 +85,24 @@ class SampleMaker:
         ]
         fillers = iter(self._fillers([each for each in members if each], len(members), damage))
         batch = [each for member in members if (each := member or next(fillers, None))]
-        for each in batch if self._stages.keeps_columns else ():
+        for each in batch if self.stages.keeps_columns else ():
             finish_decoding(each.sample)  # an intact batch would copy their stored bytes
         samples, keys, _, _, marks = map(list, zip(*batch, strict=True))
-        return BatchSamples(samples, keys, marks, lost, [*map(str, damage)], intact=False)
+        return BatchSamples(samples, keys, marks, lost, damage, intact=False)
 
     def _seeds(self, planned: Step) -> list[int]:
-        if not self._stages.sample_context:
+        if not self.stages.sample_context:
             return [0] * len(planned.slots)
-        key = derive(self._schedule.identity.seed, SAMPLE_KEY, self._lane.epoch)
+        key = derive(self.schedule.identity.seed, SAMPLE_KEY, self.lane.epoch)
         seeds = [derive(key, slot) for slot in planned.slots[: planned.real].tolist()]
-        return seeds + [self._key(FILLER_KEY, n) for n in range(planned.real, len(planned.slots))]
-
-    def _key(self, kind: int, *more: int) -> int:
-        lane = self._lane
-        return derive(
-            self._schedule.identity.seed, kind, lane.epoch, *lane.virtual(self._step), *more
-        )
+        fillers = range(planned.real, len(planned.slots))
+        return seeds + [self.schedule.key(FILLER_KEY, self.lane, self.step, n) for n in fillers]
 
     def _one(self, fetched: Fetched, place: int, position: int, seed: int, *, filler: bool) -> Any:
         """Return a finished sample, or None if it is lost. Damage is recorded in `fetched.damage`."""
         if place in fetched.damage:
             return None
-        stages, meter = self._stages, self._meter
+        stages, meter = self.stages, self.meter
         meter.work_on(position)
 
         def decode_and_transform(_: None = None) -> Any:
@@ -134,7 +122,7 @@ class SampleMaker:
             return calls.call(
                 decode_and_transform,
                 None,
-                Context(seed, self._lane.epoch, self._lane.progress(self._step), self._batching),
+                Context(seed, self.lane.epoch, self.lane.progress(self.step), self.batching),
                 seed=stages.seed_samples,
                 describe=lambda: (
                     f"{'The transform' if stages.transforms else 'Decoding'} failed on sample "
@@ -150,8 +138,8 @@ class SampleMaker:
 
     def _filler(self, position: int, seed: int) -> list[_Occurrence]:
         """Make a filler, if the sample is usable. Read it again, as transforms may work in place."""
-        fetched = Fetched(self._schedule.view, np.array([position]))
-        self._meter.lap("read")
+        fetched = Fetched(self.schedule.view, np.array([position]))
+        self.meter.lap("read")
         sample = self._one(fetched, 0, position, seed, filler=True)
         return [] if sample is None else [_Occurrence(sample, fetched.keys[0], position, seed)]
 
@@ -159,12 +147,13 @@ class SampleMaker:
         self, members: list[_Occurrence], size: int, damage: list[DamagedSampleError]
     ) -> list[_Occurrence]:
         """Return the fillers that make a batch full under `drop_last`, and otherwise not empty."""
-        lane, batch = self._lane, list(members)
+        lane, batch = self.lane, list(members)
         wanted = size if lane.sizing.drop_last else 1
         if len(batch) >= wanted:
             return []
-        plan, taken, misses = self._schedule.plan(lane), {each.position for each in batch}, 0
-        groups = plan.stand_ins(*lane.virtual(self._step), size, self._key(STAND_IN_KEY))
+        plan, taken, misses = self.schedule.plan(lane), {each.position for each in batch}, 0
+        key = self.schedule.key(STAND_IN_KEY, lane, self.step)
+        groups = plan.stand_ins(*lane.virtual(self.step), size, key)
         candidates = itertools.chain.from_iterable(itertools.takewhile(lambda _: not batch, groups))
         if batch:
             candidates = itertools.chain(next(groups))
@@ -173,7 +162,7 @@ class SampleMaker:
             # An empty batch that finds no short enough samples takes fewer, longer ones.
             fits = capacity >= wanted or (not batch and misses > _MOST_MISSES)
             if position not in taken and fits:
-                batch += (found := self._filler(position, self._key(STAND_IN_KEY, number)))
+                batch += (found := self._filler(position, derive(key, number)))
                 if found:
                     taken.add(position)
                     wanted, misses = min(wanted, capacity), 0
@@ -187,7 +176,7 @@ class SampleMaker:
         if damage:
             raise DamagedSampleError(f"{damage[0]} No sound sample was found to stand in.")
         raise DataError(
-            f"Step {self._step} of epoch {lane.epoch} has skipped samples, and every sample that was "
+            f"Step {self.step} of epoch {lane.epoch} has skipped samples, and every sample that was "
             "tried in their place was skipped or damaged too. Check when the transform or decoder "
             "raises Skip, or filter the data with where() or require()."
         )

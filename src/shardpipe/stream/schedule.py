@@ -15,6 +15,8 @@ from shardpipe import system
 from shardpipe.errors import StateError, UsageError
 from shardpipe.options import whole_number
 from shardpipe.plan.batches import Sizing
+from shardpipe.plan.draws import derive
+from shardpipe.plan.mixing import Blend
 from shardpipe.plan.planner import Epoch, check_whole_step
 from shardpipe.plan.progress import Progress
 from shardpipe.plan.state import (
@@ -26,10 +28,8 @@ from shardpipe.plan.state import (
     malformed,
     parse_state,
 )
-from shardpipe.reading.dataset import Dataset
-from shardpipe.reading.mixture import Mixture
 from shardpipe.reading.view import View
-from shardpipe.stream.arrangement import arrange
+from shardpipe.stream.arrangement import Arrangement, groups_of
 from shardpipe.stream.ranks import Place
 
 #: In a state from within an epoch, a hash of the lengths that its batches were cut by.
@@ -64,24 +64,14 @@ class Schedule:
     """A stream's data, order, batch limits and rank."""
 
     def __init__(
-        self,
-        data: Dataset | Mixture,
-        sizing: Sizing,
-        place: Place,
-        *,
-        shuffle: bool,
-        shuffle_window: int | str | None,
-        seed: int,
-        virtual_ranks: int | None,
-        group_by: str | None,
+        self, arranged: Arrangement, sizing: Sizing, place: Place, group_by: str | None
     ) -> None:
-        arranged = arrange(data, shuffle, shuffle_window, seed, virtual_ranks)
-        self.view, self.planner, self.identity, self._grouping, blend, ids, self.given = arranged
+        self.view, self.planner, self.identity = arranged
         if sizing.budget is not None:
             length = _budget_column(self.view, sizing.budget, sizing.length)
             sizing = replace(sizing, budget=float(sizing.budget), length=length)
         if group_by is not None:
-            sizing = replace(sizing, group=(group_by, self._grouping.digest(group_by)))
+            sizing = replace(sizing, group=(group_by, self._groups_digest(group_by)))
         self.planner.prepare(sizing)
         if sizing.group and sizing.drop_last and (found := self.planner.unfilled_group(sizing)):
             value = self.view.column(sizing.group[0], "")[found[0]].as_py()
@@ -90,9 +80,9 @@ class Schedule:
                 f"full batch of them has {found[2]:,}, so drop_last=True would drop them all. Use "
                 "drop_last=False or smaller batches, or leave the group out with where()."
             )
-        self._grouping.forget()
+        blend = self.planner.blend if isinstance(self.planner.blend, Blend) else None
         buckets = self.planner.buckets(sizing) if blend and not sizing.is_fixed else None
-        self._progress = Progress(blend, ids, buckets)
+        self._progress = Progress(blend, buckets)
         self.place = place
         self._sizing = sizing
         self._digests: dict[str, str] = {}
@@ -127,6 +117,10 @@ class Schedule:
         """Return the mean size of a batch."""
         return self.planner.size * lane.sizing.lanes / lane.sizing.world_size / lane.stop
 
+    def key(self, kind: int, lane: Lane, step: int, *more: int) -> int:
+        """Return a random key of one step, which is the same at any world size under virtual ranks."""
+        return derive(self.identity.seed, kind, lane.epoch, *lane.virtual(step), *more)
+
     def start(self, position: Position) -> tuple[Position, Lane]:
         """Return a position converted to the present sizing, and this rank's lane from there."""
         self.steps()
@@ -139,13 +133,14 @@ class Schedule:
         )
 
     def plan(self, lane: Lane) -> Epoch:
-        """Return the plan of a lane's epoch."""
         return self.planner.epoch(lane.epoch, lane.sizing, lane.history, lane.sources)
 
-    def lane_after(self, lane: Lane) -> Lane:
-        """Return the same rank's lane in the next epoch."""
+    def following(self, lane: Lane, step: int) -> tuple[Lane, int]:
+        """Return a lane and step as they are or, at the lane's end, the next epoch's first."""
+        if step < lane.stop:
+            return lane, step
         stop = self.planner.steps(lane.sizing) * lane.sizing.lanes
-        return lane._replace(epoch=lane.epoch + 1, history=(), first=0, stop=stop)
+        return lane._replace(epoch=lane.epoch + 1, history=(), first=0, stop=stop), 0
 
     def rolled_over(self, position: Position) -> Position:
         """Return the next epoch's start if the position is at an epoch's end, else the position."""
@@ -171,13 +166,10 @@ class Schedule:
         return replace(current.at(epoch), step=step, sizing=self.sizing if step else None)
 
     def state(self, position: Position) -> dict[str, Any]:
-        """Return a position as a saved state."""
         epoch = self.rolled_over(position).epoch
         saved = replace(position, sources=self._progress.saved(position.sources, epoch))
         state = dump_state(self.identity, saved) | ({ENDED: True} if epoch > position.epoch else {})
-        digest = (
-            self.lengths_digest(_sizings(position)) if position.step or position.history else ""
-        )
+        digest = self.lengths_digest(position.sizings) if position.has_begun else ""
         return state | ({_LENGTHS: digest} if digest else {})
 
     def lengths_digest(self, sizings: Iterable[Sizing]) -> str:
@@ -194,16 +186,21 @@ class Schedule:
         """Return the position in a saved state, which must fit this schedule."""
         position = parse_state(state, self.identity, strict=strict)
         epoch = state["epoch"] + bool(state.get(ENDED))
-        begun = bool(position.step or position.history) and not state.get(ENDED)
+        begun = position.has_begun and not state.get(ENDED)
         position = replace(
             position, sources=self._progress.restored(position.sources, epoch, begun)
         )
-        for sizing in _sizings(position):
+        for sizing in position.sizings:
             if sizing.budget is not None:
                 _budget_column(self.view, sizing.budget, sizing.length)
-            if sizing.group not in (None, self._sizing.group):
-                self._check_groups(*sizing.group or ())
-        digest = self.lengths_digest(_sizings(position)) if _LENGTHS in state else ""
+            group = sizing.group
+            if group and group != self._sizing.group and group[1] != self._groups_digest(group[0]):
+                raise StateError(
+                    f"The state was saved with other values in {group[0]!r}, by which its batches "
+                    "were grouped. Join the same table as when it was saved, or start afresh with "
+                    "set_epoch()."
+                )
+        digest = self.lengths_digest(position.sizings) if _LENGTHS in state else ""
         if digest and digest != state[_LENGTHS]:
             raise StateError(
                 "The state was saved with other values in the column that max_batch_length counts. "
@@ -217,16 +214,9 @@ class Schedule:
                 check_whole_step(position, self.sizing)
         return position
 
-    def _check_groups(self, column: str, digest: str) -> None:
-        if self._grouping.digest(column) != digest:
-            raise StateError(
-                f"The state was saved with other values in {column!r}, by which its batches were "
-                "grouped. Join the same table as when it was saved, or start afresh with set_epoch()."
-            )
-
-
-def _sizings(position: Position) -> list[Sizing]:
-    return [each for each in (position.sizing, *(s for s, _ in position.history)) if each]
+    def _groups_digest(self, column: str) -> str:
+        """Hash the groups, because the data's fingerprint does not cover joined columns."""
+        return xxhash.xxh32_hexdigest(groups_of(self.view, column).data)
 
 
 def _origin() -> str:

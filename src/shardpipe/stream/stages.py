@@ -1,6 +1,6 @@
 """The functions that a stream applies to each sample, and then to each batch."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from shardpipe.errors import UsageError
@@ -9,7 +9,7 @@ from shardpipe.reading import calls
 from shardpipe.reading.codecs import finish_decoding
 from shardpipe.reading.sample import context
 from shardpipe.reading.view import View
-from shardpipe.stream.collate import Collate, unshared_fields
+from shardpipe.stream.collate import Collate
 from shardpipe.stream.rates import FirstRates
 
 #: Kinds of random keys; the planner uses 0 and 1. Batches depend on these, so never change them.
@@ -27,7 +27,6 @@ class BatchStage(NamedTuple):
 
 
 def batch_stages(option: str, functions: Sequence[Function], first: int) -> list[BatchStage]:
-    """Return a stage for each function, numbered from `first`."""
     return [BatchStage(option, f, n, calls.is_users(f)) for n, f in enumerate(functions, first)]
 
 
@@ -84,7 +83,6 @@ class Stages:
         self._lazy_users = transforms[0] if is_users else None  # it may leave some fields encoded
 
     def transform(self, sample: Any) -> Any:
-        """Apply the transforms to a sample."""
         context().first_rate = self.first_rates
         for function in self.transforms:
             sample = function(sample)
@@ -95,21 +93,6 @@ class Stages:
             if function is self._lazy_users:
                 finish_decoding(sample)
         return sample
-
-
-def check_same_fields(view: View, collate: Callable[[Any], Any]) -> None:
-    """Raise now, and not mid-epoch, if the datasets' fields differ so that `Collate` would fail."""
-    if not isinstance(collate, Collate) or calls.is_users(collate.__call__):
-        return
-    if len({frozenset(part.fields) for part in view.parts}) == 1:
-        return
-    first, *others = view.used_parts()
-    for other in others:
-        if odd := unshared_fields(collate, first.fields, other.fields):
-            raise UsageError(
-                f"{first.store.folder} and {other.store.folder} differ in the fields {odd}, so they "
-                f"cannot share a batch. Use select_fields(), Collate(drop={odd}), or a transform."
-            )
 
 
 def _lazy_fields(transform: Function) -> Collection[str]:

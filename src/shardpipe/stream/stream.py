@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -18,19 +18,21 @@ from shardpipe.reading import calls
 from shardpipe.reading.dataset import Dataset
 from shardpipe.reading.mixture import Mixture
 from shardpipe.stream import dataloader, rates
+from shardpipe.stream.arrangement import arrange, sources_of
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.cursor import Cursor, Cursors, Pass
 from shardpipe.stream.meter import Meter
 from shardpipe.stream.pipeline import Pipeline
 from shardpipe.stream.ranks import Place
 from shardpipe.stream.relay import Link
+from shardpipe.stream.resumable import Resumable
 from shardpipe.stream.schedule import Schedule
-from shardpipe.stream.stages import Stages, check_same_fields
+from shardpipe.stream.stages import Stages
 
 MAX_VIRTUAL_RANKS = 1 << 16
 
 
-class Stream(IterableDataset[Any]):
+class Stream(Resumable, IterableDataset[Any]):
     """One rank's batches, with every sample once per epoch across ranks.
 
     Every rank takes `len(stream)` steps. The stream is an `IterableDataset`: iterate it with
@@ -153,18 +155,9 @@ class Stream(IterableDataset[Any]):
         (collate,) = options.functions("collate_fn", collate_fn or Collate())
 
         sizing = Sizing(1, batch_size, max_batch_length, length, bool(drop_last), split)
-        schedule = Schedule(
-            data,
-            sizing,
-            place,
-            shuffle=bool(shuffle),
-            shuffle_window=shuffle_window,
-            seed=seed,
-            virtual_ranks=virtual_ranks,
-            group_by=group_by,
-        )
-        if self._batched and batch_size != 1 and not transforms:
-            check_same_fields(schedule.view, collate)
+        self._given = sources_of(data)[0]  # in their own order, which shuffling does not start from
+        arranged = arrange(data, bool(shuffle), shuffle_window, seed, virtual_ranks)
+        schedule = Schedule(arranged, sizing, place, group_by)
         schedule.view.load()
         stages = Stages(
             schedule.view,
@@ -173,9 +166,11 @@ class Stream(IterableDataset[Any]):
             options.functions("batch_transform", batch_transform),
             options.functions("device_transform", device_transform),
         )
+        if stages.keeps_columns and batch_size != 1 and isinstance(collate, Collate):
+            collate._check_same_fields(schedule.view)  # noqa: SLF001
         rates.check_index(data, schedule.view, stages, mixes=batch_size != 1 and group_by is None)
         if rank is not None and world_size is not None:
-            _ = schedule.sizing  # raises early if the world size does not divide virtual_ranks
+            _ = schedule.sizing  # raises early if the rank or virtual_ranks does not fit
         self._schedule = schedule
         self._pipeline = Pipeline(schedule, stages, whole_number("max_errors", max_errors, 0))
         self._cursors = Cursors(Cursor(schedule, Position()))
@@ -204,29 +199,6 @@ class Stream(IterableDataset[Any]):
         if self._cursors.has_loader:
             return cursor.next_batch.epoch
         return (cursor.latest.start if cursor.latest else cursor.upcoming).epoch
-
-    def set_epoch(self, epoch: int, step: int | None = None) -> None:
-        """Choose where the next iteration starts.
-
-        Call it before `iter()`. It also reaches a `DataLoader`'s persistent workers. Setting an
-        unfinished epoch without a step starts it again, or from its restored position if it has one.
-
-        Args:
-            epoch: The epoch, counted from 0.
-            step: The step to start at. It applies to the next iteration only.
-
-        Raises:
-            ShardpipeError: If the epoch is negative, or the step is outside the epoch.
-
-        Example:
-            >>> stream = sp.Stream(data, batch_size=25, shuffle=True)
-            >>> stream.set_epoch(3, step=1)
-            >>> stream.epoch, sum(1 for _ in stream)
-            (3, 3)
-        """
-        cursor = self._cursors.only("set_epoch")
-        dataloader.check_set_epoch(cursor, epoch)
-        cursor.seek(epoch, step)
 
     def indices(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Return a batch's `__index__` and `__filler__` without reading it.
@@ -260,56 +232,25 @@ class Stream(IterableDataset[Any]):
         fillers = np.arange(len(planned.positions)) >= planned.real
         return self._schedule.view.indices(planned.positions), fillers
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch yielded.
-
-        It is a small dict that JSON can store.
-
-        Raises:
-            ShardpipeError: If a `DataLoader`'s workers reorder or regroup the stream's batches, or
-                read it through another dataset, so that it cannot know which were delivered.
-
-        Example:
-            >>> stream = sp.Stream(data, batch_size=25)
-            >>> first = next(iter(stream))
-            >>> stream.state_dict()["step"]
-            1
-        """
-        return self._cursors.only("state_dict").state(roll_over=self._cursors.has_loader)
-
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Resume, at any world size and batch size.
-
-        Args:
-            state: What `state_dict` returned, on any rank.
-            strict: If false, a state from between two epochs gives its epoch even if the data or
-                options differ.
-
-        Raises:
-            ShardpipeError: If the state does not fit this stream; see `Loader.load_state_dict`.
-
-        Example:
-            >>> stream = sp.Stream(data, batch_size=60)
-            >>> first = next(iter(stream))
-            >>> resumed = sp.Stream(data, batch_size=20)
-            >>> resumed.load_state_dict(stream.state_dict())
-            >>> [len(batch["label"]) for batch in resumed]
-            [20, 20]
-        """
-        cursor = self._cursors.only("load_state_dict")
-        cursor.restore(state, strict=strict, roll_over=self._cursors.has_loader)
-
     def __iter__(self) -> Iterator[Any]:
         ranks = self._schedule.sizing.real_ranks
-        caller = dataloader.check_callers(batched=self._batched, world_size=ranks)
+        fetcher, is_counted = dataloader.check_callers(batched=self._batched, world_size=ranks)
         if get_worker_info() is None:
-            return self._iterate(None, is_counted=not caller.reads_ahead)
+            return self._iterate(None, is_counted=is_counted)
         # Begin now and not at the first batch, because a worker may never be asked for one.
-        is_counted = caller.passes_batches_on and not caller.reads_ahead
-        batches = self._iterate(self._link.begin_in_worker(caller.fetcher, is_counted=is_counted))
+        batches = self._iterate(self._link.begin_in_worker(fetcher, is_counted=is_counted))
         return (
             map(dataloader.pool_small, batches) if self._pipeline.stages.takes_columns else batches
         )
+
+    def _cursor_for(self, method: str, epoch: int | None = None) -> Cursor:
+        cursor = self._cursors.only(method)
+        if epoch is not None:
+            dataloader.check_set_epoch(cursor, epoch)
+        return cursor
+
+    def _rolls_over(self) -> bool:
+        return self._cursors.has_loader
 
     def _iterate(self, begun: Pass | None, *, is_counted: bool = True) -> Iterator[Any]:
         # Read the position at the first batch, because some trainers set it after iter().
@@ -321,8 +262,3 @@ class Stream(IterableDataset[Any]):
                 current.outer_count, current.is_counted = dataloader.outer_count(), is_counted
                 results = pipeline.run_here(current.lane, current.steps, Meter(), self._home)
             yield from current.deliver(results, pipeline.max_errors, defaultdict(int))
-
-
-def attach(stream: Stream, loader: object) -> tuple[Pipeline, Cursor]:
-    """Return what a new `Loader` needs."""
-    return stream._pipeline, stream._cursors.attach(loader)  # noqa: SLF001

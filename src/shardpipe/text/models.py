@@ -139,7 +139,7 @@ def _safe_layout(model: Any, hints: frozenset[str], flatten: bool) -> tuple[Layo
             with _evaluating(model):
                 layout = _Trial(model, config.vocab_size, hints).best(flatten)
     except Exception as error:
-        return f"a trial failed: {str(error).rstrip('.')}", False
+        return f"a trial failed ({error})", False
     return layout or "in a trial, their outputs differ from those they have alone", suits_both
 
 

@@ -1,5 +1,6 @@
 """The Loaders that a Hugging Face trainer iterates."""
 
+# ruff: noqa: SLF001
 import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -11,10 +12,11 @@ from shardpipe.loader.loader import Loader
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.planner import Step
 from shardpipe.reading.fetching import Fetched
+from shardpipe.reading.view import View
 from shardpipe.stream import filler_marks
 from shardpipe.stream.cursor import Cursor, Cursors
 from shardpipe.stream.pipeline import BatchResult, Pipeline
-from shardpipe.stream.schedule import Lane, Schedule
+from shardpipe.stream.schedule import Lane
 from shardpipe.stream.stream import Stream
 
 
@@ -56,14 +58,14 @@ class EvaluationLoader(ModelLoader):
 
     def __init__(self, stream: Stream, keys: Collection[str] | None, **options: Any) -> None:
         # Every evaluation takes the same whole epoch, and leaves the user's stream where it is.
-        stream, cursor = copy.copy(stream), stream._cursors.own  # noqa: SLF001
-        stream._cursors = Cursors(Cursor(cursor.schedule, cursor.position.at(stream.epoch)))  # noqa: SLF001
-        plain = stream._pipeline  # noqa: SLF001
-        stream._pipeline = _Positioned(plain.schedule, plain.stages, plain.max_errors)  # noqa: SLF001
+        stream, cursor = copy.copy(stream), stream._cursors.own
+        stream._cursors = Cursors(Cursor(cursor.schedule, cursor.position.at(stream.epoch)))
+        plain = stream._pipeline
+        stream._pipeline = _Positioned(plain.schedule, plain.stages, plain.max_errors)
         super().__init__(stream, keys, **options)
         #: Where the latest batch's samples are in the stream's data. Empty for a filler.
         self.positions: list[int] = []
-        self._given_order = _given_order(self.schedule)
+        self._given_order = _given_order(stream._given) if self.schedule.identity.shuffle else None
         if self.schedule.sizing.drop_last:
             raise UsageError(
                 "The Stream to evaluate has drop_last=True, so its last samples would be missing "
@@ -77,12 +79,12 @@ class EvaluationLoader(ModelLoader):
         return super()._inputs(batch)
 
 
-def _given_order(schedule: Schedule) -> Ints | None:
+def _given_order(views: list[View]) -> Ints | None:
     """Return each position's place in the user's view, since shuffling starts from stored order."""
-    if not schedule.identity.shuffle or all(view.positions is None for view in schedule.given):
+    if all(view.positions is None for view in views):
         return None
     orders, first = [], 0
-    for view in schedule.given:
+    for view in views:
         orders.append(first + np.argsort(view.resolve(np.arange(view.size)), kind="stable"))
         first += view.size
     return np.concatenate(orders)

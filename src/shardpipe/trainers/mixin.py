@@ -4,24 +4,20 @@
 batches had one size. The mixin uses the Loader's state as the position, and `Results` to gather.
 """
 
-import contextlib
 import importlib
 import inspect
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from unittest import mock
 
 from shardpipe.errors import UsageError
 from shardpipe.stream.stream import Stream
 from shardpipe.trainers.loaders import EvaluationLoader, ModelLoader
 from shardpipe.trainers.results import Results
 
-if TYPE_CHECKING:
-    _Trainer = Any
-else:
-    _Trainer = object
+_Trainer: Any = object  # a base with unknown methods, for the type checker
 
 #: The Loader's entry in `trainer_state.json`, where it is written together with the step count.
 _STATE = "shardpipe"
@@ -62,12 +58,11 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         `batch_eval_metrics`, `compute_metrics` gets one rank's batch at a time, on the CPU.
 
     Order of results:
-        Predictions and labels are padded with -100, and are in the order of the Stream's data. A
-        shuffled Stream gives them in stored order, whatever the order of its view. A `collate_fn`
-        or `batch_transform` must not reorder a batch's rows. Arrays without a row for each sample,
-        as under `ModelInputs(flatten=True)`, stay in the order of arrival: step by step, and rank
-        by rank within a step. With `eval_do_concat_batches=False`, the results are lists of batches
-        in the order of arrival.
+        Predictions and labels are padded with -100, and are in the order of the Stream's data,
+        even if it shuffles. A `collate_fn` or `batch_transform` must not reorder a batch's rows.
+        Arrays without a row for each sample, as under `ModelInputs(flatten=True)`, stay in the
+        order of arrival: step by step, and rank by rank within a step. With
+        `eval_do_concat_batches=False`, the results are lists of batches in the order of arrival.
 
     The mixin needs `transformers` 5.25 or newer. It is tested with 5.27 under
     DistributedDataParallel on CPUs, and has not been run with DeepSpeed or FSDP.
@@ -95,12 +90,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             )
 
     def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
-        """Train, resuming from the checkpoint's Loader state.
-
-        Args:
-            resume_from_checkpoint: A checkpoint's folder, or True for the latest in `output_dir`.
-            *others, **options: Passed on to the trainer's method.
-        """
+        """Train, resuming from the checkpoint's Loader state."""
         self._loader = self._resumed = self._before_step = None
         if isinstance(self.train_dataset, Stream):
             if not all(hasattr(super(TrainerMixin, self), name) for name in _NEEDED):
@@ -123,43 +113,26 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         return self._new_loader(ModelLoader, self.train_dataset, device=device)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """Return a Loader of the evaluation Stream.
-
-        Args:
-            eval_dataset: A Stream, or a key of the trainer's `eval_dataset`, which is the default.
-        """
+        """Return a Loader of the evaluation Stream."""
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(data := self.eval_dataset[data] if isinstance(data, str) else data, Stream):
             return self._new_loader(EvaluationLoader, data)
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """Return a Loader of the Stream to predict.
-
-        Args:
-            test_dataset: What `predict` was given.
-        """
+        """Return a Loader of the Stream to predict."""
         if isinstance(test_dataset, Stream):
             return self._new_loader(EvaluationLoader, test_dataset)
         return super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> Any:
-        """Count the samples of an epoch on all ranks.
-
-        Args:
-            dataloader: One of the trainer's loaders.
-        """
+        """Count the samples of an epoch on all ranks."""
         if isinstance(dataloader, ModelLoader):
             return dataloader.schedule.planner.size
         return super().num_examples(dataloader)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        """Restore the Loader, and count the remaining steps.
-
-        Args:
-            args: The trainer's `TrainingArguments`.
-            dataloader: What `get_train_dataloader` returned.
-        """
+        """Restore the Loader, and count the remaining steps."""
         values = super().set_initial_training_values(args, dataloader)
         if not isinstance(dataloader, ModelLoader):
             self._resumed = None
@@ -183,12 +156,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         return epochs, per_epoch, *others, max_steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Return the Loader, at the position to resume from.
-
-        Args:
-            dataloader: What `get_train_dataloader` returned.
-            num_batches: The batches to skip. It is used only if the checkpoint has no Loader state.
-        """
+        """Return the Loader where it resumes: after `num_batches`, if the checkpoint has no state."""
         if not isinstance(dataloader, ModelLoader):
             return super().get_resumed_dataloader(dataloader, num_batches)
         if self._resumed is None:
@@ -196,11 +164,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         return dataloader
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
-        """Take the batches of one optimizer step.
-
-        Args:
-            *arguments, **options: Passed on to the trainer's method.
-        """
+        """Take the batches of one optimizer step."""
         if self._loader is not None:
             self._before_step = self.state.global_step, self._loader.state_dict()
         return super().get_batch_samples(*arguments, **options)
@@ -213,21 +177,18 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        """Evaluate or predict, with every sample counted once.
-
-        Args:
-            dataloader: What `get_eval_dataloader` or `get_test_dataloader` returned.
-            description, prediction_loss_only, ignore_keys, metric_key_prefix: As in `Trainer`.
-        """
+        """Evaluate or predict, with every sample counted once."""
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, EvaluationLoader):
             return super().evaluation_loop(*arguments)
         results = Results(self, dataloader, predicting=description == "Prediction")
         with (
             dataloader,
-            _replaced(self, prediction_step=results.step),
+            mock.patch.multiple(self, prediction_step=results.step),
             # Averaged across ranks, the tokens of a filler would count in the others' losses.
-            _replaced(self.args, average_tokens_across_devices=False, include_for_metrics=[]),
+            mock.patch.multiple(
+                self.args, average_tokens_across_devices=False, include_for_metrics=[]
+            ),
         ):
             output = super().evaluation_loop(*arguments)
         return results.output(output.metrics, metric_key_prefix)
@@ -294,16 +255,3 @@ def _saved(checkpoint: Any, args: Any) -> tuple[int, Any] | None:
     saved = json.loads(file.read_text())
     state = saved.get("stateful_callbacks", {}).get(_STATE)
     return None if state is None else (saved["global_step"], state)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Give an object other attributes for the length of a `with` block."""
-    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(before)
