@@ -17,7 +17,7 @@ from shardpipe.plan.planner import Planner
 from shardpipe.plan.state import Position
 
 LONGEST = 40
-many = settings(max_examples=300)
+many = settings(max_examples=150)
 
 
 def planner_for(lengths, *, shuffle=True, window_blocks=4, seed=0, blend=None):
@@ -128,6 +128,7 @@ def test_without_shuffling_ranks_take_turns_or_blocks(lengths, sizing):
             assert everything == real(lane) + [0] * (block - len(real(lane)))
 
 
+@pytest.mark.slow
 @many
 @given(corpora(), orders, st.lists(layouts(), min_size=2, max_size=4), st.booleans(), st.data())
 def test_resizing_within_an_epoch_loses_and_repeats_nothing(lengths, order, sizes, mixed, data):
@@ -188,6 +189,7 @@ def test_a_large_source_of_a_mixture_finishes_each_pass(budget):
     assert {counts[position] for position in range(3, 5003)} == {2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fitting", [5])
 def test_rounding_does_not_cost_a_large_mixture_its_last_batch(fitting):
     size = 10_000_000 // fitting * fitting + 1

@@ -98,12 +98,14 @@ def outcomes(tmp_path_factory):
             rank.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", DIFFERENCES)
 def test_every_rank_raises_at_the_same_step_and_names_the_difference(outcomes, case):
     for steps, message in (each[case] for each in outcomes):
         assert steps == 2 and DIFFERENCES[case] in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", HARMLESS)
 def test_a_correct_job_is_not_stopped(outcomes, case):
     assert [each[case] for each in outcomes] == [(10, "")] * RANKS

@@ -37,6 +37,7 @@ def test_sequences_are_padded_and_the_rest_stacked_or_listed(tmp_path):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.lists(st.sampled_from([0, 1, 5, 700]), min_size=1, max_size=6),

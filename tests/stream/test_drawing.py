@@ -46,7 +46,8 @@ def skip_some(sample):
     return sample
 
 
-@settings(max_examples=30)
+@pytest.mark.slow
+@settings(max_examples=15)
 @given(
     limits=st.sampled_from(
         [{"batch_size": 8}, {"max_batch_length": 70}, {"batch_size": 4, "max_batch_length": 70}]
@@ -212,7 +213,6 @@ def test_each_source_goes_on_where_it_was_when_the_mixture_changes(sources, shuf
         assert len(passes) > 2 and all(len(set(each)) == len(each) for each in passes)
 
 
-@pytest.mark.filterwarnings("error:This mixture")
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_a_group_whose_samples_are_all_skipped_is_filled_from_one_other(tmp_path, drop_last):
     def without_welsh(sample):

@@ -55,6 +55,7 @@ def as_the_first_release_wrote_it(folder, out):
     return sp.open(out)
 
 
+@pytest.mark.slow
 @settings(max_examples=14)
 @given(
     options=st.sampled_from(
@@ -113,6 +114,7 @@ def test_samples_views_and_filters_load_only_what_they_use(folder, read):
     assert len(data.where(pc.field(1) < 10)) == len(data.where(pc.field("length") < 10)) > 10
 
 
+@pytest.mark.slow
 def test_a_rerun_notices_missing_pieces(folder, tmp_path, run_cli):
     (shutil.copytree(folder, tmp_path / "data") / "index-00001.pieces").unlink()
     with pytest.raises(sp.ShardpipeError, match=r"index-00001\.pieces is missing"):
@@ -125,6 +127,7 @@ def test_a_rerun_notices_missing_pieces(folder, tmp_path, run_cli):
     assert file.exists()
 
 
+@pytest.mark.slow
 def test_a_mixture_with_skips_has_large_and_small_sources(folder, tmp_path, read):
     def skip(sample):
         if sample["number"] % 50 == 0:
@@ -144,6 +147,7 @@ def test_a_mixture_with_skips_has_large_and_small_sources(folder, tmp_path, read
     assert sorted(keys) == sorted([*expected, "s1", "s3001"]) and not read["columns"]
 
 
+@pytest.mark.slow
 def test_the_first_releases_datasets_keep_their_order_and_states_do_not_cross(
     folder, tmp_path, monkeypatch
 ):
@@ -167,6 +171,7 @@ def test_the_first_releases_datasets_keep_their_order_and_states_do_not_cross(
     assert real_keys(stream(sp.open(folder))) == orders[0] != orders[1] == orders[2]
 
 
+@pytest.mark.slow
 def test_changes_keep_the_pieces_and_the_order(folder, tmp_path, run_cli):
     url = shutil.copytree(folder, tmp_path / "data")
     order = real_keys(sp.Stream(sp.open(url), batch_size=500, **SHUFFLED))
@@ -204,6 +209,7 @@ def test_damaged_pieces_are_an_error_that_names_their_file(folder, tmp_path, pla
     assert "index-00002.pieces" in commands.run("verify", file.parent, status=1)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "view", [lambda data: data, lambda data: data.where(np.arange(len(data)) % 3 > 0)]
 )

@@ -274,6 +274,7 @@ def test_a_forked_worker_never_frees_its_parents_garbage(data, tmp_path, monkeyp
     assert not (tmp_path / "freed").exists()
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_in_mid_reply_is_an_error():
     def send_half(self, data):
         os.write(self.fileno(), struct.pack("!i", 2 * len(data)) + bytes(data))

@@ -22,6 +22,10 @@ EXECUTORS = {
     "DataLoader": lambda stream: DataLoader(stream, None, num_workers=2),
     "persistent": lambda stream: DataLoader(stream, None, num_workers=2, persistent_workers=True),
 }
+IN_PROCESS, FORKING = list(EXECUTORS)[:2], list(EXECUTORS)[2:]
+every_executor = pytest.mark.parametrize(
+    "executor", [*IN_PROCESS, *(pytest.param(name, marks=pytest.mark.slow) for name in FORKING)]
+)
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +47,7 @@ def taken(batches, count=None):
     return [epoch * STEPS + step for epoch, step in itertools.islice(batches, count)]
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
+@every_executor
 @pytest.mark.parametrize(
     ("shuffle", "start", "counts", "expected"),
     [
@@ -64,7 +68,7 @@ def test_each_loop_starts_by_the_rules(data, executor, shuffle, start, counts, e
     assert [taken(batches, count) for count in counts] == expected
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
+@every_executor
 def test_setting_an_epoch_again_restarts_it_but_keeps_a_restored_step(data, executor):
     stream = placed(data)
     batches = EXECUTORS[executor](stream)
@@ -99,6 +103,7 @@ def test_no_habit_loses_or_repeats_a_batch(data, habits, on_stream):
     assert trained == list(range(len(trained)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["directly", "DataLoader", "persistent"])
 def test_a_streams_epoch_changes_when_the_next_loop_begins(data, executor):
     stream, found = placed(data), []
@@ -163,7 +168,7 @@ def test_several_loaders_keep_their_own_positions_and_the_stream_names_none(data
     assert stream.state_dict()["step"] == 3
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
+@every_executor
 def test_an_epoch_that_is_set_within_a_loop_ends_it_unless_it_is_the_same(data, executor):
     stream = placed(data)
     batches = iter(executor := EXECUTORS[executor](stream))
@@ -195,6 +200,7 @@ class Wrapper(IterableDataset):
             yield from self.stream
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("times", [1, 2])
 def test_a_stream_within_another_dataset_never_repeats_an_epoch(data, persistent, times):
@@ -207,7 +213,7 @@ def test_a_stream_within_another_dataset_never_repeats_an_epoch(data, persistent
             stream.state_dict()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("count", [1, 3, STEPS, None])
 def test_a_stateful_dataloader_restores_the_epoch_too(data, workers, count):
     first, second = (StatefulDataLoader(placed(data), None, num_workers=workers) for _ in range(2))

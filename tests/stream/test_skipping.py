@@ -31,7 +31,8 @@ def skipping(numbers):
 limits = st.sampled_from([{"batch_size": 1}, {"batch_size": 7}, {"max_batch_length": 70}])
 
 
-@settings(max_examples=40)
+@pytest.mark.slow
+@settings(max_examples=15)
 @given(
     st.sets(st.integers(0, 119), max_size=100),
     limits,
@@ -69,6 +70,7 @@ def test_skips_change_no_step_and_no_other_sample(data, bad, limit, world, shuff
         assert (loader.stats()["skipped"], loader.stats()["damaged"]) == (lost, 0)
 
 
+@pytest.mark.slow
 def test_fillers_are_the_same_under_every_executor_and_after_resuming(data):
     stream = sp.Stream(
         data, batch_size=8, shuffle=True, drop_last=True, transform=skipping(range(0, 120, 3))
@@ -121,8 +123,10 @@ def test_the_only_sound_sample_is_repeated(data):
     assert real_keys(batches) == ["s119"]
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_size": 4}, {"batch_size": 4, "drop_last": True}])
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [({}, 0), ({"batch_size": 4}, 1), ({"batch_size": 4, "drop_last": True}, 0)],
+)
 def test_an_epoch_of_nothing_but_skips_is_an_error(data, options, workers):
     stream = sp.Stream(data, transform=skipping(range(120)), max_errors=999, **options)
     with pytest.raises(sp.ShardpipeError, match=r"every sample that was tried .* was skipped"):

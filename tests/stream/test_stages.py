@@ -25,6 +25,7 @@ def drawing(batch):
     return {**batch, "draws": [*batch.get("draws", []), *draws]}
 
 
+@pytest.mark.slow
 def test_batch_stages_are_seeded_apart_and_alike_under_every_executor(data):
     options = {"batch_transform": [drawing, drawing], "device_transform": drawing}
     stream = sp.Stream(data, batch_size=8, **options)

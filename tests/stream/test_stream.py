@@ -55,6 +55,7 @@ limits = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "per_shard", "world", "workers"),
     [(23, 99, 2, 4), (23, 10, 2, 2), (2, 99, 5, 1)],
@@ -220,6 +221,7 @@ def test_context_gives_epoch_and_progress(data):
     assert [(b[0]["epoch"], b[-1]["progress"]) for b in stream] == [(3, n / 4) for n in range(4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"batch_size": 8}, {"max_batch_length": 120}])
 def test_three_samples_mixed_with_a_thousand_at_equal_weights(tmp_path, limit):
     small, large = numbered(tmp_path / "a", 3, prefix="small"), numbered(tmp_path / "b", 1000)
@@ -412,6 +414,7 @@ def hasty_threads():
     sys.setswitchinterval(interval)
 
 
+@pytest.mark.slow
 def test_threads_can_share_a_dataset(tmp_path, monkeypatch, hasty_threads):
     monkeypatch.setattr("shardpipe.system.descriptor_allowance", lambda: 2)
     data = numbered(tmp_path, 40, shard_size=1)

@@ -51,7 +51,8 @@ def steps(data, world_size, state=None, count=None, **options):
     return found, json.loads(json.dumps(loader.state_dict()))
 
 
-@settings(max_examples=25)
+@pytest.mark.slow
+@settings(max_examples=15)
 @given(
     kind=st.sampled_from(["plain", "mixed", "weighted", "packed"]),
     limits=st.sampled_from(

@@ -165,10 +165,19 @@ def test_a_stock_dataloader_gets_its_epochs_and_whole_validations(tmp_path, data
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("stop", [{"fail_at": 2}, {"fail_at": 3}, {"max_steps": 3}], ids=str)
-def test_a_stateful_dataloader_resumes_exactly_or_is_refused(tmp_path, data, workers, stop):
+def test_a_stateful_dataloader_resumes_exactly_or_is_refused(
+    tmp_path, data, workers, stop, request
+):
+    class Stateful(StatefulDataLoader):
+        def __iter__(self):
+            batches = super().__iter__()
+            if workers:  # the garbage collector would wait 5 s for each, in a later test
+                request.addfinalizer(batches._shutdown_workers)
+            return batches
+
     def stateful():
         stream = sp.Stream(data, batch_size=4, shuffle=True)
-        return StatefulDataLoader(stream, None, num_workers=workers)
+        return Stateful(stream, None, num_workers=workers)
 
     seen = []
     fit(tmp_path, stateful(), seen, max_epochs=EPOCHS, **stop)
