@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +16,18 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardpipe as sp
+from shardpipe.format.encode import encode_sample
+from shardpipe.storage import locate
+from shardpipe.writing import source
+from shardpipe.writing.settings import Settings
+from shardpipe.writing.stages import write_source
 from tests.commands import run
 from tests.corpora import contents, librispeech_archive, librispeech_tree, noise_samples
 from tests.deepspeech_corpora import sdb, sound, write_csv
 from tests.detection_corpora import coco_set, voc_set
 from tests.helpers import plain
 from tests.media_corpora import class_folders, common_voice, kaldi_folder, recording, yolo_set
+from tests.project import ROOT
 from tests.text_corpora import PAGES, RECORDS, jsonl, word_piece_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_waiting_for_the_disk")
@@ -364,3 +371,19 @@ def test_parts_between_which_a_transform_s_file_changed_do_not_join(corpus, conv
 def test_a_transform_is_refused_in_a_background_thread(convert):
     with ThreadPoolExecutor() as pool:
         assert "main thread" in pool.submit(convert, "out", status=2).result()
+
+
+def test_the_manual_s_source_converts(tmp_path):
+    names = {**vars(source), "encode_sample": encode_sample}
+    exec(
+        re.search(r"def notes_source.*?(?=```)", (ROOT / "docs/architecture.md").read_text(), re.S)[
+            0
+        ],
+        names,
+    )
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a").write_text("é")
+    write_source(
+        names["notes_source"](locate(tmp_path / "in")), locate(tmp_path / "out"), Settings()
+    )
+    assert [each["text"] for each in sp.open(tmp_path / "out")] == ["é"]

@@ -122,9 +122,8 @@ def test_a_rerun_notices_missing_pieces(folder, tmp_path, run_cli):
 
     command = "index", folder / "*.tar", "--out", tmp_path / "index"
     run_cli(*command)
-    (file := tmp_path / "index/index-00001.pieces").unlink()
-    run_cli(*command)
-    assert file.exists()
+    (tmp_path / "index/index-00001.pieces").unlink()
+    assert "index-00001.pieces is missing" in run_cli(*command, status=1)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Changes that are repeated, or that meet what earlier changes have left."""
 
+import os
 import shutil
 
 import pytest
@@ -52,3 +53,15 @@ def test_folding_takes_an_index_that_lies_apart(tmp_path, run_cli):
     assert sp.open(tmp_path / "out").index["key"].to_pylist() == ["00000", "00002"]
     with pytest.raises(sp.ShardpipeError, match="come from 'json'"):
         sp.update(tmp_path / "in", [{"__key__": "00000", "json": {"lang": "x"}}], index=apart[1])
+
+
+def scaled(sample):
+    return {"score": sample["score"] * float(os.environ["SCALE"])}
+
+
+def test_a_transform_s_rerun_is_neither_applied_twice_nor_stale(tmp_path, run_cli, monkeypatch):
+    clips(tmp_path, [2])
+    for scale, version in (("2", 2), ("2", 2), ("3", 3), ("3", 3), ("1", 4)):
+        monkeypatch.setenv("SCALE", scale)
+        run_cli("update", tmp_path, "--transform", f"{__name__}:scaled", "--workers", 1)
+        assert (sp.open(tmp_path).version, sp.open(tmp_path)[0]["score"]) == (version, float(scale))

@@ -38,7 +38,7 @@ def demo(
 ) -> None:
     """Make a small corpus, convert it, and train a tiny model on it.
 
-    It trains for five epochs and downloads nothing. The files are kept only if DIR is given. The
+    It trains for a few epochs and downloads nothing. The files are kept only if DIR is given. The
     dataset is then DIR/shards/train for speech, and DIR/shards/KIND for the other kinds.
 
     \b

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import xxhash
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe.errors import DataError, StorageError, UsageError
@@ -95,6 +96,7 @@ class Changer:
         self._folder = opening.folder_of(apart or shards)
         self._transaction = Transaction(self._folder)
         self._base = self._transaction.latest()
+        self._recipe = ""  # with which the id of a transform's change begins
 
     def update(self, rows: Any) -> Summary:
         """Store new values by key."""
@@ -118,13 +120,13 @@ class Changer:
 
     def compute(self, transform: "OfflineTransform", names: set[str]) -> Summary:
         """Store what a transform adds to each sample or changes in it."""
+        recipe = repr([transform.options, transform.stamp, sorted(names)])
+        self._recipe = xxhash.xxh3_128_hexdigest(recipe.encode())
+        # Its results may depend on anything, so a rerun computes them again, from the same samples.
+        while self._base.history and self._base.history[-1].id.startswith(self._recipe):
+            earlier = versions.read_version(self._folder, self._base.version - 1)
+            self._base = earlier or self._transaction.latest()
         base, store = self._base, self._store(self._base)
-        what = f"transform {transform.options['transform']}"
-        id = xxhash.xxh3_128_hexdigest(
-            repr([transform.options, transform.stamp, sorted(names)]).encode()
-        )
-        if base.history and base.history[-1].id == id:
-            return Summary(base, unchanged=True)
         if unknown := sorted(names - base.fields.keys()):
             raise UsageError(
                 f"--fields names {unknown[0]!r}, but the fields are {list(base.fields)}."
@@ -138,7 +140,7 @@ class Changer:
             options={"of": base.fingerprint}, across_rules=source.facts.across_rules
         )
         source.work.sizes, source.work.computes = "rough", True
-        return self._update_from(source, what, id)
+        return self._update_from(source, f"transform {transform.options['transform']}")
 
     def _store(self, manifest: Manifest) -> Store:
         store = open_store(self._folder, manifest, self._shards)
@@ -155,9 +157,9 @@ class Changer:
         values = table.rename_columns([n if n == "key" else VALUE + n for n in table.column_names])
         return self._patch(lambda _: Patch(values, {}, []), "update", digest(table))
 
-    def _update_from(self, source: Source, what: str, id: str | None = None) -> Summary:
+    def _update_from(self, source: Source, what: str) -> Summary:
         staging = Staging(source, self._transaction, self._settings, self._advance, "change")
-        summary = staging.summary
+        summary, id, before = staging.summary, self._recipe, self._transaction.latest().version
         try:
             if delivery := staging.run():
                 if not delivery.shards:
@@ -166,11 +168,11 @@ class Changer:
                 kept = [
                     n for n in table.column_names if "_offset:" not in n and not index.is_pages(n)
                 ]
-                id = id or digest(table.select(kept))
+                id += digest(table.select(kept))
                 done = self._patch(functools.partial(_placed, delivery, table), what, id)
                 summary.manifest, summary.unchanged = done.manifest, done.unchanged
         except StorageError:
-            if not self._was_made_meanwhile(id):
+            if not self._was_made_since(before, id):
                 raise
         except DataError:
             if (
@@ -178,14 +180,14 @@ class Changer:
             ):  # the caller's rows cost nothing to stage again
                 staging.discard()
             raise
-        if summary.manifest is None and self._was_made_meanwhile(id):
+        if summary.manifest is None and self._was_made_since(before, id):
             summary.manifest, summary.unchanged = self._transaction.latest(), True
         return staging.finish()
 
-    def _was_made_meanwhile(self, id: str | None) -> bool:
+    def _was_made_since(self, version: int, id: str) -> bool:
         """Tell whether another part has committed this change, and so removed the staged files."""
-        history = self._transaction.latest().history[len(self._base.history) :]
-        return any(change.id == id for change in history)
+        history = self._transaction.latest().history[version - 1 :]
+        return bool(id) and any(change.id.startswith(id) for change in history)
 
     def _patch(self, make: Callable[[Revision], Patch], what: str, id: str) -> Summary:
         table, fields, _ = make(Revision(self._folder, self._base))
@@ -196,13 +198,18 @@ class Changer:
 
         def build(revision: Revision) -> Manifest | None:
             base = revision.base
-            if not names or (base.history and base.history[-1].id == id):
+            if base.history and base.history[-1].id == id:
+                return None
+            since = base.history[len(self._base.history) :]
+            if self._recipe and since and all(each.id.startswith(self._recipe) for each in since):
+                base = revision.base = replace(self._base, history=base.history)  # undo those
+            elif not names:
                 return None
             if ROW not in table.column_names:
                 places = self._places(base, table["key"])
-            elif base.lineage == self._base.lineage and all(
-                change.what in ("append", "index")
-                for change in base.history[len(self._base.history) :]
+            elif base.lineage == self._base.lineage and (
+                base.fingerprint == self._base.fingerprint
+                or all(change.what in ("append", "index") for change in since)
             ):
                 places, rows = np.full(base.samples, -1), index.to_numpy(table[ROW], missing=0)
                 places[rows] = np.arange(len(rows))
