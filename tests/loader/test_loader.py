@@ -265,6 +265,7 @@ def test_an_exception_arrives_with_its_key_and_traceback(data, workers):
     assert "in faulty_transform" in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unsendable", ["cannot be pickled", "cannot be unpickled"])
 @pytest.mark.parametrize("caller", ["Loader", "write"])
 def test_an_exception_that_cannot_be_sent_keeps_its_traceback(data, tmp_path, caller, unsendable):
@@ -287,6 +288,7 @@ class NeedsTwoError(Exception):
         super().__init__(first + second)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_an_error_and_the_loader_recovers(large):
     loader = sp.Loader(sp.Stream(large, batch_size=1, transform=whose), num_workers=2)
     batches = iter(loader)
@@ -503,6 +505,7 @@ def test_closing_ends_every_worker_although_another_thread_reaps_them(data, monk
     assert len(list(loader)) == len(loader)
 
 
+@pytest.mark.slow
 def test_the_deepest_prefetch_keeps_batches_intact_with_few_descriptors(large, monkeypatch):
     monkeypatch.setattr("shardpipe.loader.pool._TASK_STEPS", 1)
     before = psutil.Process().num_fds()

@@ -245,8 +245,7 @@ class Planner:
         self._epochs[key] = None
 
         def work() -> None:  # takes no lock, so it is safe to fork while this runs
-            plan = self._plan(*key)
-            self._epochs[key] = plan
+            self._epochs[key] = self._plan(*key)
 
         threading.Thread(target=work, daemon=True).start()
 
