@@ -1,20 +1,39 @@
 """What all commands share: the look of help, options and amounts."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from shardpipe.errors import UsageError
 
-WorkerCount = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Processes.  [default: one per core]")
-]
+
+def argument(metavar: str, help: str) -> Any:
+    """Declare an argument that is given by its position."""
+    return typer.Argument(metavar=metavar, help=help)
+
+
+def option(metavar: str, help: str, **more: Any) -> Any:
+    """Declare an option that takes a value."""
+    return typer.Option(metavar=metavar, help=help, **more)
+
+
+def choice(help: str) -> Any:
+    """Declare an option that takes one of its `Literal` values, in any letter case."""
+    return typer.Option(case_sensitive=False, help=help)
+
+
+def flag(name: str, help: str) -> Any:
+    """Declare an option that takes no value, and has no opposite."""
+    return typer.Option(name, help=help)
+
+
+WorkerCount = Annotated[int | None, option("N", "Processes.  [default: one per core]", min=1)]
 Columns = Annotated[
     str | None,
-    typer.Option(
-        metavar="A,B",
-        help="Top-level keys of the JSON member, or small members such as cls, to put in the index "
+    option(
+        "A,B",
+        "Top-level keys of the JSON member, or small members such as cls, to put in the index "
         "for where() and sort_by().",
     ),
 ]

@@ -10,8 +10,8 @@ import typer
 
 from shardpipe.cli.common import say
 from shardpipe.cli.convert import app as convert
+from shardpipe.cli.convert import librispeech
 from shardpipe.cli.convert.job import Job
-from shardpipe.cli.convert.speech import librispeech
 from shardpipe.errors import UsageError
 
 

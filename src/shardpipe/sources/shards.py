@@ -20,6 +20,7 @@ from shardpipe.format.manifest import Field
 from shardpipe.format.scan import Scan, scan_file
 from shardpipe.format.tar import BLOCK
 from shardpipe.format.walk import compression
+from shardpipe.progress import progress
 from shardpipe.reading import opening, shards
 from shardpipe.reading.store import Store
 from shardpipe.reading.tars import open_store
@@ -28,7 +29,8 @@ from shardpipe.sources.splits import merged
 from shardpipe.sources.unpacking import unpack, unpack_output
 from shardpipe.storage import Location, locate
 from shardpipe.writing.scratch import scratch_file
-from shardpipe.writing.source import Progress, Source, Workers
+from shardpipe.writing.settings import Settings
+from shardpipe.writing.source import Source
 from shardpipe.writing.stored import File, RecordTransform, shard_files, stored_source
 
 
@@ -36,13 +38,10 @@ from shardpipe.writing.stored import File, RecordTransform, shard_files, stored_
 def open_source(
     src: str,
     out: Location,
-    workers: Workers,
-    progress: Progress,
-    *,
-    shard_bytes: int,
-    index: Location | None = None,
-    fields: Collection[str] = (),
-    transform: RecordTransform | None = None,
+    index: Location | None,
+    fields: Collection[str],
+    transform: RecordTransform | None,
+    settings: Settings,
 ) -> Iterator[Source]:
     """Survey what the user typed as SRC. Its scratch files last until the block ends."""
     with contextlib.ExitStack() as stack:
@@ -53,10 +52,9 @@ def open_source(
                 opening.check_codecs(found)
                 inputs.append((found, shard_files(found)))
             else:
-                with progress("Reading", None) as advance:
-                    inputs.append(_survey(found, stack, workers, advance, notes))
-        stores = [store for store, _ in inputs]
-        notes += merged(file.label for _, files in inputs for file in files)
+                inputs.append(_survey(found, stack, settings, notes))
+        stores, files = map(list, zip(*inputs, strict=True))
+        notes += merged(file.label for each in files for file in each)
         view = opening.view_of_stores(stores)  # which refuses what cannot be joined
         items = view.manifest.items
         if items and (transform or (fields and items.field not in fields)):
@@ -64,11 +62,16 @@ def open_source(
                 f"{stores[0].folder} is a dataset of segments, which cannot be transformed or lose "
                 f"{items.field!r}. Write its samples anew with shardpipe.write()."
             )
+        if items and settings.max_errors:
+            raise UsageError(
+                "Segments refer to samples by position, so none can be skipped. Leave out "
+                "--max-errors."
+            )
         parts = [
             p._replace(fields=_chosen(p.store, fields, copied=not transform)) for p in view.parts
         ]
-        source = stored_source(View(parts), shard_bytes, transform, [files for _, files in inputs])
-        source.name = "The output of pipe:" if src.startswith("pipe:") else inputs[0][1][0].label
+        source = stored_source(View(parts), settings.shard_bytes, transform, files)
+        source.name = "The output of pipe:" if src.startswith("pipe:") else files[0][0].label
         source.facts.options |= {"fields": sorted(fields)} if fields else {}
         source.facts.options |= transform.options if transform else {}
         source.notes = notes
@@ -109,8 +112,7 @@ def _same(one: Location, other: Location) -> bool:
 def _survey(
     given: Sequence[Location | str],
     stack: contextlib.ExitStack,
-    workers: Workers,
-    advance: Callable[[int], object],
+    settings: Settings,
     notes: Counter[str],
 ) -> tuple[Store, list[File]]:
     """Index shards that have no index, unpacking those that cannot be read in place."""
@@ -121,10 +123,10 @@ def _survey(
     scratch, spool = stack.enter_context(scratch_file())
     plain = [isinstance(each, Location) and not _is_compressed(each) for each in given]
     in_place = [each for each in itertools.compress(given, plain) if isinstance(each, Location)]
-    scanned = workers.map(scan_file, in_place)
+    scanned = settings.workers.map(scan_file, in_place)
     files: list[File] = []
 
-    def scans() -> Iterator[tuple[str, Scan]]:
+    def scans(advance: Callable[[int], object]) -> Iterator[tuple[str, Scan]]:
         for number, each in enumerate(given):
             if isinstance(each, str):
                 label = "the pipe: command"
@@ -144,7 +146,8 @@ def _survey(
         next(scanned, None)  # lets the workers go
 
     label = "The output of pipe:" if isinstance(given[0], str) else str(given[0])
-    manifest, found = adopt(scans(), folder, label)
+    with progress("Reading", None, quiet=settings.quiet) as advance:
+        manifest, found = adopt(scans(advance), folder, label)
     notes += found
     return open_store(locate(folder), manifest), files
 

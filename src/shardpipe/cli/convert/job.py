@@ -6,50 +6,30 @@ import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import typer
-
 from shardpipe.cli.common import (
     Columns,
+    argument,
     byte_amount,
+    choice,
     column_names,
-    comma_names,
+    flag,
     length_amount,
+    option,
     plural,
     say,
 )
-from shardpipe.errors import DataError, UsageError
+from shardpipe.errors import DataError
 from shardpipe.progress import progress
 
 if TYPE_CHECKING:
-    from shardpipe.sources.classes import Classes
     from shardpipe.storage import Location
     from shardpipe.writing.conversion import Summary
     from shardpipe.writing.source import Progress, Source, Workers
 
-Splits = Annotated[
-    str | None, typer.Option(metavar="A,B", help="Which splits.  [default: all that there are]")
-]
-ClassList = Annotated[
-    str | None,
-    typer.Option(
-        metavar="A,B",
-        help="The classes in the order of their labels, or a file of them.  [default: the source's]",
-    ),
-]
-Channel = Annotated[
-    int | None,
-    typer.Option(
-        min=0, metavar="N", help="Keep only this channel, counted from 0.  [default: all]"
-    ),
-]
-Engine = Annotated[
-    Literal["local", "ray"],
-    typer.Option(case_sensitive=False, help="Work here, or on a running Ray cluster."),
-]
-Quiet = Annotated[bool, typer.Option("--quiet", help="Print only errors and skipped samples.")]
+Engine = Annotated[Literal["local", "ray"], choice("Work here, or on a running Ray cluster.")]
+Quiet = Annotated[bool, flag("--quiet", "Print only errors and skipped samples.")]
 TrustPickle = Annotated[
-    bool,
-    typer.Option("--trust-pickle", help="Unpickle members for --transform. They can run any code."),
+    bool, flag("--trust-pickle", "Unpickle members for --transform. They can run any code.")
 ]
 
 
@@ -58,66 +38,47 @@ class Job:
 
     def __init__(
         self,
-        out: Annotated[str, typer.Argument(metavar="OUT", help="Folder or URL to write to.")],
-        shard_size: Annotated[
-            str, typer.Option(metavar="SIZE", help="About how large each shard is.")
-        ] = "256MB",
+        out: Annotated[str, argument("OUT", "Folder or URL to write to.")],
+        shard_size: Annotated[str, option("SIZE", "About how large each shard is.")] = "256MB",
         workers: Annotated[
-            int | None,
-            typer.Option(
-                min=1, metavar="N", help="Processes, or Ray tasks.  [default: one per core]"
-            ),
+            int | None, option("N", "Processes, or Ray tasks.  [default: one per core]", min=1)
         ] = None,
         engine: Engine = "local",
         part: Annotated[
             str | None,
-            typer.Option(
-                metavar="I/N",
-                help="Write only part I of N, counted from 0. The last to finish commits.  "
+            option(
+                "I/N",
+                "Write only part I of N, counted from 0. The last to finish commits.  "
                 "[default: 0/1]",
             ),
         ] = None,
-        max_errors: Annotated[
-            int, typer.Option(min=0, metavar="N", help="Skip and list up to N bad samples.")
-        ] = 0,
+        max_errors: Annotated[int, option("N", "Skip and list up to N bad samples.", min=0)] = 0,
         overwrite: Annotated[
-            bool,
-            typer.Option("--overwrite", help="Replace the dataset in OUT, with all its versions."),
+            bool, flag("--overwrite", "Replace the dataset in OUT, with all its versions.")
         ] = False,
         quiet: Quiet = False,
         append: Annotated[
             bool,
-            typer.Option(
+            flag(
                 "--append",
-                help="Add the samples to OUT as a new version. If it has no dataset, make one.",
+                "Add the samples to OUT as a new version. If it has no dataset, make one.",
             ),
         ] = False,
         new_keys: Annotated[
-            bool,
-            typer.Option(
-                "--new-keys", help="With --append, leave out keys that OUT has or once had."
-            ),
+            bool, flag("--new-keys", "With --append, leave out keys that OUT has or once had.")
         ] = False,
         columns: Columns = None,
         shuffle: Annotated[
-            int | None,
-            typer.Option(
-                min=0, max=1 << 62, metavar="SEED", help="Store the samples in a random order."
-            ),
+            int | None, option("SEED", "Store the samples in a random order.", min=0, max=1 << 62)
         ] = None,
         max_side: Annotated[
             int | None,
-            typer.Option(
-                min=1,
-                metavar="N",
-                help="Shrink larger images, with their boxes, to at most N pixels a side.",
+            option(
+                "N", "Shrink larger images, with their boxes, to at most N pixels a side.", min=1
             ),
         ] = None,
         sample_rate: Annotated[
-            int | None,
-            typer.Option(
-                min=1000, max=384_000, metavar="HZ", help="Resample all audio to this rate."
-            ),
+            int | None, option("HZ", "Resample all audio to this rate.", min=1000, max=384_000)
         ] = None,
     ) -> None:
         from shardpipe.storage import locate
@@ -172,7 +133,7 @@ class Job:
         self._started = time.monotonic()
 
 
-def converter(command: Callable[..., None], limits: Collection[str] = ()) -> Callable[..., None]:
+def converter(command: Callable[..., None], limits: Collection[str]) -> Callable[..., None]:
     """Turn a function whose first argument is a `Job` into a command with the shared options.
 
     Of `max_side`, `sample_rate` and `columns`, it gets those in `limits`.
@@ -203,21 +164,6 @@ def converter(command: Callable[..., None], limits: Collection[str] = ()) -> Cal
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
-
-
-def split_names(text: str | None) -> list[str]:
-    """Read `--splits`."""
-    names = comma_names(text)
-    if text is not None and not names:
-        raise UsageError("--splits is empty. Name one or more, such as train,test.")
-    return names
-
-
-def fixed_classes(text: str | None) -> "Classes | None":
-    """Read `--classes`."""
-    from shardpipe.sources.classes import Classes
-
-    return None if text is None else Classes.parse(text)
 
 
 def _better_command(used: str, given: str | list[str], job: Job) -> str:

@@ -17,6 +17,7 @@ from shardpipe.errors import DataError
 from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import packed_size
+from shardpipe.progress import progress
 from shardpipe.sources.deepspeech import listing, sdb
 from shardpipe.sources.deepspeech.clip import Clip
 from shardpipe.sources.splits import merged
@@ -24,16 +25,8 @@ from shardpipe.sources.surveying import batches
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables.files import read_file, watch
-from shardpipe.writing.source import (
-    Facts,
-    Found,
-    Item,
-    Note,
-    Progress,
-    Source,
-    Workers,
-    local_use,
-)
+from shardpipe.writing.settings import Settings
+from shardpipe.writing.source import Facts, Found, Item, Note, Source, local_use
 
 _ITEMS_PER_SHARD = 64  # the clips of an item share their SDB's read-ahead
 
@@ -41,21 +34,15 @@ _Survey = Callable[[], list[Clip | DataError]]
 
 
 def deepspeech_source(
-    files: Sequence[Location],
-    *,
-    container: str,
-    sample_rate: int | None,
-    shard_bytes: int,
-    workers: Workers,
-    progress: Progress,
+    files: Sequence[Location], container: str, sample_rate: int | None, settings: Settings
 ) -> Source:
     """Return the samples of CSV and SDB files, shortest first; equal ones keep their order."""
     clips: list[Clip] = []
     bad: list[DataError] = []
     watched, notes = watch(files), merged(files)
     surveys = _surveys(files, notes)
-    with progress("Reading headers", None) as advance:
-        for found in workers.map(operator.call, surveys):
+    with progress("Reading headers", None, quiet=settings.quiet) as advance:
+        for found in settings.workers.map(operator.call, surveys):
             clips += [each for each in found if isinstance(each, Clip)]
             bad += [each for each in found if isinstance(each, DataError)]
             advance(sum(each.size for each in found if isinstance(each, Clip)))
@@ -66,7 +53,7 @@ def deepspeech_source(
     notes["samples with an empty transcript"] = texts[""]
     return Source(
         name=first_and_more(files),
-        items=[*bad, *_items(clips, target, shard_bytes // _ITEMS_PER_SHARD)],
+        items=[*bad, *_items(clips, target, settings.shard_bytes // _ITEMS_PER_SHARD)],
         read=functools.partial(_read, target),
         facts=Facts(
             kind="speech",
