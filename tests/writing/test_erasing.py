@@ -55,6 +55,41 @@ def test_a_next_release_brings_back_no_one_who_withdrew(tmp_path, run_cli):
         assert data.index["key"].to_pylist() == ["k0", "k2", "k3", "k4", "k5"]
 
 
+def test_an_append_is_known_again_after_erasing_and_folding(tmp_path, run_cli):
+    clips(url := tmp_path / "data", range(3), info={"of": 1})
+    clips(url, range(3, 6), append=True)
+    clips(url, range(6, 8), append=True)
+    delete(run_cli, url, ["k1", "k4"], tmp_path)
+    run_cli("update", url, "--delete-where", "score=2", "--erase")  # k4, which is gone already
+    assert "Text 4" not in [each["txt"] for each in stock(*url.glob("*.tar"))]
+    sp.write(sp.open(url), tmp_path / "folded")
+    for each in (url, tmp_path / "folded"):
+        assert len(clips(each, range(6, 8), append=True)) == 6
+        for numbers in (range(3), range(3, 6)):
+            with pytest.raises(sp.ShardpipeError, match="1 of them were deleted"):
+                clips(each, numbers, append=True)
+
+
+def test_deleted_samples_come_back_although_others_have_their_keys(tmp_path, run_cli):
+    for week in (1, 2, 2):
+        data = sp.write([{"week": week}] * 2, tmp_path, append=True)
+        assert len(data) == 2 * week
+        if week == 2:
+            run_cli("update", tmp_path, "--delete-where", "week=2", "--keep-bytes")
+
+
+def test_erasing_removes_what_a_killed_change_has_left(tmp_path, run_cli):
+    clips(url := tmp_path / "data", range(3))
+    sp.update(url, [{"__key__": "k0", "rank": 1}])
+    for name in (
+        "added/.fields-0123456789abcdef.tar.0a.tmp",
+        ".shard-x0123456789ab-000000.tar.0a.tmp",
+    ):
+        (url / name).write_text("Text 1")
+    delete(run_cli, url, ["k1"], tmp_path, "--erase")
+    assert not any(b"Text 1" in each for each in contents(url).values())
+
+
 def test_dense_documents_are_erased(tmp_path, run_cli):
     records = [{"id": f"d{n}", "input_ids": [1000 + n] * (4 + n * 50)} for n in range(30)]
     url = tmp_path / "data"
@@ -78,6 +113,8 @@ def test_the_segments_of_an_erased_array_go_with_it(tmp_path, run_cli):
     delete(run_cli, url, ["a"], tmp_path, "--erase")
     assert [int(each["features"][0, 0]) for each in sp.open(url)] == [2, 1]
     assert not any(arrays["a"].tobytes() in each for each in contents(url).values())
+    again = "convert", "pickle", tmp_path / "in.pkl", url, *options, "--append", "--new-keys"
+    assert "does not work for segments" in run_cli(*again, status=2)
 
 
 def test_what_an_earlier_release_deleted_can_be_erased(tmp_path, run_cli):

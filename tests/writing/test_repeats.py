@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+import torch
 
 import shardpipe as sp
 from tests.growth_corpora import captioned_shard, clips, delete
@@ -40,7 +41,7 @@ def test_index_leaves_out_the_shard_of_an_append_that_was_killed(tmp_path, run_c
     run_cli("index", tmp_path)
     shutil.copy(shard, tmp_path / "shard-x0123456789ab-000000.tar")
     run_cli("index", tmp_path)
-    assert len(sp.open(tmp_path)) == 3
+    assert len(sp.open(tmp_path)) == 3 and not list(tmp_path.glob("*.scan"))
 
 
 def test_folding_takes_an_index_that_lies_apart(tmp_path, run_cli):
@@ -53,6 +54,21 @@ def test_folding_takes_an_index_that_lies_apart(tmp_path, run_cli):
     assert sp.open(tmp_path / "out").index["key"].to_pylist() == ["00000", "00002"]
     with pytest.raises(sp.ShardpipeError, match="come from 'json'"):
         sp.update(tmp_path / "in", [{"__key__": "00000", "json": {"lang": "x"}}], index=apart[1])
+
+
+def test_a_hub_dataset_s_labels_keep_their_meaning_in_an_append(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    for names in (["cat", "dog"], ["dog", "ant"]):
+        features = datasets.Features(label=datasets.ClassLabel(names=names))
+        data = sp.write(
+            datasets.Dataset.from_dict({"label": [0, 1]}, features), tmp_path, append=True
+        )
+    assert [data.info["classes"][each["label"]] for each in data] == ["cat", "dog", "dog", "ant"]
+
+
+def test_a_list_updates_bfloat16(tmp_path):
+    sp.write([{"b": torch.ones(2).bfloat16()}], tmp_path)
+    assert sp.update(tmp_path, [{"__key__": "0", "b": [1.5, 2]}])[0]["b"].tolist() == [1.5, 2]
 
 
 def scaled(sample):

@@ -44,7 +44,9 @@ class Array(Codec):
         return Stored(field, npy.encode(array))
 
     def encode(self, name: str, value: Any, field: Field, sample_rate: Any = None) -> Stored:
-        if isinstance(value, list) and field.dtype:  # as tables give arrays
+        if isinstance(value, list) and field.dtype == "bfloat16":  # which NumPy lacks
+            value = as_tensor(_from_list(value, field, "float32"), field)
+        elif isinstance(value, list) and field.dtype:  # as tables give arrays
             value = _from_list(value, field, field.dtype)
         if not self.takes(name, value):
             raise misfit(value, field)

@@ -75,7 +75,8 @@ def adopt(
 
     def tables() -> Iterator[pa.Table]:
         for number, shard in enumerate(scanned):
-            rows = index.decode_table((scratch / f"{number}.scan").read_bytes())
+            rows = index.decode_table((file := scratch / f"{number}.scan").read_bytes())
+            file.unlink()
             arrays = {name: _first_given(rows, *column) for name, column in columns.items()}
             for member in {field.member for field in fields.values()}:
                 lacking = arrays[index.member_column(member, "size")].null_count

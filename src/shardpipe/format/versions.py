@@ -31,10 +31,8 @@ APPENDED_SHARD = r"shard-x[0-9a-f]{12}-\d{6,}\.tar"
 
 _NAME = re.compile(r"(\w{16})-(\d{6,})\.json")
 _OWN = {
-    MANIFESTS: _NAME,
-    ADDED: re.compile(
-        r"(fields|index|items|deleted)-\w{16}\.(tar|parquet|pieces|json)|incoming-\w{16}/.*"
-    ),
+    MANIFESTS: _NAME.pattern,
+    ADDED: r"(fields|index|items|deleted)-\w{16}\.(tar|parquet|pieces|json)|incoming-\w{16}/.*",
 }
 _WHOLE_BYTES = 8 << 10
 _BLANK = {"kind": "", "fingerprint": "", "samples": 0, "fields": {}, "index": [], "shards": []}
@@ -89,7 +87,14 @@ def file_of(folder: Location, manifest: Manifest) -> Location:
 def later_files(folder: Location) -> list[str]:
     """List all that versions after the first have put in the subfolders."""
     found = ((name, each) for name in _OWN for each in (folder / name).files(recursive=True))
-    return [f"{name}/{each}" for name, each in found if _OWN[name].fullmatch(each)]
+    return [
+        f"{name}/{each}" for name, each in found if re.fullmatch(with_temporary(_OWN[name]), each)
+    ]
+
+
+def with_temporary(pattern: str) -> str:
+    """Extend a pattern of file names to those that the files have while they are written."""
+    return rf"{pattern}|\.({pattern})\.\w+\.tmp"
 
 
 def _read(folder: Location, first: Manifest, number: int) -> Manifest:

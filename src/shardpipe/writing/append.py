@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from shardpipe import codecs
 from shardpipe.codecs.files import npy
 from shardpipe.errors import DataError, Skip, StorageError, UsageError
-from shardpipe.format import columns, dense, index, versions
+from shardpipe.format import columns, dense, index
 from shardpipe.format.adopt import KIND
 from shardpipe.format.conform import conform, lift
 from shardpipe.format.encode import to_json
@@ -27,11 +27,11 @@ from shardpipe.format.record import Record, merge_field
 from shardpipe.options import spelled
 from shardpipe.reading.combining import classes_of, meaning
 from shardpipe.storage import Location, locate
-from shardpipe.writing import deleted
+from shardpipe.writing import deleted, repeats
 from shardpipe.writing.conversion import Staging, Summary, check_no_other_shards
 from shardpipe.writing.delivery import Delivery
 from shardpipe.writing.patch import first_bytes
-from shardpipe.writing.revision import Revision, digest
+from shardpipe.writing.revision import Revision
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import Adapter, Source
 from shardpipe.writing.transaction import Transaction
@@ -72,6 +72,8 @@ def append(
             if summary.manifest is None and read_manifest(out):
                 _add(delivery, staging)
     except StorageError:
+        if base:
+            transaction.check_not_erased(base.version)
         if not staging.was_cleared():
             raise
     except DataError:
@@ -91,12 +93,12 @@ def _add(delivery: Delivery, staging: Staging) -> None:
         new, scratch = delivery.describe(Path(name)), locate(name)
         tables = list(_tables(scratch, new.index))
         items = list(_tables(scratch, new.items.parts if new.items else []))
-        names = [new.fingerprint, _content(scratch, new)]  # by which it is known again
-    keys = pa.concat_tables(tables)["key"]
+        names = repeats.names(scratch, new)
+    keys = (rows := pa.concat_tables(tables))["key"]
 
     def build(revision: Revision) -> Manifest | None:
         base, first = revision.base, read_manifest(out) or revision.base
-        if _has_had(out, first, base, new.samples, names) and not _count_deleted(out, base, keys):
+        if repeats.is_repeat(out, base, new, names, rows):
             return None
         if (
             staging.settings.new_keys
@@ -116,26 +118,6 @@ def _add(delivery: Delivery, staging: Staging) -> None:
     summary.appended, summary.unchanged = new.samples * changed, not changed
 
 
-def _has_had(out: Location, first: Manifest, base: Manifest, count: int, names: list[str]) -> bool:
-    known = {first.fingerprint, *(name for change in base.history for name in change.id.split())}
-    if first.samples == count and not versions.erased_up_to(base):
-        known.add(_content(out, first))
-    return not known.isdisjoint(names)
-
-
-def _count_deleted(out: Location, base: Manifest, keys: pa.ChunkedArray) -> int:
-    """Count the samples of an earlier append that are gone, which must be all of them or none."""
-    if not any(change.what in ("delete", versions.ERASE) for change in base.history):
-        return 0
-    gone = len(keys) - pc.sum(pc.is_in(keys, deleted.keys_of(out, base).combine_chunks())).as_py()
-    if 0 < gone < len(keys):
-        raise DataError(
-            f"These samples were added to {out} before, and {gone:,} of them were deleted since. To "
-            f"leave those out, pass {spelled('new_keys', True)}. To bring them back, append only them."
-        )
-    return int(gone)
-
-
 def _known_keys(out: Location, base: Manifest) -> deleted.Hashes:
     return np.union1d(deleted.hashes_of(out, base), deleted.all_hashes(deleted.read(out, base)))
 
@@ -151,14 +133,6 @@ def _if_new(known: deleted.Hashes, record: Record) -> Record:
 def _tables(folder: Location, parts: list[TableFile]) -> Iterator[pa.Table]:
     stored = StoredTable(folder, parts)
     return stored.scan(stored.schema.names if parts else [])
-
-
-def _content(folder: Location, manifest: Manifest) -> str:
-    """Hash the samples alone. Their columns and classes depend on what the dataset has by now."""
-    members = sorted(columns.stored_members(manifest.fields))
-    wanted = [(manifest.index, ["key", *(index.member_column(m, "xxh3") for m in members)])]
-    wanted += [(manifest.items.parts, ["row", "start"])] if manifest.items else []
-    return digest(*(pa.concat_tables(StoredTable(folder, p).scan(n)) for p, n in wanted))
 
 
 def graft(
@@ -251,6 +225,8 @@ def _fitted(
     adapters.append(functools.partial(lift, [n for n in names if n != "key" and n[0] != "_"]))
     # Staged shards are kept only for the same options, so those must tell what the adapters do.
     fitting = repr([base.lineage, fields, names])
+    if new_keys and source.facts.segments:
+        raise UsageError("--new-keys does not work for segments. Append a file of the new arrays.")
     if new_keys:
         adapters.insert(0, functools.partial(_if_new, keys := _known_keys(out, base)))
         fitting += xxhash.xxh3_64_hexdigest(keys.data)

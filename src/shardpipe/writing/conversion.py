@@ -218,7 +218,7 @@ class Staging:
         elif self.settings.part[1] == 1:
             raise StorageError(
                 f"Shards that were just written to {self._folder} are gone. Check that no other run "
-                "writes there, and that all workers share the folder."
+                "writes there and that all workers share the folder, and run again."
             )
         return self.summary
 

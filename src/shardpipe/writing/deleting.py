@@ -1,5 +1,6 @@
 """Delete samples as a new version and, if asked, erase their bytes from the dataset's files."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from shardpipe.reading import keyed
 from shardpipe.reading.store import Damage, Request
 from shardpipe.reading.tars import open_store
 from shardpipe.storage import Location
-from shardpipe.writing import deleted
+from shardpipe.writing import deleted, repeats
 from shardpipe.writing.conversion import Summary
 from shardpipe.writing.index_rows import Rows
 from shardpipe.writing.revision import SHARD, Revision, digest
@@ -51,7 +52,11 @@ def delete(
             gone = np.isin(own, named)
             holding = {path for path, each in before.items() if not each.isdisjoint(named.tolist())}
         else:  # samples that were deleted before may have had the value too
-            gone, holding = _matching(folder, base, where, id), set(before)
+            gone, holding = _matching(folder, base, where), set(before)
+            if not gone.any() and not _has_matched(folder, base, where, id):
+                raise DataError(
+                    f"No sample of {folder} has {where}. Nothing was changed; check the value."
+                )
         now = deleted.by_shard(base, own, gone)
         holding = (holding | set(now)) & {each.path for each in base.shards} if erase else set()
         if erase:  # listed now, since what comes later may be for a later version
@@ -71,7 +76,8 @@ def delete(
             now = {path: before.get(path, set()) | now.get(path, set()) for path in before | now}
         record = revision.attach("deleted", deleted.encode(now))
         new = _without(revision, gone, _Eraser(revision, shards, gone, holding) if erase else None)
-        return replace(new, attachments=[*base.attachments, record])
+        options = base.options | ({repeats.HAD: repeats.names_had(folder, base)} if erase else {})
+        return replace(new, attachments=[*base.attachments, record], options=options)
 
     manifest, changed = transaction.extend(versions.ERASE if erase else "delete", id, build)
     if erase:
@@ -90,7 +96,19 @@ def _check_known(folder: Location, keys: pa.ChunkedArray, named: Any, known: Any
         )
 
 
-def _matching(folder: Location, base: Manifest, where: str, id: str) -> NDArray[np.bool_]:
+def _has_matched(folder: Location, base: Manifest, where: str, id: str) -> bool:
+    """Tell whether an earlier deletion has taken samples with this value."""
+    for number, change in enumerate(base.history, 1):
+        if change.id == id:
+            return True
+        if change.what == "delete" and number > versions.erased_up_to(base):
+            with contextlib.suppress(UsageError):  # the column came later
+                if _matching(folder, versions.read_version(folder, number) or base, where).any():
+                    return True
+    return False
+
+
+def _matching(folder: Location, base: Manifest, where: str) -> NDArray[np.bool_]:
     (name, equals, text), table = where.partition("="), StoredTable(folder, base.index)
     names = [each for each in table.schema.names if not each.startswith("_")]
     if not equals or name not in names:
@@ -102,8 +120,6 @@ def _matching(folder: Location, base: Manifest, where: str, id: str) -> NDArray[
         raise UsageError(
             f"{name!r} holds {column.type}, which {text!r} is not. Correct it."
         ) from None
-    if not found.any() and all(change.id != id for change in base.history):
-        raise DataError(f"No sample of {folder} has {where}. Nothing was changed; check the value.")
     return np.asarray(found)
 
 

@@ -8,6 +8,13 @@ from typing import Any
 from shardpipe.codecs.files import media
 
 
+def class_names(samples: Any) -> dict[str, Any]:
+    """Return the `info` that names the labels of a `datasets` object, which appends must match."""
+    features = getattr(samples, "features", None)
+    names = getattr(features.get("label"), "names", None) if isinstance(features, dict) else None
+    return {"classes": list(names)} if names else {}
+
+
 def with_files(samples: Iterable[Any]) -> Iterable[Any]:
     """Return the samples, with a `datasets` object's pictures still in their own formats."""
     datasets: Any = sys.modules.get("datasets")

@@ -37,6 +37,7 @@ class Revision:
     def __init__(self, folder: Location, base: Manifest) -> None:
         self.folder = folder
         self.base = base
+        self.deletions = sum(each.what in ("delete", versions.ERASE) for each in base.history)
         #: The staged file that the commit copies to each final name.
         self.staged: dict[str, str] = {}
         self._written: list[Location] = []  # to be removed unless the attempt is committed
@@ -80,9 +81,8 @@ class Revision:
         A second run of the same change gives the same names, unless a deletion came between, whose
         erasing may remove the files of the first.
         """
-        deletions = sum(each.what in ("delete", versions.ERASE) for each in self.base.history)
         origin = self.base.lineage
-        path = name(xxhash.xxh3_64_hexdigest(f"{origin} {deletions} {shard.xxh3}".encode()))
+        path = name(xxhash.xxh3_64_hexdigest(f"{origin} {self.deletions} {shard.xxh3}".encode()))
         self.staged[path] = staged
         return replace(shard, path=path)
 

@@ -27,7 +27,7 @@ from shardpipe.reading.store import Store
 from shardpipe.reading.tars import Member, members_in
 from shardpipe.reading.view import CLASS_FACTS, Part, View
 from shardpipe.storage import Location
-from shardpipe.writing import deleted
+from shardpipe.writing import deleted, repeats
 from shardpipe.writing.append import ADDED_FIELDS
 from shardpipe.writing.source import Facts, Found, Item, Note, Segments, Source, Work
 
@@ -104,6 +104,12 @@ def stored_source(
     options = _agreed([each.options for each in manifests])
     if added := sorted({name for part in view.parts for name in _added_fields(part)}):
         options[ADDED_FIELDS] = added
+    options.pop(repeats.HAD, None)
+    if view.positions is None and any(
+        each.history or repeats.HAD in each.options for each in manifests
+    ):
+        had = {name for each in stores for name in repeats.names_had(each.folder, each.manifest)}
+        options[repeats.HAD] = sorted(had)
     return Source(
         name=str(stores[0].folder),
         items=(_item(run, transform) for run in runs()),

@@ -24,7 +24,7 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError, ShardpipeError, StorageError
 from shardpipe.format import versions
 from shardpipe.format.adopt import KIND as ADOPTED
 from shardpipe.format.manifest import (
@@ -152,20 +152,23 @@ class Transaction:
 
         Return the latest manifest, and whether it is new. If `build` returns None, nothing changes.
         """
-        placed: set[str] = set()
+        placed, deletions = set[str](), 0
         for attempt in range(_MOST_TRIES):
             revision, started = Revision(self.folder, base := self.latest()), time.monotonic()
+            if revision.deletions != deletions:  # no run can still commit those; see `place`
+                self._delete(placed.difference(file_names(base)))
+                placed, deletions = set(), revision.deletions
             try:
                 if (new := build(revision)) is None:
                     return base, False
                 self._allow_versions(base)
                 self._copy({path: s for path, s in revision.staged.items() if path not in placed})
-            except BaseException:
+            except BaseException as error:
                 revision.abandon()
+                if isinstance(error, ShardpipeError):
+                    self.check_not_erased(base.version, revision.staged)
                 raise
-            # No run can still commit a name from before a deletion; see `Revision.place`.
-            self._delete(placed - revision.staged.keys() - set(file_names(base)))
-            placed = set(revision.staged)
+            placed |= revision.staged.keys()
             new = replace(
                 new,
                 requires=features(new.fields, new.items, new.index),
@@ -187,9 +190,15 @@ class Transaction:
             f"Other writers changed {self.folder} first, {_MOST_TRIES} times. Run again."
         )
 
+    def check_not_erased(self, version: int, placed: Iterable[str] = ()) -> None:
+        """Raise if a failure is due to an erasure, which removes others' files too, and clear up."""
+        if versions.erased_up_to(latest := self.latest()) >= version:
+            self._delete(set(placed).difference(file_names(latest)))
+            raise DataError(f"Another writer erased samples of {self.folder} meanwhile. Run again.")
+
     def unused(self, kept: Collection[str], *, is_adopted: bool) -> list[str]:
         """List the files that shardpipe has written here, except staged ones and those in `kept`."""
-        pattern = re.compile(_INDEX_FILE if is_adopted else _OWN_FILE)
+        pattern = re.compile(versions.with_temporary(_INDEX_FILE if is_adopted else _OWN_FILE))
         own = [*filter(pattern.fullmatch, self.folder.files()), *versions.later_files(self.folder)]
         return sorted(set(own).difference(kept))
 

@@ -172,6 +172,7 @@ class Changer:
                 done = self._patch(functools.partial(_placed, delivery, table), what, id)
                 summary.manifest, summary.unchanged = done.manifest, done.unchanged
         except StorageError:
+            self._transaction.check_not_erased(before)
             if not self._was_made_since(before, id):
                 raise
         except DataError:

@@ -17,7 +17,7 @@ from shardpipe.reading.opening import open as open_dataset
 from shardpipe.reading.view import View
 from shardpipe.storage import locate
 from shardpipe.storage.sizes import parse_size
-from shardpipe.writing.hub import with_files
+from shardpipe.writing.hub import class_names, with_files
 from shardpipe.writing.items import ItemReader, encoded, listed
 from shardpipe.writing.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers
 from shardpipe.writing.source import Facts, Source, Work
@@ -149,7 +149,10 @@ def write(
         quiet=not progress,
         workers=start_workers(engine, count, apart=bool(read) and calls.is_in_background()),
     )
-    name, facts = "The iterable given to write()", Facts(info=info)
+    name, facts = (
+        "The iterable given to write()",
+        Facts(info=info if read else class_names(samples) | info),
+    )
     facts.options = {"columns": columns} if columns else {}
     view = view_of(samples) if isinstance(samples, Dataset) else None
     if read:
