@@ -4,6 +4,7 @@ Other packages ask `of(field)` what they need to know, and never look at a codec
 here imports torch, OpenCV, Pillow or an audio library before a value needs it.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from shardpipe.codecs import array, audio, blob, column, image, images, plain, text, webdataset
@@ -33,6 +34,11 @@ _UNKNOWN = Codec()
 def of(field: Field) -> Codec:
     """Return a field's codec. One that only a later release knows can do nothing."""
     return CODECS.get(field.codec) or _OF_VIEWS.get(field.codec, _UNKNOWN)
+
+
+def recordings(fields: Mapping[str, Field]) -> list[str]:
+    """Name the fields that are audio files, and so come with a sample rate."""
+    return [name for name, field in fields.items() if of(field).medium == "audio"]
 
 
 def create(name: str, value: Any) -> Stored:

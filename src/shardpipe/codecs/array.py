@@ -22,6 +22,7 @@ class Array(Codec):
 
     name = "array"
     parts = ("rows", "block")
+    forms = ("bytes", "raw")
     is_array = True
 
     def takes(self, name: str, value: Any) -> bool:
@@ -29,9 +30,7 @@ class Array(Codec):
 
     def create(self, name: str, value: Any) -> Stored:
         dtype = stored = None
-        if (
-            hasattr(value, "detach") and str(value.dtype) == "torch.bfloat16"
-        ):  # NumPy has no such type
+        if hasattr(value, "detach") and str(value.dtype) == "torch.bfloat16":  # which NumPy lacks
             import torch
 
             value = to_numpy(value.detach().resolve_neg().view(torch.int16)).view(np.uint16)
@@ -54,9 +53,8 @@ class Array(Codec):
         if field.dtype not in (None, own.dtype):
             raise misfit(value, field)
         # Another writer's field has no `dtype`, and so no way to say that integers are bfloat16.
-        own, data, _ = restored(
-            data, own, field.stored if field.dtype else own.stored and "float32"
-        )
+        stored = field.stored if field.dtype else own.stored and "float32"
+        own, data, _ = restored(data, own, stored)
         kept = {n: getattr(field, n) for n in ("member", "codec", "dtype", "pad", "optional")}
         return Stored(replace(as_sequence(name, own), **kept), data, self.measure(name, data, own))
 
@@ -89,12 +87,11 @@ class Array(Codec):
     def describe(self, field: Field) -> str:
         return f"an array of {field.dtype}"
 
-    def decoders(self, field: Field) -> tuple[str, ...]:
-        return "bytes", "raw"
-
 
 class _Cut(Codec):
     """Its data is an array that a view has read, and has no bytes of its own."""
+
+    forms = ("raw",)
 
     def decode(self, data: Any, field: Field, **part: Any) -> Any:
         return as_tensor(data, field) if field.shape else int(data)
@@ -104,9 +101,6 @@ class _Cut(Codec):
 
     def header(self, data: Any, field: Field) -> Header:
         return Header(np.shape(data))
-
-    def decoders(self, field: Field) -> tuple[str, ...]:
-        return ("raw",)
 
 
 class Segment(_Cut):

@@ -14,10 +14,8 @@ class Audio(Codec):
 
     name = medium = "audio"
     parts = ("rows",)
+    forms = ("bytes", "raw")
     is_file = True
-
-    def takes(self, name: str, value: Any) -> bool:
-        return isinstance(value, media.Media) and value.kind == self.medium
 
     def create(self, name: str, value: Any) -> Stored:
         if name == self.medium:
@@ -53,6 +51,3 @@ class Audio(Codec):
 
         frames, rate, _ = audio.read_header(data)
         return Header((frames,), rate)
-
-    def decoders(self, field: Field) -> tuple[str, ...]:
-        return "bytes", "raw"

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe.codecs.field import Field
+from shardpipe.codecs.files.media import Media
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,6 +50,8 @@ class Codec:
     #: The keywords by which `decode` gives a part: `rows`, a slice of the first axis; `block`,
     #: a slice for each axis; or `area`, the left, top, right and bottom of a picture.
     parts: tuple[str, ...] = ()
+    #: Which of "bytes", "raw" and "pil" a user may choose as decoders. A function needs "bytes".
+    forms: tuple[str, ...] = ("bytes",)
 
     in_index = False  # the values are an index column, and have no member
     in_json = False  # each value is an entry of a JSON object, which fields may share
@@ -63,7 +66,7 @@ class Codec:
 
     def takes(self, name: str, value: Any) -> bool:
         """Tell whether a new field with this value is of this kind."""
-        return False
+        return isinstance(value, Media) and value.kind == self.medium
 
     def create(self, name: str, value: Any) -> Stored:
         """Describe a new field by a value that it `takes`, and store that."""
@@ -112,12 +115,12 @@ class Codec:
         return field.codec
 
     def decoders(self, field: Field) -> tuple[str, ...]:
-        """List which of "bytes", "raw" and "pil" a user may choose. A function needs "bytes"."""
-        return ("bytes",)
+        """Return the `forms` of one field."""
+        return self.forms
 
     def has_pictures(self, field: Field) -> bool:
         """Tell whether the `files` are images, which are decoded."""
-        return False
+        return self.medium == "image"
 
     def files(self, data: bytes) -> list[bytes]:
         """Return the files in a member."""

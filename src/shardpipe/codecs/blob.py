@@ -10,6 +10,7 @@ class Blob(Codec):
     """They come back as they are."""
 
     name = "bytes"
+    forms = ("bytes", "raw", "pil")
     is_file = True
 
     def takes(self, name: str, value: Any) -> bool:
@@ -25,6 +26,3 @@ class Blob(Codec):
 
     def decode(self, data: Any, field: Field, **part: Any) -> Any:
         return data
-
-    def decoders(self, field: Field) -> tuple[str, ...]:
-        return "bytes", "raw", "pil"

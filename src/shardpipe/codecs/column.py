@@ -11,6 +11,7 @@ class Column(Codec):
     """Its data is the cell's value."""
 
     name = "column"
+    forms = ()
     in_index = True
 
     def encode(self, name: str, value: Any, field: Field, sample_rate: Any = None) -> Stored:
@@ -18,6 +19,3 @@ class Column(Codec):
 
     def decode(self, data: Any, field: Field, **part: Any) -> Any:
         return typed(data, field)
-
-    def decoders(self, field: Field) -> tuple[str, ...]:
-        return ()

@@ -21,10 +21,8 @@ class Image(Codec):
 
     name = medium = "image"
     parts = ("area",)
+    forms = ("bytes", "raw", "pil")
     is_file = True
-
-    def takes(self, name: str, value: Any) -> bool:
-        return isinstance(value, media.Media) and value.kind == self.medium
 
     def create(self, name: str, value: Any) -> Stored:
         if name == self.medium:
@@ -50,12 +48,6 @@ class Image(Codec):
 
     def header(self, data: Any, field: Field) -> Header:
         return Header((3, *image.read_size(data, upright=field.adjusted)[::-1]))
-
-    def decoders(self, field: Field) -> tuple[str, ...]:
-        return "bytes", "raw", "pil"
-
-    def has_pictures(self, field: Field) -> bool:
-        return True
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ class Images(Codec):
     """Each decodes as an `Image` does."""
 
     name = "images"
+    forms = ("bytes", "pil")
     is_list = True
     takes_json = True  # the empty list
 
@@ -35,9 +36,6 @@ class Images(Codec):
 
     def decode(self, data: Any, field: Field, **part: Any) -> Any:
         return [Image().decode(each, field) for each in self.files(data)]
-
-    def decoders(self, field: Field) -> tuple[str, ...]:
-        return "bytes", "pil"
 
     def has_pictures(self, field: Field) -> bool:
         return True

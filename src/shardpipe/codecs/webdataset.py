@@ -63,7 +63,7 @@ class WebDataset(Codec):
             raise ValueError(str(error) or type(error).__name__) from None
 
     def decoders(self, field: Field) -> tuple[str, ...]:
-        return _ALIKE.get(kind_of(field.member), Codec()).decoders(field)
+        return _ALIKE.get(kind_of(field.member), self).forms
 
     def has_pictures(self, field: Field) -> bool:
         return KINDS.get(field.suffix) == "image"
@@ -100,9 +100,7 @@ def _decode(data: bytes, field: Field, trusted: bool) -> Any:
             if sum(each.file_size for each in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise ValueError(_TOO_LARGE)
             names = archive.namelist()
-            return {
-                name.removesuffix(".npy"): _array(archive.read(name), trusted) for name in names
-            }
+            return {n.removesuffix(".npy"): _array(archive.read(n), trusted) for n in names}
     if trusted and kind in ("pkl", "pickle", "pyd"):
         return _tensors(pickle.loads(data))
     if trusted and kind == "pth":

@@ -10,15 +10,10 @@ from msgspec.structs import replace
 from shardpipe.codecs.webdataset import MEDIA, kind_of
 from shardpipe.errors import DataError
 from shardpipe.format import index
-from shardpipe.format.assemble import Assembler
+from shardpipe.format.assemble import Assembler, measured
 from shardpipe.format.manifest import Field, Length, Manifest, Shard
 from shardpipe.format.record import merge_field
-from shardpipe.format.scan import (
-    MAX_EXTENSIONS,
-    MEASURES,
-    Scan,
-    too_many_extensions,
-)
+from shardpipe.format.scan import MAX_EXTENSIONS, MEASURES, Scan, too_many_extensions
 
 KIND = "shards"
 
@@ -84,9 +79,7 @@ def adopt(
             shard = replace(shard, samples=rows.num_rows)
             if length and rows.num_rows:
                 arrays[length.column] = arrays[length.column].fill_null(0)
-                lengths = index.to_numpy(arrays[length.column], missing=0)
-                total, longest = round(float(lengths.sum()), 6), float(lengths.max())
-                shard = replace(shard, total_length=total, max_length=longest)
+                shard = measured(shard, arrays[length.column])
             shards.append(shard)
             yield pa.table(arrays)
 
@@ -120,9 +113,8 @@ def _main_members(found: Mapping[str, Field], crowded: set[str]) -> dict[str, li
         named = [extension for extension in every if extension.startswith(f"{kind}.")]
         alike = [extension for extension in named if extension.partition(".")[2] in MEDIA]
         named = alike if alike[:1] == named[:1] and f"{kind}." not in crowded else named[:1]
-        chosen = (
-            plain[:1] if kind in crowded else plain or named or (every if len(every) == 1 else [])
-        )
+        only = every if len(every) == 1 else []
+        chosen = plain[:1] if kind in crowded else plain or named or only
         if chosen and kind not in found:
             main[kind] = chosen
     arrays = [name for name, field in found.items() if kind_of(name) == "npy" and field.shape]

@@ -9,10 +9,18 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
+from msgspec.structs import replace
 
 from shardpipe.format import index
-from shardpipe.format.manifest import Field, TableFile
+from shardpipe.format.manifest import Field, Shard, TableFile
 from shardpipe.format.parts import encode_part
+
+
+def measured(shard: Shard, column: pa.ChunkedArray) -> Shard:
+    """Return a shard with the sum and the greatest of its samples' lengths."""
+    lengths = index.to_numpy(column, missing=0).astype(np.float64)
+    total, longest = round(float(lengths.sum()), 6), float(lengths.max())
+    return replace(shard, total_length=total, max_length=longest)
 
 
 class Assembler:

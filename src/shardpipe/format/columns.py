@@ -6,10 +6,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from shardpipe import codecs
 from shardpipe.codecs.column import Column
+from shardpipe.codecs.field import Layout
 from shardpipe.codecs.webdataset import INTEGERS, TEXTS
+from shardpipe.format.index import member_column
 from shardpipe.format.manifest import Field, is_dense
 from shardpipe.format.tar import BLOCK
 
@@ -22,20 +25,28 @@ def column_field(name: str, column: pa.ChunkedArray) -> Field:
     # No member has this name, but it tells the field's values apart from others while they are read.
     member = f"={name}"
     is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    dtype = _dtype(kind.value_type if is_list else kind)
-    if not is_list or dtype is None:
-        layout: Any = "stack" if dtype else "list"
-        return Field(
-            member, Column.name, layout, dtype, shape=() if dtype else None, partial=partial
-        )
+    if (dtype := _dtype(kind.value_type if is_list else kind)) is None:
+        return Field(member, Column.name, "list", partial=partial)
+    if not is_list:
+        return Field(member, Column.name, "stack", dtype, shape=(), partial=partial)
     import pyarrow.compute as pc
 
     if pc.list_flatten(column).null_count:
         return Field(member, Column.name, "list", partial=partial)
     sizes = pc.unique(pc.list_value_length(column).drop_null()).to_pylist()
-    layout, size = ("stack", sizes[0]) if len(sizes) == 1 else ("pad", None)
+    layout: Layout = "stack" if len(sizes) == 1 else "pad"
+    size = sizes[0] if len(sizes) == 1 else None
     dtype = "float32" if pa.types.is_float32(kind.value_type) else dtype
     return Field(member, Column.name, layout, dtype, shape=(size,), partial=partial)
+
+
+def completed(fields: Mapping[str, Field], with_nulls: Collection[str]) -> dict[str, Field]:
+    """Return fields that are `partial` only where their columns of the index have nulls."""
+    result = {}
+    for name, field in fields.items():
+        column = name if codecs.of(field).in_index else member_column(field.member, "size")
+        result[name] = replace(field, partial=field.partial and column in with_nulls)
+    return result
 
 
 def stored_members(fields: Mapping[str, Field]) -> list[str]:

@@ -46,10 +46,8 @@ def conform(
         if (theirs := known.get(name, own)).codec != own.codec:
             continue
         if (theirs.upright, theirs.palette) != (own.upright, own.palette):
-            record = across_rules(record, name)
-            fields[name] = replace(
-                own, upright=theirs.upright, palette=theirs.palette, adjusted=False
-            )
+            record, unadjusted = across_rules(record, name), replace(own, adjusted=False)
+            fields[name] = replace(unadjusted, upright=theirs.upright, palette=theirs.palette)
         if theirs.swap != own.swap and None in (theirs.swap, own.swap):
             fields[name] = replace(own, swap=theirs.swap)
         if own.dtype == theirs.dtype == "bfloat16" and own.member in record.members:
@@ -99,8 +97,6 @@ def _filled(record: Record) -> Record:
 def lift(names: Collection[str], record: Record) -> Record:
     """Return a record whose index columns include these of its values, unless they were measured."""
     found = columns.lifted([name for name in names if name not in record.columns], record.members)
-    return (
-        Record(record.key, record.members, record.fields, {**record.columns, **found})
-        if found
-        else record
-    )
+    if not found:
+        return record
+    return Record(record.key, record.members, record.fields, {**record.columns, **found})

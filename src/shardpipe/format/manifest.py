@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 import xxhash
 from msgspec import Meta, Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from shardpipe.codecs.field import Field as Field
 from shardpipe.errors import DataError
@@ -138,8 +140,16 @@ class Manifest(Struct, kw_only=True):
         """The fingerprint of the first version."""
         return self.origin or self.fingerprint
 
+    @property
+    def parts(self) -> list[TableFile]:
+        """The parts of the index, and then those of the segments."""
+        return self.index + (self.items.parts if self.items else [])
+
+    def shard_numbers(self, rows: NDArray[Any]) -> NDArray[np.int64]:
+        """Return the shard of each of these rows of the index."""
+        return np.cumsum([shard.samples for shard in self.shards]).searchsorted(rows, "right")
+
     def encode(self) -> bytes:
-        """Return the file's bytes."""
         content = msgspec.structs.asdict(self)
         for name in ("attachments", "added", "history", "origin", "parent"):
             if not content[name]:
@@ -211,11 +221,9 @@ def readable_manifest(folder: Location) -> Manifest | None:
 
 def file_names(manifest: Manifest) -> list[str]:
     """List every file that a manifest refers to."""
-    parts = manifest.index + (manifest.items.parts if manifest.items else [])
-    paths = [path for part in parts for each in (part, *part.patches) for path in each.paths] + [
-        shard.path for shard in (*manifest.shards, *manifest.added)
-    ]
-    return paths + [each.path for each in manifest.attachments]
+    tables = [each for part in manifest.parts for each in (part, *part.patches)]
+    others = manifest.shards + manifest.added + manifest.attachments
+    return [path for each in tables for path in each.paths] + [each.path for each in others]
 
 
 def with_paths(manifest: Manifest, paths: Mapping[str, str]) -> Manifest:
@@ -275,13 +283,12 @@ def is_inside(relative: str) -> bool:
 
 
 def _check_version(file: Location, preamble: _Preamble) -> None:
-    unknown = sorted(set(preamble.requires) - KNOWN_FEATURES)
     if preamble.format_version != FORMAT_VERSION:
         raise DataError(
             f"{file} has format version {preamble.format_version}, and this shardpipe reads "
             f"version {FORMAT_VERSION}. Upgrade shardpipe."
         )
-    if unknown:
+    if unknown := sorted(set(preamble.requires) - KNOWN_FEATURES):
         raise DataError(f"{file} requires the features {unknown}. Upgrade shardpipe.")
 
 

@@ -14,15 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from shardpipe import system
 from shardpipe.errors import DataError
-from shardpipe.format import pieces
-from shardpipe.format.index import (
-    decode_table,
-    encode_table,
-    from_numpy,
-    to_numpy,
-    with_rows,
-    with_schema,
-)
+from shardpipe.format import index, pieces
 from shardpipe.format.manifest import Fill, PiecesFile, TableFile
 from shardpipe.storage import Location
 from shardpipe.storage.location import RangeReader, Ranges
@@ -37,7 +29,7 @@ def encode_part(
     stem: str, table: pa.Table, *, pieced: bool = True
 ) -> tuple[TableFile, dict[str, bytes]]:
     """Return one part of a table, and its files by their paths. A large index part has pieces."""
-    data = encode_table(table)
+    data = index.encode_table(table)
     part = TableFile(f"{stem}.parquet", table.num_rows, len(data), xxh3_64_hexdigest(data))
     if not pieced or table.num_rows < pieces.PIECED_ROWS or "key" not in table.column_names:
         return part, {part.path: data}
@@ -52,21 +44,15 @@ def has_pieces(parts: Sequence[TableFile]) -> bool | None:
     return all(part.pieces for part in large) if large else None
 
 
-def lacks_pieces(folder: Location, part: TableFile) -> bool:
-    """Tell whether the file of a part's pieces is missing or of the wrong size."""
-    if not part.pieces:
-        return False
-    status = (folder / part.pieces.path).stat()
-    return status is None or status.size != part.pieces.bytes
-
-
 def filled(table: pa.Table, fills: Iterable[Fill]) -> pa.Table:
     """Return a table with the columns that follow from its own."""
     for name, sources, plus in map(msgspec.structs.astuple, fills):
         known = [table[each] for each in sources if each in table.column_names]
         if plus is not None:  # a missing size counts as -1
             total = np.full(table.num_rows, plus + len(known) - len(sources))
-            known = [from_numpy(sum((to_numpy(each, missing=-1) for each in known), total))]
+            known = [
+                index.from_numpy(sum((index.to_numpy(each, missing=-1) for each in known), total))
+            ]
         table = table.append_column(name, known[0]) if known else table
     return table
 
@@ -74,7 +60,7 @@ def filled(table: pa.Table, fills: Iterable[Fill]) -> pa.Table:
 def _lengths(table: pa.Table) -> NDArray[np.int64]:
     if "length" not in table.column_names or not pa.types.is_int64(table["length"].type):
         return np.zeros(table.num_rows, np.int64)
-    return to_numpy(table["length"], missing=0).clip(0).astype(np.int64, copy=False)
+    return index.to_numpy(table["length"], missing=0).clip(0).astype(np.int64, copy=False)
 
 
 class StoredTable:
@@ -101,11 +87,16 @@ class StoredTable:
             return schema.remove(schema.get_field_index(PLACE))
         return self._own_schema(0)
 
-    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """Yield these columns of each part."""
+    def scan(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """Yield these columns, or all, of each part."""
         for number, part in enumerate(self._parts):
-            table = self._decode(part, self._needed(number, columns))
-            yield self._patched(part, table, np.arange(part.rows if part.patches else 0), columns)
+            names = self.schema.names if columns is None else columns
+            table = self._decode(part, self._needed(number, names))
+            yield self._patched(part, table, np.arange(part.rows if part.patches else 0), names)
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """Return what `scan` yields as one table."""
+        return pa.concat_tables(self.scan(columns))
 
     def scan_rows(self, rows: NDArray[Any], columns: Sequence[str]) -> Iterator[pa.Table]:
         """Yield these columns of some rows, which ascend. Only their pieces are read."""
@@ -122,12 +113,8 @@ class StoredTable:
             data = iter(self._pieces(owners[some[pieced[some]]], numbers[some[pieced[some]]]))
             for owner, run in itertools.groupby(range(len(some)), owners[some].__getitem__):
                 own, part, names = list(run), self._parts[owner], self._needed(owner, columns)
-                included = list(
-                    map(
-                        (self._own_schema(owner) if part.patches else self.schema).get_field_index,
-                        names,
-                    )
-                )
+                schema = self._own_schema(owner) if part.patches else self.schema
+                included = list(map(schema.get_field_index, names))
                 tables = [
                     pieces.decode(next(data), included).select(names)
                     if part.pieces
@@ -137,7 +124,7 @@ class StoredTable:
                 starts = np.cumsum([0, *(table.num_rows for table in tables[:-1])])
                 span = slice(some[own[0]], stops[own[-1]])
                 places = starts.repeat(stops[own] - some[own]) + within[span]
-                table = pa.concat_tables(tables).take(from_numpy(places))
+                table = pa.concat_tables(tables).take(index.from_numpy(places))
                 yield self._patched(part, table, places_in_part[span], columns)
 
     def piece_lengths(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -150,7 +137,7 @@ class StoredTable:
                 sums.append(self._directories[number]["length"])
             else:
                 rows.append(np.array([part.rows]))
-                table = next(StoredTable(self._folder, [part]).scan(["length"]))
+                table = StoredTable(self._folder, [part]).read(["length"])
                 sums.append(_lengths(table).sum(keepdims=True))
         return np.concatenate(rows), np.concatenate(sums)
 
@@ -178,61 +165,51 @@ class StoredTable:
         if not part.patches:
             return table
         schema = pa.schema(map(self.schema.field, columns))
-        table = with_schema(filled(table, part.fills), schema)
+        table = index.with_schema(filled(table, part.fills), schema)
         for each in part.patches:
             patch = self._decode(each, [*columns, PLACE])
-            replaced = to_numpy(patch[PLACE], missing=0)
+            replaced = index.to_numpy(patch[PLACE], missing=0)
             found = np.flatnonzero(np.isin(replaced, places))
-            table = with_rows(
-                table, places.searchsorted(replaced[found]), patch.take(from_numpy(found))
-            )
+            new = patch.take(index.from_numpy(found))
+            table = index.with_rows(table, places.searchsorted(replaced[found]), new)
         return table
 
     def _decode(self, part: TableFile, columns: Sequence[str]) -> pa.Table:
         try:
-            table = decode_table(self._read(part), columns).select(columns)
+            table = index.decode_table(self._read(part), columns).select(columns)
         except (pa.ArrowException, KeyError, OSError) as error:
-            raise self._damaged(part, str(error)) from None
+            raise self._damaged(part.path, str(error)) from None
         if table.num_rows != part.rows:
-            raise self._damaged(part, f"it has {table.num_rows:,} rows, not {part.rows:,}")
+            raise self._damaged(part.path, f"it has {table.num_rows:,} rows, not {part.rows:,}")
         return table
 
     def _pieces(self, owners: NDArray[Any], numbers: NDArray[Any]) -> list[bytes]:
         self._read_directories(owners.tolist())
         places = zip(owners.tolist(), numbers.tolist(), strict=True)
-        found = np.array(
-            [self._directories[owner][number] for owner, number in places], pieces.ENTRY
-        )
+        found = np.array([self._directories[owner][at] for owner, at in places], pieces.ENTRY)
         return self._checked(Ranges(owners, found["offset"], found["size"]), found["xxh3"])
 
     def _read_directories(self, owners: Iterable[int]) -> None:
         if missing := sorted(set(owners) - self._directories.keys()):
             parts = [self._parts[owner] for owner in missing]
-            sizes = (
-                np.array([pieces.piece_count(part.rows) for part in parts]) * pieces.ENTRY.itemsize
-            )
-            hashes = np.array(
-                [int(part.pieces.xxh3, 16) for part in parts if part.pieces], np.uint64
-            )
+            counts = -(-np.array([part.rows for part in parts]) // pieces.PIECE_ROWS)
+            sizes = counts * pieces.ENTRY.itemsize
+            hashes = np.array([int(p.pieces.xxh3, 16) for p in parts if p.pieces], np.uint64)
             data = self._checked(Ranges(np.array(missing), 0 * sizes, sizes), hashes)
             found = (np.frombuffer(each, pieces.ENTRY) for each in data)
             self._directories = self._directories | dict(zip(missing, found, strict=True))
 
     @system.cached_property
     def _reader(self) -> RangeReader:
-        names = [part.paths[-1] for part in self._parts]
-        return self._folder.reader(
-            names, [f"{p.xxh3}-{p.pieces and p.pieces.xxh3}" for p in self._parts]
-        )
+        hashes = [f"{part.xxh3}-{part.pieces and part.pieces.xxh3}" for part in self._parts]
+        return self._folder.reader([part.paths[-1] for part in self._parts], hashes)
 
     def _checked(self, ranges: Ranges, hashes: NDArray[np.uint64]) -> list[bytes]:
         self._reader.prefetch(ranges)  # so that all are fetched at once
         data, wrong = self._reader.read_checked(ranges, hashes)
         if wrong:
-            part = self._parts[ranges.files[wrong[0]]]
-            raise self._damaged(
-                replace(part, path=part.paths[-1]), "a checksum is not the manifest's"
-            )
+            path = self._parts[ranges.files[wrong[0]]].paths[-1]
+            raise self._damaged(path, "a checksum is not the manifest's")
         return data
 
     def _read(self, part: TableFile) -> bytes:
@@ -241,11 +218,11 @@ class StoredTable:
         whole = Ranges(*np.array([[0], [0], [part.bytes]]))
         (data,), wrong = reader.read_checked(whole, np.array([int(part.xxh3, 16)], np.uint64))
         if wrong:
-            raise self._damaged(part, "its checksum is not the manifest's")
+            raise self._damaged(part.path, "its checksum is not the manifest's")
         return data
 
-    def _damaged(self, part: TableFile, cause: str) -> DataError:
+    def _damaged(self, path: str, cause: str) -> DataError:
         return DataError(
-            f"{self._folder / part.path} is damaged, or was replaced after the dataset was opened: "
+            f"{self._folder / path} is damaged, or was replaced after the dataset was opened: "
             f"{cause}. Open the dataset again, or copy or convert it again."
         )

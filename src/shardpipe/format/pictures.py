@@ -50,12 +50,10 @@ def redrawn(record: Record, name: str) -> Record:
         return record
     _refuse_masks(record, "its {!r} would not be turned in this dataset", if_both_fit=False)
     codec = codecs.of(field)
-    made = [
-        image.decode_pil(
-            each, look(each, field), rgb=not codec.is_foreign or image.has_palette(each)
-        )
-        for each in codec.files(record.members[field.member])
-    ]
+    made = []
+    for each in codec.files(record.members[field.member]):
+        rgb = not codec.is_foreign or image.has_palette(each)
+        made.append(image.decode_pil(each, look(each, field), rgb=rgb))
     data = codec.encode(name, codec.of_files(made), field).payload
     return Record(record.key, {**record.members, field.member: data}, record.fields, record.columns)
 
@@ -75,14 +73,12 @@ def _is_adjusted(record: Record, field: Field) -> bool:
 def _refuse_masks(record: Record, cause: str, *, if_both_fit: bool) -> None:
     """Refuse a mask that has a turned image's stored size, and no orientation of its own."""
     own = record.fields.get("image")
-    if not (
-        own and own.upright and codecs.of(own).medium == "image" and own.member in record.members
-    ):
+    if not (own and own.upright and codecs.of(own).medium == "image"):
         return
-    size = image.read_size(photo := record.members[own.member])
-    if image.read_orientation(photo) == 1 or (
-        if_both_fit and image.read_size(photo, upright=True) != size
-    ):
+    if not (photo := record.members.get(own.member)) or image.read_orientation(photo) == 1:
+        return
+    size = image.read_size(photo)
+    if if_both_fit and image.read_size(photo, upright=True) != size:
         return
     for name, field in record.fields.items():
         data = record.members.get(field.member)

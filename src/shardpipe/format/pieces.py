@@ -14,11 +14,6 @@ PIECED_ROWS = 1 << 17
 ENTRY = np.dtype([("offset", "<i8"), ("size", "<i8"), ("xxh3", "<u8"), ("length", "<i8")])
 
 
-def piece_count(rows: int) -> int:
-    """Count the pieces of a part."""
-    return -(-rows // PIECE_ROWS)
-
-
 def encode(table: pa.Table, lengths: np.ndarray) -> tuple[bytes, str]:
     """Return the file, and the hash of its directory."""
     options, pieces = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False), []

@@ -158,10 +158,9 @@ class _Samples:
                 if measured_as != extension:
                     cells[row] = cells[row][:3]
                 continue
-            for column, value in (
-                lifted(self._lifted, {extension: entry.data}).items() if self._lifted else ()
-            ):
-                self._lifted[column][row] = value
+            if self._lifted:
+                for column, value in lifted(self._lifted, {extension: entry.data}).items():
+                    self._lifted[column][row] = value
             cells[row] = cell + self._measure(extension, kind, entry.data)
             files[entry.name] = extension, cells[row]
 
@@ -172,13 +171,9 @@ class _Samples:
         if last == 0 or (last > 0 and not all(last in cells for cells in usual)):
             self._rows.popitem()
             self.result.notes["samples that were cut in the middle"] = 1
-        kept = (
-            cell
-            for cells in self._cells.values()
-            for row, cell in cells.items()
-            if row < len(self._rows)
-        )
-        return max((cell[0] + cell[1] + -cell[1] % BLOCK for cell in kept), default=0)
+        every = (each for cells in self._cells.values() for each in cells.items())
+        ends = (at + size for row, (at, size, *_) in every if row < len(self._rows))
+        return -(-max(ends, default=0) // BLOCK) * BLOCK
 
     def table(self) -> pa.Table:
         columns = {"key": pa.array(list(self._rows), pa.string())}
@@ -211,10 +206,9 @@ class _Samples:
         if extension.startswith("__") and extension.endswith("__"):
             raise ValueError(f"the extension of {name!r} is reserved")
         if kind_of(extension) != "npy":
-            number = kind_of(extension.removesuffix(".gz")) in INTEGERS
-            self.result.fields[extension] = Field(
-                extension, "webdataset", "stack" if number else "list"
-            )
+            is_number = kind_of(extension.removesuffix(".gz")) in INTEGERS
+            field = Field(extension, "webdataset", "stack" if is_number else "list")
+            self.result.fields[extension] = field
 
     def _measure(self, extension: str, kind: str, data: bytes) -> tuple[Any, ...]:
         try:

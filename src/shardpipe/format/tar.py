@@ -1,7 +1,6 @@
 """Write samples as a plain ustar archive whose bytes depend on the samples alone."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import xxhash
 
@@ -18,14 +17,6 @@ _TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")
 _FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _TAIL)
 
 
-class Placed(NamedTuple):
-    """Where a member's payload is in its shard."""
-
-    offset: int
-    size: int
-    xxh3: int
-
-
 def packed_size(*payload_sizes: int) -> int:
     """Return the bytes that members of these sizes take in a shard."""
     return sum(BLOCK + size + -size % BLOCK for size in payload_sizes)
@@ -40,8 +31,8 @@ class TarWriter:
         self._hash = xxhash.xxh3_64()
         self._stems: set[str] = set()
 
-    def add(self, key: str, members: Mapping[str, bytes]) -> dict[str, Placed]:
-        """Write one sample's members next to each other."""
+    def add(self, key: str, members: Mapping[str, bytes]) -> dict[str, tuple[int, int, int]]:
+        """Write one sample's members next to each other. Return each one's offset, size and hash."""
         stem = safe_name(key, _MAX_STEM)
         if stem in self._stems:  # WebDataset readers would merge or refuse equal names
             stem = f"{stem}~{len(self._stems)}"
@@ -49,7 +40,7 @@ class TarWriter:
         placed = {}
         for extension, payload in members.items():
             self._append(_header(f"{stem}.{extension}".encode(), len(payload)))
-            placed[extension] = Placed(self.size, len(payload), xxhash.xxh3_64_intdigest(payload))
+            placed[extension] = self.size, len(payload), xxhash.xxh3_64_intdigest(payload)
             self._append(payload)
             self._append(bytes(-len(payload) % BLOCK))
         return placed

@@ -135,9 +135,7 @@ def _latest(folder: Location, first: Manifest) -> int:
         return 1
     try:
         names = map(_NAME.fullmatch, (folder / MANIFESTS).files())
-        return max(
-            (int(m[2]) for m in names if m and first.fingerprint.startswith(m[1])), default=1
-        )
+        return max([1, *(int(m[2]) for m in names if m and first.fingerprint.startswith(m[1]))])
     except StorageError:  # a web server cannot list
         beyond = 2
         while _file(folder, first, beyond).stat():

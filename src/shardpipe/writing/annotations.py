@@ -44,11 +44,9 @@ def moved(
     def box(corners: list[float]) -> list[float]:
         x1, y1, x2, y2 = corners
         (x1, y1), (x2, y2) = point(x1, y1), point(x2, y2)
-        return (
-            [x1, y1, x2, y2]
-            if orientation == 1
-            else [min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)]
-        )
+        if orientation > 1:
+            (x1, x2), (y1, y2) = sorted((x1, x2)), sorted((y1, y2))
+        return [x1, y1, x2, y2]
 
     def outline(parts: Any) -> Any:
         if isinstance(parts, Mapping):
@@ -85,8 +83,7 @@ def _moved_runs(
     mask = rasterize(runs, old[1], old[0])
     transposed, across, down = TURNS[orientation]
     mask = (mask.T if transposed else mask)[:: -1 if down else 1, :: -1 if across else 1]
-    rows, columns = (
-        (2 * np.arange(n) + 1) * o // (2 * n) for o, n in zip(mask.shape, new[::-1], strict=True)
-    )
+    sides = zip(mask.shape, new[::-1], strict=True)
+    rows, columns = ((2 * np.arange(now) + 1) * was // (2 * now) for was, now in sides)
     counts = coco.encode(np.asfortranarray(mask[rows][:, columns]))["counts"]
     return {"size": [new[1], new[0]], "counts": counts.decode()}

@@ -1,11 +1,8 @@
 """Add samples after those that a dataset has."""
 
-import dataclasses
 import functools
 import json
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,19 +13,19 @@ from msgspec.structs import replace
 
 from shardpipe import codecs
 from shardpipe.codecs.files import npy
-from shardpipe.errors import DataError, Skip, StorageError, UsageError
+from shardpipe.errors import DataError, Skip, UsageError
 from shardpipe.format import columns, dense, index
 from shardpipe.format.adopt import KIND
 from shardpipe.format.conform import conform, lift
 from shardpipe.format.encode import to_json
-from shardpipe.format.manifest import Field, Manifest, TableFile, read_manifest
+from shardpipe.format.manifest import Field, Manifest, read_manifest
 from shardpipe.format.parts import StoredTable, filled
 from shardpipe.format.record import Record, merge_field
 from shardpipe.options import spelled
 from shardpipe.reading.combining import classes_of, meaning
 from shardpipe.storage import Location, locate
 from shardpipe.writing import deleted, repeats
-from shardpipe.writing.conversion import Staging, Summary, check_no_other_shards
+from shardpipe.writing.conversion import LEFT_OUT, Staging, Summary, check_no_other_shards
 from shardpipe.writing.delivery import Delivery
 from shardpipe.writing.patch import first_bytes
 from shardpipe.writing.revision import Revision
@@ -39,7 +36,6 @@ from shardpipe.writing.transaction import Transaction
 #: In the options of a folded copy, the fields that updates had added, which appends may lack.
 ADDED_FIELDS = "added_fields"
 
-_LEFT_OUT = "samples left out, since the dataset has or had their keys"
 _LABELS = ("label", "labels")
 #: Facts of tokenized text that must agree where both sides have them.
 _CONVENTIONS = {
@@ -59,51 +55,33 @@ def append(
         check_no_other_shards(out, transaction.listing())
     else:
         base = transaction.latest()
-        source = _fitted(source, out, first, base, new_keys=settings.new_keys)
+        _fit(source, out, first, base, new_keys=settings.new_keys)
     staging = Staging(source, transaction, settings, advance, "change")
-    summary = staging.summary
-    try:
-        if (delivery := staging.run()) and not delivery.shards:
-            if base is None or not summary.notes[_LEFT_OUT]:
-                raise staging.empty()
-            summary.manifest, summary.unchanged = base, True
-        elif delivery:
-            summary.manifest = None if base else staging.create(delivery)
-            if summary.manifest is None and read_manifest(out):
-                _add(delivery, staging)
-    except StorageError:
-        if base:
-            transaction.check_not_erased(base.version)
-        if not staging.was_cleared():
-            raise
-    except DataError:
-        if staging.is_packed:
-            staging.discard()
-        raise
-    # Another part, or an identical run, may have committed it and removed the staged files.
-    if summary.manifest is None and staging.was_cleared():
-        summary.manifest = staging.holder(transaction.latest())
-    return staging.finish()
+
+    def make(delivery: Delivery) -> Manifest | None:
+        if not delivery.shards:  # all keys were known
+            staging.summary.unchanged = True
+            return base
+        created = None if base else staging.create(delivery)
+        return created or (read_manifest(out) and _add(delivery, staging))
+
+    return staging.commit(make, staging.holder, base.version if base else None)
 
 
-def _add(delivery: Delivery, staging: Staging) -> None:
+def _add(delivery: Delivery, staging: Staging) -> Manifest:
     """Commit a delivery as the next version, unless the dataset has had it before."""
     out, summary = staging.transaction.folder, staging.summary
-    with tempfile.TemporaryDirectory(prefix="shardpipe-") as name:
-        new, scratch = delivery.describe(Path(name)), locate(name)
-        tables = list(_tables(scratch, new.index))
-        items = list(_tables(scratch, new.items.parts if new.items else []))
+    with delivery.described() as (new, path):
+        tables = list(StoredTable(scratch := locate(path), new.index).scan())
+        items = list(StoredTable(scratch, new.items.parts).scan()) if new.items else []
         names = repeats.names(scratch, new)
-    keys = (rows := pa.concat_tables(tables))["key"]
+    keys, new_keys = (rows := pa.concat_tables(tables))["key"], staging.settings.new_keys
 
     def build(revision: Revision) -> Manifest | None:
         base, first = revision.base, read_manifest(out) or revision.base
         if repeats.is_repeat(out, base, new, names, rows):
             return None
-        if (
-            staging.settings.new_keys
-            and np.isin(deleted.hashes(keys.to_pylist()), _known_keys(out, base)).any()
-        ):
+        if new_keys and np.isin(deleted.hashes(keys.to_pylist()), _known_keys(out, base)).any():
             raise DataError(
                 f"Another writer has just added some of these keys to {out}. Run again."
             )
@@ -114,8 +92,9 @@ def _add(delivery: Delivery, staging: Staging) -> None:
         required = [n for n in first.fields if n not in first.options.get(ADDED_FIELDS, ())]
         return graft(revision, replace(new, shards=shards), tables, items, required)
 
-    summary.manifest, changed = staging.transaction.extend("append", " ".join(names), build)
+    manifest, changed = staging.transaction.extend("append", " ".join(names), build)
     summary.appended, summary.unchanged = new.samples * changed, not changed
+    return manifest
 
 
 def _known_keys(out: Location, base: Manifest) -> deleted.Hashes:
@@ -126,13 +105,8 @@ def _if_new(known: deleted.Hashes, record: Record) -> Record:
     """Skip a record whose key is known. A bundle with such a key is then taken apart."""
     own = deleted.hashes(record.keys if isinstance(record, dense.Bundle) else [record.key])
     if (known.take(known.searchsorted(own), mode="clip") == own).any():
-        raise Skip(_LEFT_OUT)
+        raise Skip(LEFT_OUT)
     return record
-
-
-def _tables(folder: Location, parts: list[TableFile]) -> Iterator[pa.Table]:
-    stored = StoredTable(folder, parts)
-    return stored.scan(stored.schema.names if parts else [])
 
 
 def graft(
@@ -165,11 +139,9 @@ def graft(
                 break
             earlier = index.with_schema(revision.read(parts.pop()), schema)
             tables[0], rows = pa.concat_tables([earlier, tables[0]]), rows + last.rows
-        if schema != old:
-            widened = (index.with_schema(revision.read(part), schema) for part in parts)
-            parts = [
-                revision.patched(*each, np.arange(0)) for each in zip(parts, widened, strict=True)
-            ]
+        for number, part in enumerate(parts) if schema != old else ():
+            widened = index.with_schema(revision.read(part), schema)
+            parts[number] = revision.patched(part, widened, np.arange(0))
     except (ValueError, pa.ArrowException) as error:
         raise DataError(
             f"Cannot add {delivery.samples:,} samples, such as {tables[0]['key'][0].as_py()!r}, to "
@@ -191,21 +163,16 @@ def graft(
     )
 
 
-def _fitted(
-    source: Source, out: Location, first: Manifest, base: Manifest, *, new_keys: bool
-) -> Source:
-    """Return a source whose samples have the dataset's extensions, index columns and labels."""
+def _fit(source: Source, out: Location, first: Manifest, base: Manifest, *, new_keys: bool) -> None:
+    """Have a source give samples with the dataset's extensions, index columns and labels."""
     if base.kind == KIND and not (out / base.shards[0].path).stat():
         raise DataError(
             f"{out} is an index whose shards are in another folder. Add the new shards there, and run "
             "`shardpipe index` again."
         )
-    info = dict(source.facts.info)
-    fields = {
-        n: each
-        for n, each in base.fields.items()
-        if codecs.of(each).takes_json or each.dtype == "bfloat16"
-    } | first.fields
+    info, added = dict(source.facts.info), base.fields.items()
+    fields = {n: f for n, f in added if codecs.of(f).takes_json or f.dtype == "bfloat16"}
+    fields |= first.fields
     fit = functools.partial(conform, known=fields, across_rules=source.facts.across_rules)
     adapters: list[Adapter] = [*source.adapters, fit]
     known, own = classes_of(base.info), classes_of(info)
@@ -230,12 +197,8 @@ def _fitted(
     if new_keys:
         adapters.insert(0, functools.partial(_if_new, keys := _known_keys(out, base)))
         fitting += xxhash.xxh3_64_hexdigest(keys.data)
-    options = source.facts.options | {"fitted": fitting}
-    return dataclasses.replace(
-        source,
-        facts=dataclasses.replace(source.facts, info=info, options=options),
-        adapters=adapters,
-    )
+    source.facts.options = source.facts.options | {"fitted": fitting}
+    source.facts.info, source.adapters = info, adapters
 
 
 def _relabelled(numbers: list[int], record: Record) -> Record:
@@ -248,9 +211,8 @@ def _relabelled(numbers: list[int], record: Record) -> Record:
 
     members, values = dict(record.members), dict(record.columns)
     found = {name: record.fields[name] for name in _LABELS if name in record.fields}
-    if not found or any(
-        not (codecs.of(field).in_json or codecs.of(field).is_array) for field in found.values()
-    ):
+    kinds = [codecs.of(field) for field in found.values()]
+    if not found or not all(codec.in_json or codec.is_array for codec in kinds):
         raise ValueError(
             "its classes are not in the dataset's order, and it has no `label` to change"
         )
@@ -293,10 +255,7 @@ def _check_alike(base: Manifest, delivery: Manifest) -> None:
     old, new = (each.items and (each.items.field, each.items.length) for each in (base, delivery))
     if old != new:
         raise ValueError(f"their segments are {new}, and the dataset's are {old}")
-    if (
-        base.items
-        and len({npy.row_shape(each.fields[base.items.field]) for each in (base, delivery)}) > 1
-    ):
+    if old and npy.row_shape(base.fields[old[0]]) != npy.row_shape(delivery.fields[old[0]]):
         raise ValueError("their arrays have rows of another shape")
     # A length may count no more than a list that was empty so far, and that now has images.
     has_empty = any(field.empty or field.shape == (0,) for field in base.fields.values())
@@ -315,10 +274,9 @@ def _merged_fields(
     if required is not None:
         if extra := [name for name in new if name not in old and not new[name].optional]:
             raise ValueError(f"they have the field {extra[0]!r}, which the dataset lacks")
-        if lacking := [
-            n for n in required if n not in new and not (old[n].optional or old[n].partial)
-        ]:
-            raise ValueError(f"they lack the field {lacking[0]!r}")
+        for name in required:
+            if name not in new and not (old[name].optional or old[name].partial):
+                raise ValueError(f"they lack the field {name!r}")
     fields = {}
     for name, field in {**new, **old}.items():
         if codecs.of(field).in_index:
@@ -329,20 +287,14 @@ def _merged_fields(
             fields[name] = replace(field, partial=True)
         else:
             # Only a column can show that a field without a type holds numbers and None.
-            numeric = [
-                bool(each.dtype)
-                or (name in schema.names and schema.field(name).type != pa.string())
-                for each, schema in zip((field, new[name]), schemas, strict=True)
-            ]
-            if (
-                codecs.of(field).in_json
-                and numeric[0] != numeric[1]
-                and (0,) not in (field.shape, new[name].shape)
-            ):
-                raise ValueError(
-                    f"their {name!r} is {'' if numeric[1] else 'not '}made of numbers, unlike the "
-                    "dataset's"
-                )
+            was_numeric, is_numeric = (
+                bool(each.dtype) or (name in own.names and own.field(name).type != pa.string())
+                for each, own in zip((field, new[name]), schemas, strict=True)
+            )
+            is_empty = (0,) in (field.shape, new[name].shape)
+            if codecs.of(field).in_json and was_numeric != is_numeric and not is_empty:
+                made = "made" if is_numeric else "not made"
+                raise ValueError(f"their {name!r} is {made} of numbers, unlike the dataset's")
             own = replace(new[name], member=field.member, optional=field.optional)
             fields[name] = merge_field(name, field, own)
     return {name: fields[name] for name in {**old, **new}}

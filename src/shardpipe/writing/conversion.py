@@ -2,11 +2,9 @@
 
 import functools
 import itertools
-import tempfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -25,7 +23,7 @@ from shardpipe.format.manifest import (
     read_attachment,
     readable_manifest,
 )
-from shardpipe.format.parts import StoredTable, lacks_pieces
+from shardpipe.format.parts import StoredTable
 from shardpipe.options import spelled
 from shardpipe.storage import Location
 from shardpipe.tables.files import changed_meanwhile
@@ -46,6 +44,8 @@ from shardpipe.writing.sharding import (
 )
 from shardpipe.writing.source import Adapter, Item, Source, read_item
 from shardpipe.writing.transaction import RECEIPT, UPLOADING, Transaction, foreign_uploads
+
+LEFT_OUT = "samples left out, since the dataset has or had their keys"
 
 _FEW_GROUPS = 8  # with this few, one group per worker would leave workers idle for long
 
@@ -80,24 +80,20 @@ def convert(
         check_no_other_shards(out, found)
     elif uploads := foreign_uploads(found, ()):
         transaction.discard(uploads)
-    try:
-        if (delivery := staging.run()) and (manifest := staging.create(delivery)):
-            staging.summary.manifest = manifest
-            transaction.discard(transaction.listing())
-            return staging.summary
-    except StorageError:
-        # Whoever commits removes the receipts and temporary files that other runs are using.
-        if not staging.was_overtaken():
-            raise
-    if staging.was_overtaken():
-        if not staging.fits(theirs := readable_manifest(out)):
-            staging.discard()
-            raise DataError(
-                f"Another run has just written to {out}. Give all parts the same source and options, "
-                "and each conversion a folder of its own. Run again to check what it holds."
-            )
-        staging.summary.manifest = theirs
-    return staging.finish()
+
+    def theirs() -> Manifest | None:
+        status = (out / MANIFEST_NAME).stat()
+        if status in (None, found.get(MANIFEST_NAME)) and not staging.was_cleared():
+            return None
+        if staging.fits(manifest := readable_manifest(out)):
+            return manifest
+        staging.discard()
+        raise DataError(
+            f"Another run has just written to {out}. Give all parts the same source and options, "
+            "and each conversion a folder of its own. Run again to check what it holds."
+        )
+
+    return staging.commit(staging.create, theirs)
 
 
 def check_no_other_shards(out: Location, found: Mapping[str, object]) -> None:
@@ -127,12 +123,54 @@ class Staging:
         self.summary = Summary()
         self._folder, self._advance, self._purpose = transaction.folder, advance, purpose
         self.found = {} if purpose == "comparison" else transaction.listing()
-        self._by_group = _by_group(self.found)
+        self._by_group = defaultdict[int, list[str]](list)  # the files that earlier runs staged
+        for path in self.found:
+            if path.rpartition("/")[0] == WORK_FOLDER and RECEIPT in path:
+                self._by_group[group_of(path)].append(path)
         self._paths: list[str] = []  # of all parts' receipts
         self._own: dict[int, Receipt] = {}  # this part's, kept or written
         self._unlisted: list[str] = []  # bad samples that never became items
         self._in_flight: deque[tuple[int, list[int]]] = deque()  # each task's group and item sizes
-        self.is_packed = False
+        self._is_packed = False
+
+    def commit(
+        self,
+        make: Callable[[Delivery], Manifest | None],
+        theirs: Callable[[], Manifest | None],
+        version: int | None = None,
+    ) -> Summary:
+        """Stage this part's shards, have `make` commit them if no part is missing, and clear up.
+
+        Another part, or an identical run, may commit first, and so remove the files that this one is
+        using. `theirs` then returns the result. `version` is the one that a change starts from.
+        """
+        own = None
+        try:
+            if delivery := self.run():
+                if not delivery.shards and not self.summary.notes[LEFT_OUT]:
+                    raise self._empty()
+                own = make(delivery)
+        except StorageError:
+            if version:
+                self.transaction.check_not_erased(version)
+            if theirs() is None:
+                raise
+        except DataError:
+            is_cheap = self.source.facts.kind == "update"  # to stage again: the caller has the rows
+            if self._purpose == "change" and (self._is_packed or is_cheap):
+                self.discard()
+            raise
+        self.summary.manifest = own or theirs()
+        if own and self._purpose == "dataset":
+            self.transaction.discard(self.transaction.listing())
+        elif self.summary.manifest:
+            self.discard()
+        elif self.settings.part[1] == 1:
+            raise StorageError(
+                f"Shards that were just written to {self._folder} are gone. Check that no other run "
+                "writes there and that all workers share the folder, and run again."
+            )
+        return self.summary
 
     def run(self) -> Delivery | None:
         """Stage this part's shards. Return those of all parts, unless some are still missing."""
@@ -140,18 +178,13 @@ class Staging:
         for file, status in self.source.watched.items():
             if file.stat() != status:
                 raise changed_meanwhile(str(file))
-        if self._purpose == "comparison" and self.settings.part[1] > 1:
-            return None
         if (receipts := self._receipts()) is None:
             return None
-        summary = self.summary
-        summary.skipped, summary.notes = list(self._unlisted), self.source.notes.copy()
-        for receipt in receipts:
+        self.summary.skipped, self.summary.notes = list(self._unlisted), self.source.notes.copy()
+        for receipt in receipts.values():
             self._count_errors(receipt)
-            summary.notes.update(receipt.notes)
-        delivery = Delivery(
-            self.source, self._folder, dict(zip(self._paths, receipts, strict=True))
-        )
+            self.summary.notes.update(receipt.notes)
+        delivery = Delivery(self.source, self._folder, receipts)
         absent = [name for name in self.settings.columns if name not in delivery.schema.names]
         if absent and delivery.shards:
             raise DataError(
@@ -161,16 +194,13 @@ class Staging:
 
     def create(self, delivery: Delivery) -> Manifest | None:
         """Commit a delivery as the first version. Return None if another writer has prevented that."""
-        if not delivery.shards:
-            raise self.empty()
         if foreign := foreign_uploads(self.transaction.listing(), delivery.needs):
             raise StorageError(
                 f"Another conversion is writing to {self._folder}, as {foreign[0]} shows. If it has "
                 f"stopped, pass {spelled('overwrite', True)}."
             )
-        with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-            manifest = delivery.describe(Path(scratch))
-            arguments = Path(scratch), delivery.staged, delivery.needs
+        with delivery.described() as (manifest, scratch):
+            arguments = scratch, delivery.staged, delivery.needs
             won = self.transaction.create(manifest, *arguments, overwrite=self.settings.overwrite)
         return manifest if won else None
 
@@ -184,46 +214,30 @@ class Staging:
         found = self.transaction.listing()
         return MANIFEST_NAME in found and any(self._paths[n] not in found for n in self._own)
 
-    def was_overtaken(self) -> bool:
-        """Tell whether another run has committed a first version since this one began."""
-        status = (self._folder / MANIFEST_NAME).stat()
-        return status not in (None, self.found.get(MANIFEST_NAME)) or self.was_cleared()
-
-    def holder(self, manifest: Manifest) -> Manifest | None:
-        """Return a manifest if it has all of this part's shards, under any names."""
+    def holder(self) -> Manifest | None:
+        """Return the latest version if another run has committed this part's shards, under any names."""
+        if not self.was_cleared():
+            return None
         own = {shard.xxh3 for receipt in self._own.values() for shard in receipt.shards}
-        return manifest if own <= {shard.xxh3 for shard in manifest.shards} else None
+        latest = self.transaction.latest()
+        return latest if own <= {shard.xxh3 for shard in latest.shards} else None
 
     def fits(self, manifest: Manifest | None) -> bool:
         """Tell whether a manifest is of this source, as far as this part's shards can show."""
-        if manifest is None or not self.is_packed:
+        if manifest is None or not self._is_packed:
             return False
-        source, listed = self.source, defaultdict[int, list[Shard]](list)
+        facts, listed = self.source.facts, defaultdict[int, list[Shard]](list)
         for shard in manifest.shards:
             listed[group_of(shard.path)].append(shard)
-        facts = msgspec.json.decode(
-            msgspec.json.encode([source.facts.kind, source.facts.options, source.facts.info])
-        )
+        stored = msgspec.json.decode(msgspec.json.encode([facts.kind, facts.options, facts.info]))
         return (
-            [manifest.kind, manifest.options, manifest.info] == facts
-            and manifest.attachments == list_attachments(source.facts.attachments)
+            [manifest.kind, manifest.options, manifest.info] == stored
+            and manifest.attachments == list_attachments(facts.attachments)
             and set(listed) <= set(range(len(self._paths)))
             and all(listed[number] == each.shards for number, each in self._own.items())
         )
 
-    def finish(self) -> Summary:
-        """Clear up after a commit. Raise if there was none, and there are no parts to wait for."""
-        if self.summary.manifest is not None:
-            self.discard()
-        elif self.settings.part[1] == 1:
-            raise StorageError(
-                f"Shards that were just written to {self._folder} are gone. Check that no other run "
-                "writes there and that all workers share the folder, and run again."
-            )
-        return self.summary
-
-    def empty(self) -> DataError:
-        """Return the error for a source that gave no sample."""
+    def _empty(self) -> DataError:
         skipped = self.summary.skipped
         why = f" All {len(skipped):,} were bad; the first: {skipped[0]}" if skipped else ""
         why += "".join(f" {what}: {count:,}." for what, count in self.summary.notes.items())
@@ -249,7 +263,7 @@ class Staging:
             number, sizes = self._in_flight.popleft()
             self._advance(sum(sizes))
             self._take(number, receipt)
-        self.is_packed = True
+        self._is_packed = True
 
     def _pack_together(self, task: GroupTask) -> None:
         """Have all workers read one group, and write its shards in this process.
@@ -267,24 +281,16 @@ class Staging:
         self._take(task.number, pack(self.source.read, replace(task, payloads=payloads())))
 
     def _tasks(self, grouping: Grouping) -> Iterator[GroupTask]:
-        source, settings = self.source, self.settings
+        source, facts, settings = self.source, self.source.facts, self.settings
         part, parts = settings.part
         cut_at = None if source.work.sizes == "exact" else settings.shard_bytes
-        recipe = [
-            shardpipe.__version__,
-            source.facts.kind,
-            source.facts.options,
-            source.facts.info,
-            source.facts.length,
-        ]
+        recipe = [shardpipe.__version__, facts.kind, facts.options, facts.info, facts.length]
         common = xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe, cut_at, grouping.known]))
         # Where the files are is no part of the recipe, since each part may have a copy of its own.
         places = repr([source.name, *map(str, [*source.work.roots, *source.watched])])
         origin = xxhash.xxh3_64_hexdigest(places.encode(errors="replace"))
         current = self._current(origin)
-        fit = functools.partial(
-            conform, known=grouping.known, across_rules=source.facts.across_rules
-        )
+        fit = functools.partial(conform, known=grouping.known, across_rules=facts.across_rules)
         adapters: list[Adapter] = [fit, *source.adapters, pictures.marked]
         if settings.columns:
             adapters.append(functools.partial(lift, settings.columns))
@@ -304,7 +310,7 @@ class Staging:
                 payloads=[portable(settings, item.payload) for item in items],
                 cut_at=cut_at,
                 adapters=adapters,
-                length=source.facts.length,
+                length=facts.length,
                 errors=settings.error_limit,
                 destination=None if self._purpose == "comparison" else self._destination(number),
             )
@@ -347,25 +353,24 @@ class Staging:
         self._take(number, receipt)
         return True
 
-    def _receipts(self) -> list[Receipt] | None:
-        """Return all parts' receipts, or count those that are missing."""
+    def _receipts(self) -> dict[str, Receipt] | None:
+        """Return all parts' receipts by their paths, or count those that are missing."""
         if self._purpose == "comparison":
-            return [self._own[number] for number in range(len(self._paths))]
-        found = self.transaction.listing()
+            is_whole = self.settings.part[1] == 1
+            return {path: self._own[n] for n, path in enumerate(self._paths)} if is_whole else None
+        found, receipts = self.transaction.listing(), {}
         missing = [n for n, path in enumerate(self._paths) if path not in found]
-        receipts = [] if missing else [read_receipt(self._folder / path) for path in self._paths]
-        for number, each in enumerate(receipts):
+        for number, path in enumerate([] if missing else self._paths):
+            each = read_receipt(self._folder / path)
             # Another run with the same recipe may have read other content.
-            if not (
-                each and each.is_intact(found) and self._own.get(number, each).shards == each.shards
-            ):
+            if each and each.is_intact(found) and self._own.get(number, each).shards == each.shards:
+                receipts[path] = each
+            else:
                 missing.append(number)
-        groups = _by_group(found)
+        finished = {group_of(path) for path in found if path.endswith(RECEIPT)}
         self.summary.missing_shards = len(missing)
-        self.summary.foreign_shards = sum(
-            any(p.endswith(RECEIPT) for p in groups[n]) for n in missing
-        )
-        return None if missing else [each for each in receipts if each]
+        self.summary.foreign_shards = len(finished.intersection(missing))
+        return None if missing else receipts
 
     def _take(self, number: int, receipt: Receipt) -> None:
         self._own[number] = receipt
@@ -390,9 +395,8 @@ def _compare(staging: Staging) -> Summary:
     stored = readable_manifest(folder)
     is_same = staging.fits(stored)
     if stored and is_same and delivery:
-        with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-            own = delivery.describe(Path(scratch))
-        is_same = (own.fingerprint, own.length) == (stored.fingerprint, stored.length)
+        with delivery.described() as (own, _):
+            is_same = (own.fingerprint, own.length) == (stored.fingerprint, stored.length)
     if not is_same:
         raise DataError(
             f"{folder} already holds another dataset. Choose another folder, or pass "
@@ -401,39 +405,30 @@ def _compare(staging: Staging) -> Summary:
         )
     check_files(folder, latest := staging.transaction.latest(), latest.shards)
     staging.summary.manifest, staging.summary.unchanged = stored, True
-    return staging.finish()
+    staging.discard()
+    return staging.summary
 
 
 def check_files(folder: Location, manifest: Manifest, shards: list[Shard]) -> None:
     """Raise unless a dataset's index is sound, and its other files have the right sizes."""
     found = folder.files()
-    for shard in shards:
-        status = found.get(shard.path) or (folder / shard.path).stat()
-        if status is None or status.size != shard.bytes:
-            raise _broken(folder / shard.path)
+    for file in shards + [part.pieces for part in manifest.parts if part.pieces]:
+        status = found.get(file.path) or (folder / file.path).stat()
+        if status is None or status.size != file.bytes:
+            raise _broken(folder / file.path)
     for attachment in manifest.attachments:
         read_attachment(folder, attachment)
-    for part in (*manifest.index, *(manifest.items.parts if manifest.items else ())):
+    for part in manifest.parts:
         try:
-            next(StoredTable(folder, [part]).scan([]))
+            StoredTable(folder, [part]).read([])
         except (DataError, StorageError):
             raise _broken(folder / part.path) from None
-        if lacks_pieces(folder, part):
-            raise _broken(folder / part.paths[-1])
 
 
 def _broken(file: Location) -> DataError:
     return DataError(
         f"{file} is missing or damaged. Pass {spelled('overwrite', True)} to write the dataset again."
     )
-
-
-def _by_group(found: Mapping[str, object]) -> defaultdict[int, list[str]]:
-    groups = defaultdict[int, list[str]](list)
-    for path in found:
-        if path.rpartition("/")[0] == WORK_FOLDER and RECEIPT in path:
-            groups[group_of(path)].append(path)
-    return groups
 
 
 def _is_current(origin: str, file: Location) -> bool:

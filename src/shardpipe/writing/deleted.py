@@ -13,6 +13,7 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
+from shardpipe.errors import DataError
 from shardpipe.format import versions
 from shardpipe.format.manifest import Manifest, read_attachment
 from shardpipe.format.parts import StoredTable
@@ -34,7 +35,16 @@ def hashes(keys: Iterable[str]) -> Hashes:
 
 def keys_of(folder: Location, manifest: Manifest) -> pa.ChunkedArray:
     """Return the keys of one version."""
-    return pa.concat_tables(StoredTable(folder, manifest.index).scan(["key"]))["key"]
+    return StoredTable(folder, manifest.index).read(["key"])["key"]
+
+
+def refuse(keys: pa.ChunkedArray, wrong: NDArray[np.bool_], cause: str) -> None:
+    """Raise if any of the keys that a user has given are `wrong`."""
+    if wrong.any():
+        raise DataError(
+            f"{np.count_nonzero(wrong):,} of {len(keys):,} keys {cause}, such as "
+            f"{keys[int(wrong.argmax())].as_py()!r}. Nothing was changed; correct or remove their rows."
+        )
 
 
 def hashes_of(folder: Location, manifest: Manifest) -> Hashes:
@@ -44,16 +54,14 @@ def hashes_of(folder: Location, manifest: Manifest) -> Hashes:
 
 def encode(deleted: Mapping[str, Iterable[int]]) -> bytes:
     """Return an attachment's bytes."""
-    return msgspec.json.encode(
-        {path: [f"{n:016x}" for n in sorted(s)] for path, s in deleted.items()}
-    )
+    texts = {path: [f"{n:016x}" for n in sorted(each)] for path, each in deleted.items()}
+    return msgspec.json.encode(texts)
 
 
 def is_recorded(manifest: Manifest) -> bool:
     """Tell whether a version's deletions are all on record, unlike those that release 0.2 made."""
-    return any(each.path.startswith(versions.ADDED) for each in manifest.attachments) or not any(
-        change.what == "delete" for change in manifest.history
-    )
+    has_record = any(each.path.startswith(versions.ADDED) for each in manifest.attachments)
+    return has_record or all(change.what != "delete" for change in manifest.history)
 
 
 def read(folder: Location, manifest: Manifest) -> Deleted:
@@ -66,9 +74,8 @@ def read(folder: Location, manifest: Manifest) -> Deleted:
                 deleted[path].update(int(text, 16) for text in texts)
     for number, change in enumerate([] if is_recorded(manifest) else manifest.history, 1):
         if change.what == "delete":
-            before, after = (
-                versions.read_version(folder, n) or manifest for n in (number, number + 1)
-            )
+            before = versions.read_version(folder, number) or manifest
+            after = versions.read_version(folder, number + 1) or manifest
             old = hashes_of(folder, before)
             for path, own in by_shard(before, old, ~np.isin(old, hashes_of(folder, after))).items():
                 deleted[path] |= own
@@ -77,8 +84,7 @@ def read(folder: Location, manifest: Manifest) -> Deleted:
 
 def by_shard(manifest: Manifest, keys: Hashes, gone: NDArray[np.bool_]) -> Deleted:
     """Sort the hashes of some of a version's rows by their shards."""
-    ends, found = np.cumsum([shard.samples for shard in manifest.shards]), defaultdict(set)
-    owners = ends.searchsorted(np.flatnonzero(gone), "right")
+    owners, found = manifest.shard_numbers(np.flatnonzero(gone)), defaultdict(set)
     for owner, key in zip(owners.tolist(), keys[gone].tolist(), strict=True):
         found[manifest.shards[owner].path].add(key)
     return found

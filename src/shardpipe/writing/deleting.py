@@ -26,7 +26,7 @@ from shardpipe.storage import Location
 from shardpipe.writing import deleted, repeats
 from shardpipe.writing.conversion import Summary
 from shardpipe.writing.index_rows import Rows
-from shardpipe.writing.revision import SHARD, Revision, digest
+from shardpipe.writing.revision import Revision, digest
 from shardpipe.writing.transaction import Transaction
 
 _OFFSET = index.member_column("", "offset")
@@ -48,7 +48,8 @@ def delete(
         base = revision.base
         before, own = deleted.read(folder, base), deleted.hashes_of(folder, base)
         if where is None:
-            _check_known(folder, wanted, named, np.append(own, deleted.all_hashes(before)))
+            known = np.append(own, deleted.all_hashes(before))
+            deleted.refuse(wanted, ~np.isin(named, known), f"are not in {folder}")
             gone = np.isin(own, named)
             holding = {path for path, each in before.items() if not each.isdisjoint(named.tolist())}
         else:  # samples that were deleted before may have had the value too
@@ -87,15 +88,6 @@ def delete(
     return Summary(manifest, unchanged=not changed)
 
 
-def _check_known(folder: Location, keys: pa.ChunkedArray, named: Any, known: Any) -> None:
-    if (unknown := ~np.isin(named, known)).any():
-        raise DataError(
-            f"{np.count_nonzero(unknown):,} of {len(keys):,} keys are not in {folder}, such as "
-            f"{keys[int(unknown.argmax())].as_py()!r}. Nothing was changed; correct or remove "
-            "their rows."
-        )
-
-
 def _has_matched(folder: Location, base: Manifest, where: str, id: str) -> bool:
     """Tell whether an earlier deletion has taken samples with this value."""
     for number, change in enumerate(base.history, 1):
@@ -113,7 +105,7 @@ def _matching(folder: Location, base: Manifest, where: str) -> NDArray[np.bool_]
     names = [each for each in table.schema.names if not each.startswith("_")]
     if not equals or name not in names:
         raise UsageError(f"--delete-where is {where!r}. Give COLUMN=VALUE, with one of {names}.")
-    column = pa.concat_tables(table.scan([name]))[name]
+    column = table.read([name])[name]
     try:
         found = pc.equal(column, pa.scalar(text).cast(column.type)).fill_null(False).to_numpy()
     except pa.ArrowException:
@@ -124,26 +116,24 @@ def _matching(folder: Location, base: Manifest, where: str) -> NDArray[np.bool_]
 
 
 def _without(revision: Revision, gone: NDArray[np.bool_], eraser: "_Eraser | None") -> Manifest:
-    def edit(rows: pa.Table, start: int) -> pa.Table:
-        own = gone[start : start + rows.num_rows]
-        rows = rows.filter(~own) if own.any() else rows
-        return eraser.edit(rows, start + np.flatnonzero(~own)) if eraser else rows
-
-    new = revision.rewritten(revision.base, edit)
+    new = revision.rewritten(revision.base, eraser.edit if eraser else lambda rows, _: rows, gone)
     if new.items and gone.any():
         parts, renumbered = [], np.cumsum(~gone) - 1
         for table in map(revision.read, new.items.parts):
             rows = index.to_numpy(table["row"], missing=0)
-            kept = table.set_column(0, "row", index.from_numpy(renumbered[rows])).filter(
-                ~gone[rows]
-            )
-            parts += [revision.write(kept, "items")] if kept.num_rows else []
+            table = table.set_column(0, "row", index.from_numpy(renumbered[rows]))
+            if (kept := table.filter(~gone[rows])).num_rows:
+                parts.append(revision.write(kept, "items"))
         new = replace(new, items=replace(new.items, parts=parts))
     if not new.samples or (new.items and not new.items.parts):
         raise DataError(
             f"That would delete all samples of {revision.folder}. Remove its folder instead."
         )
     return eraser.finish(new) if eraser else new
+
+
+def _places(member: str) -> list[str]:
+    return [index.member_column(member, what) for what in ("file", "offset", "size")]
 
 
 class _Eraser:
@@ -158,18 +148,15 @@ class _Eraser:
         self._first_members = set(columns.stored_members(first.fields))
         names = self._store.index.table.schema.names
         self._members = [name.removeprefix(_OFFSET) for name in names if name.startswith(_OFFSET)]
-        self._shards: dict[int, Shard | None] = {
-            n: None for n, each in enumerate(self._base.shards) if each.path in holding
-        }
+        numbers = (n for n, each in enumerate(self._base.shards) if each.path in holding)
+        self._shards: dict[int, Shard | None] = dict.fromkeys(numbers)
         self._added, self._moves = list(self._base.added), dict[int, tuple[Any, Any]]()
         if self._added:
-            self._compact(
-                [m for m in self._members if index.member_column(m, "file") in names], gone
-            )
+            self._compact([m for m in self._members if _places(m)[0] in names], gone)
 
     def edit(self, rows: pa.Table, positions: NDArray[np.int64]) -> pa.Table:
         """Return index rows that refer to the new files."""
-        owners = index.to_numpy(rows[SHARD], missing=0)
+        owners = self._base.shard_numbers(positions)
         for member, (number, (old, new)) in itertools.product(self._members, self._moves.items()):
             if (column := index.member_column(member, "file")) in rows.column_names:
                 own = np.flatnonzero(index.to_numpy(rows[column], missing=-1) == number)
@@ -190,11 +177,10 @@ class _Eraser:
         return replace(manifest, shards=shards, added=self._added)
 
     def _compact(self, members: list[str], gone: NDArray[np.bool_]) -> None:
-        names = [[index.member_column(m, n) for n in ("file", "offset", "size")] for m in members]
-        table = pa.concat_tables(self._store.index.table.scan([*itertools.chain(*names)]))
-        cells = np.array(
-            [[index.to_numpy(table[n], missing=-1)[~gone] for n in each] for each in names]
-        )
+        names = [name for member in members for name in _places(member)]
+        table = StoredTable(self._revision.folder, self._base.index).read(names)
+        flat = [index.to_numpy(table[name], missing=-1)[~gone] for name in names]
+        cells = np.reshape(flat, (len(members), 3, -1))
         for number, file in enumerate(self._base.added):
             used = cells[:, 0] == number
             if (count := int(used.any(axis=0).sum())) == file.samples > 0:
@@ -209,17 +195,15 @@ class _Eraser:
         """Write a shard of these rows alone, and return the cells that say where their members are."""
         cells, written = rows.to_pylist(), Rows(str(self._revision.folder))
         origins = list(map(self._origins, cells))
+        records = self._records(cells, origins, positions)
         with self._revision.new_shard() as (path, writer):
-            for record in dense.bundled(
-                self._records(cells, origins, positions), dense.bundle_bytes(None)
-            ):
+            for record in dense.bundled(records, dense.bundle_bytes(None)):
                 written.add(record, writer)
             checksum = writer.finish()
         self._shards[number] = Shard(path, 0, writer.size, checksum)
+        kinds = (*index.MEMBER_COLUMNS, *index.DOCUMENT_COLUMNS, "file")
         for row, own, new in zip(cells, origins, written.table().to_pylist(), strict=True):
-            for (member, origin), what in itertools.product(
-                own.items(), ("offset", "file", *index.DOCUMENT_COLUMNS, "size", "xxh3")
-            ):
+            for (member, origin), what in itertools.product(own.items(), kinds):
                 row[index.member_column(member, what)] = new.get(index.member_column(origin, what))
         return pa.Table.from_pylist(cells, rows.schema)
 
@@ -228,13 +212,9 @@ class _Eraser:
         places: dict[tuple[Any, ...], str] = {}
         origins = {}
         for member in self._members:
-            file, *place = (
-                row.get(index.member_column(member, n)) for n in ("file", "offset", "size")
-            )
-            if place[0] is not None and (file is None or member in self._first_members):
-                origins[member] = places.setdefault(
-                    (file, *place) if place[1] else (member,), member
-                )
+            file, offset, size = place = tuple(map(row.get, _places(member)))
+            if offset is not None and (file is None or member in self._first_members):
+                origins[member] = places.setdefault(place if size else (member,), member)
         return origins
 
     def _records(

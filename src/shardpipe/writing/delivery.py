@@ -1,14 +1,16 @@
 """`Delivery`: the staged shards of all parts with their index rows, ready to be committed."""
 
+import contextlib
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import pyarrow as pa
-from msgspec.structs import replace
 
 from shardpipe.errors import StorageError
 from shardpipe.format import index
 from shardpipe.format.assemble import Assembler
+from shardpipe.format.columns import completed
 from shardpipe.format.manifest import Field, Items, Manifest, features, list_attachments
 from shardpipe.format.record import merge_fields
 from shardpipe.storage import Location
@@ -52,33 +54,31 @@ class Delivery:
                 raise mismatch(self._source.name, receipt.first_key, cause) from None
             yield from (own for _, own in receipt.split(table))
 
-    def describe(self, scratch: Path) -> Manifest:
-        """Write the index and the attachments to a folder, and return the manifest."""
-        source, assembler, items = self._source, Assembler(scratch), None
-        parts, fields = assembler.write("index", self.tables(), self.schema), dict(self.fields)
-        for name, each in fields.items():
-            if (
-                each.partial
-                and index.member_column(each.member, "size") not in assembler.with_nulls
-            ):
-                fields[name] = replace(each, partial=False)
-        if source.facts.segments:
-            columns = pa.schema({"row": pa.int64(), "start": pa.int64()})
-            segments = assembler.write("items", source.facts.segments.tables(), columns)
-            items = Items(source.facts.segments.field, source.facts.segments.length, segments)
-        for name, data in source.facts.attachments.items():
-            (scratch / name).write_bytes(data)
-        return Manifest(
-            requires=features(fields, items),
-            kind=source.facts.kind,
-            fingerprint=assembler.fingerprint(fields, source.facts.info, items and items.length),
-            samples=sum(shard.samples for shard in self.shards),
-            fields=fields,
-            length=next(iter(self._receipts.values())).length,
-            info=source.facts.info,
-            options=source.facts.options,
-            items=items,
-            index=parts,
-            shards=self.shards,
-            attachments=list_attachments(source.facts.attachments),
-        )
+    @contextlib.contextmanager
+    def described(self) -> Iterator[tuple[Manifest, Path]]:
+        """Yield the manifest, and a temporary folder with its index and attachments."""
+        with tempfile.TemporaryDirectory(prefix="shardpipe-") as folder:
+            facts, assembler, items = self._source.facts, Assembler(scratch := Path(folder)), None
+            parts = assembler.write("index", self.tables(), self.schema)
+            fields = completed(self.fields, assembler.with_nulls)
+            if segments := facts.segments:
+                columns = pa.schema({"row": pa.int64(), "start": pa.int64()})
+                written = assembler.write("items", segments.tables(), columns)
+                items = Items(segments.field, segments.length, written)
+            for name, data in facts.attachments.items():
+                (scratch / name).write_bytes(data)
+            manifest = Manifest(
+                requires=features(fields, items),
+                kind=facts.kind,
+                fingerprint=assembler.fingerprint(fields, facts.info, items and items.length),
+                samples=sum(shard.samples for shard in self.shards),
+                fields=fields,
+                length=next(iter(self._receipts.values())).length,
+                info=facts.info,
+                options=facts.options,
+                items=items,
+                index=parts,
+                shards=self.shards,
+                attachments=list_attachments(facts.attachments),
+            )
+            yield manifest, scratch

@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import connection
-from typing import Any, TypeVar
+from typing import Any
 
 from shardpipe import system
 from shardpipe.errors import UsageError, WorkerError, raising_errors, returning_errors
 from shardpipe.options import spelled
-
-T = TypeVar("T")
-R = TypeVar("R")
+from shardpipe.writing.source import R, T
 
 _GRACE_SECONDS = 2
 

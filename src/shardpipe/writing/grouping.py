@@ -63,9 +63,7 @@ class Grouping:
         source, left = self._source, _MOST_TRIED - self._tried
         room = self._settings.shard_bytes // 4 - self._bytes
         if not self._tried:
-            return (
-                2 if source.work.sizes == "weights" else 1
-            )  # two, to read them in other processes
+            return 2 if source.work.sizes == "weights" else 1  # two are read in other processes
         if not records:
             return min(left, self._tried)
         fitting = max(0, room * self._tried // max(self._bytes, 1))

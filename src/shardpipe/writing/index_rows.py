@@ -68,7 +68,7 @@ class Rows:
         columns = self._arrays(list(bundle.keys), bundle.columns.items())
         for member, code, starts, sizes in bundle.spans():
             data = bundle.members[member]
-            cells = starts + placed[member].offset, sizes, dense.hashes(data, starts, sizes)
+            cells = starts + placed[member][0], sizes, dense.hashes(data, starts, sizes)
             own = dict(zip(index.MEMBER_COLUMNS, map(index.from_numpy, cells), strict=True))
             if code:
                 own["type"] = index.from_numpy(np.full(len(sizes), code))

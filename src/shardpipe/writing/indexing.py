@@ -11,15 +11,9 @@ import pyarrow as pa
 import xxhash
 
 from shardpipe.errors import DataError
-from shardpipe.format import index, versions
+from shardpipe.format import versions
 from shardpipe.format.adopt import KIND, adopt
-from shardpipe.format.manifest import (
-    MANIFEST_NAME,
-    WORK_FOLDER,
-    Manifest,
-    is_inside,
-    readable_manifest,
-)
+from shardpipe.format.manifest import MANIFEST_NAME, Manifest, is_inside, readable_manifest
 from shardpipe.format.parts import StoredTable
 from shardpipe.format.scan import Scan, scan_file
 from shardpipe.reading import shards
@@ -67,8 +61,8 @@ def write_index(
     if out.stat() is not None:
         raise DataError(f"{out} is a file. Give --out a folder for the index.")
     transaction, old = Transaction(out), readable_manifest(out)
-    staged = (path for path in transaction.listing() if path.startswith(WORK_FOLDER))
-    if old.kind != KIND if old else any(group_of(path) >= 0 for path in staged):
+    staged = transaction.work.files(recursive=True)
+    if old.kind != KIND if old else any(group_of(f"/{name}") >= 0 for name in staged):
         raise DataError(
             f"{out} holds a dataset that shardpipe wrote, or is writing, with an index of its own. "
             "Open it as it is, or give --out another folder."
@@ -77,56 +71,41 @@ def write_index(
         uncommitted = appended - {shard.path for shard in transaction.latest().shards}
         paths = [path for path in paths if path not in uncommitted]
 
+    now = transaction.latest() if old and not overwrite else None
+    known = {shard.path for shard in now.shards} if now else set()
+    lifted = now.options.get("columns", []) if now else []
+    has_more = known < set(paths) or bool(now and now.history and known == set(paths))
+    grows = now is not None and has_more and set(columns) <= set(lifted)
+    if now and grows:
+        shards.check_fresh(folder, now.shards)
+        if not (paths := [path for path in paths if path not in known]):
+            return out, now, Counter()
+    elif columns:
+        lifted = columns
     faults: list[str] = []
-    scan = functools.partial(scan_file, salvage=max_errors > 0)
 
-    def adopted(
-        paths: list[str], scratch: str, lifted: Sequence[str]
-    ) -> tuple[Manifest, Counter[str]]:
-        def scans() -> Iterator[tuple[str, Scan]]:
-            found = workers.map(
-                functools.partial(scan, columns=lifted), [folder / p for p in paths]
-            )
-            for path, each in zip(paths, found, strict=True):
-                if each.fault:
-                    limit = Settings(max_errors=max_errors).error_limit
-                    faults.append(limit.admit(DataError(each.fault), len(faults)))
-                advance(each.size)
-                yield path, each
-
-        manifest, notes = adopt(scans(), Path(scratch), str(folder), lifted)
-        return manifest, notes + Counter(
-            {f"{fault} Shards indexed up to there": 1 for fault in faults}
-        )
+    def scans() -> Iterator[tuple[str, Scan]]:
+        scan = functools.partial(scan_file, columns=lifted, salvage=max_errors > 0)
+        for path, each in zip(paths, workers.map(scan, [folder / p for p in paths]), strict=True):
+            if each.fault:
+                limit = Settings(max_errors=max_errors).error_limit
+                faults.append(limit.admit(DataError(each.fault), len(faults)))
+            advance(each.size)
+            yield path, each
 
     with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-        now = transaction.latest() if old and not overwrite else None
-        known = {shard.path for shard in now.shards} if now else set()
-        lifted = now.options.get("columns", []) if now else []
-        if (
-            now
-            and known <= set(paths)
-            and set(columns) <= set(lifted)
-            and (now.history or known < set(paths))
-        ):
-            shards.check_fresh(folder, now.shards)
-            if not (new := [path for path in paths if path not in known]):
-                return out, now, Counter()
-            delivery, notes = adopted(new, scratch, lifted)
-            notes["new shards, which were added after the others"] = len(new)
-            return out, _grown(transaction, delivery, Path(scratch)), notes
-        manifest, notes = adopted(paths, scratch, columns or lifted)
-        schema = StoredTable(locate(scratch), manifest.index).schema
-        if absent := [name for name in columns if schema.field(name).type == pa.null()]:
+        manifest, notes = adopt(scans(), Path(scratch), str(folder), lifted)
+        notes.update({f"{fault} Shards indexed up to there" for fault in faults})
+        table = StoredTable(locate(scratch), manifest.index)
+        if grows:
+            notes["new shards, which were added after the others"] = len(paths)
+            return out, _grown(transaction, manifest, list(table.scan())), notes
+        if absent := [name for name in columns if table.schema.field(name).type == pa.null()]:
             raise DataError(
                 f"No sample in {folder} has a number or string {absent[0]!r} for --columns."
             )
-        if (
-            old
-            and not overwrite
-            and (old.fingerprint, old.shards) == (manifest.fingerprint, manifest.shards)
-        ):
-            check_files(out, transaction.latest(), [])
+        if now and old and (old.fingerprint, old.shards) == (manifest.fingerprint, manifest.shards):
+            check_files(out, now, [])
             return out, old, notes
         is_taken = not overwrite and (out / MANIFEST_NAME).stat()
         if is_taken or not transaction.create(manifest, Path(scratch), {}, {}, overwrite=overwrite):
@@ -137,9 +116,8 @@ def write_index(
     return out, manifest, notes
 
 
-def _grown(transaction: Transaction, delivery: Manifest, scratch: Path) -> Manifest:
+def _grown(transaction: Transaction, delivery: Manifest, tables: list[pa.Table]) -> Manifest:
     paths = [shard.path for shard in delivery.shards]
-    tables = [index.decode_table((scratch / part.path).read_bytes()) for part in delivery.index]
 
     def build(revision: Revision) -> Manifest | None:
         there = {shard.path for shard in revision.base.shards}.intersection(paths)

@@ -1,20 +1,20 @@
 """Apply new values for some rows to a dataset's index."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe import codecs
 from shardpipe.codecs.field import member_for
-from shardpipe.format import columns, index
+from shardpipe.format import columns, dense, index
 from shardpipe.format.encode import to_json
 from shardpipe.format.manifest import Field, Fill, Manifest, Shard
 from shardpipe.format.parts import StoredTable, filled
@@ -63,14 +63,13 @@ class Patching:
         self._packed: list[str] = []  # fields whose values go into a member
         self._cells: dict[str, pa.ChunkedArray] = {}  # new cells, by the column of the index
         table = self._table = patch.table
+        before = len(self._base.added)
         for name, field in patch.fields.items():
             self._check_columns(name, field)
             self._add_member(name, field)
             for what in _EXTENT:
                 cells = table[column := index.member_column(field.member, what)]
-                self._cells[column] = (
-                    pc.add(cells, len(self._base.added)) if what == "file" else cells
-                )
+                self._cells[column] = pc.add(cells, before) if what == "file" else cells
         for name in table.column_names:
             if name.startswith(VALUE) and table[name].null_count < table.num_rows:
                 self._add_values(name.removeprefix(VALUE), table[name])
@@ -87,20 +86,13 @@ class Patching:
             fills += [Fill(own, (old,))] if own != old else []  # it moves out of a shared member
         fills = [each for each in fills if each.column in self._types.keys() - self._old_names]
 
-        def edit(rows: pa.Table, start: int) -> pa.Table:
-            own = places[start : start + rows.num_rows]
-            if (
-                own.max() < 0
-                and self._types.keys() <= set(rows.column_names)
-                and all(rows[n].type == t for n, t in self._types.items())
-            ):
-                return rows
-            return self._edited(filled(rows, fills), own)
+        schema = pa.schema(self._types)
 
-        new = self._revision.rewritten(
-            replace(self._base, fields=self._fields), edit, places >= 0, fills
-        )
-        return replace(new, added=self._added)
+        def edit(rows: pa.Table, positions: NDArray[np.int64]) -> pa.Table:
+            return self._edited(index.with_schema(filled(rows, fills), schema), places[positions])
+
+        new = replace(self._base, fields=self._fields)
+        return replace(self._revision.rewritten(new, edit, places >= 0, fills), added=self._added)
 
     def _check_columns(self, name: str, field: Field) -> None:
         """Refuse new members that would leave an index column with their old values."""
@@ -131,7 +123,6 @@ class Patching:
 
     def _add_values(self, name: str, values: pa.ChunkedArray) -> None:
         known, kind = self._base.fields.get(name), self._types.get(name)
-        is_text = "string" in str(values.type)
         if known is None and name in self._fields:
             raise ValueError(f"some of the new {name!r} are single values, and others are not")
         is_length = self._base.length and name == self._base.length.column
@@ -141,11 +132,7 @@ class Patching:
             self._check_fits(name, known, _example(values))
             self._add_member(name, replace(known, member=own_member(name, known)))
             self._packed.append(name)
-        elif (
-            kind is None
-            and is_text
-            and pc.max(pc.binary_length(values)).as_py() > columns.MAX_TEXT_BYTES
-        ):
+        elif kind is None and _has_long_text(values):
             self._add_member(name, Field(member_for(name, "txt"), "text", "list"))
             self._packed.append(name)
             return
@@ -157,8 +144,8 @@ class Patching:
 
     def _is_empty(self, name: str) -> bool:
         """Tell whether a column has no value, as in a copy of samples that all lack its field."""
-        tables = StoredTable(self._revision.folder, self._base.index).scan([name])
-        return all(table[name].null_count == table.num_rows for table in tables)
+        column = StoredTable(self._revision.folder, self._base.index).read([name])[name]
+        return bool(column.null_count == len(column))
 
     def _check_fits(self, name: str, field: Field, value: Any) -> None:
         try:
@@ -176,72 +163,51 @@ class Patching:
                 )
 
     def _edited(self, rows: pa.Table, places: NDArray[np.int64]) -> pa.Table:
-        result = dict(zip(rows.column_names, rows.columns, strict=True))
-        named = np.flatnonzero(places >= 0)
+        if not len(named := np.flatnonzero(places >= 0)):
+            return rows
         chosen = index.from_numpy(places[named])
         cells = {name: column.take(chosen) for name, column in self._cells.items()}
-        for name in self._packed if len(named) else ():
+        for name in self._packed:
             cells |= self._pack(name, self._table[VALUE + name].take(chosen))
-        for column in [name for name in cells if name.startswith(_SIZE)]:
-            # A new member has a header, and one checksum.
-            is_new = cells[column].is_valid()
+        for member in [name.removeprefix(_SIZE) for name in cells if name.startswith(_SIZE)]:
+            is_new = cells[_SIZE + member].is_valid()  # and so has a header, and one checksum
             for what, none in index.DOCUMENT_COLUMNS.items():
-                if (name := index.member_column(column.removeprefix(_SIZE), what)) in self._types:
-                    cells[name] = pc.if_else(is_new, none, None)
-        for name, kind in self._types.items():
-            old = (
-                result[name].cast(kind)
-                if name in result
-                else pa.chunked_array([pa.nulls(len(places), kind)])
-            )
-            if name in cells:
-                given = cells[name].is_valid().to_numpy()
-                new = pa.table({name: cells[name].filter(given)})
-                old = index.with_rows(pa.table({name: old}), named[given], new)[name]
-            result[name] = old
-        return pa.table({**{name: result[name] for name in self._types}, **result})
+                cells[index.member_column(member, what)] = pc.if_else(is_new, none, None)
+        for name, new in cells.items():
+            given = new.is_valid().to_numpy()
+            rows = index.with_rows(rows, named[given], pa.table({name: new.filter(given)}))
+        return rows
 
     def _pack(self, name: str, values: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
         """Store short values end to end in one member, where a member each would take 1 kB."""
         field, present = self._fields[name], values.drop_null()
         if codecs.of(field).in_json:
-            present = pa.chunked_array(
-                [
-                    pa.array(
-                        [to_json({name: each}) for each in present.to_pylist()], pa.large_binary()
-                    )
-                ]
-            )
-        extents: list[NDArray[Any]] = [np.empty((4, 0), np.uint64)]
+            documents = [to_json({name: each}) for each in present.to_pylist()]
+            present = pa.chunked_array([documents], pa.large_binary())
         sizes, data = index.string_buffers(present.cast(pa.large_string()))
-        edges = np.concatenate([[0], sizes.cumsum()])
-        for first, stop in _stretches(edges):
-            joined = data[edges[first] : edges[stop]].tobytes()
-            starts = (edges[first : stop + 1] - edges[first]).tolist()
-            hashes = [xxhash.xxh3_64_intdigest(joined[a:b]) for a, b in itertools.pairwise(starts)]
-            own = (
-                np.array(starts[:-1]) + BLOCK,
-                sizes[first:stop],
-                hashes,
-                [len(self._added)] * len(hashes),
+        edges, first = np.append(0, sizes.cumsum()), 0
+        given = values.is_valid().to_numpy()
+        places, cells = np.flatnonzero(given), np.zeros((len(_EXTENT), len(given)), np.uint64)
+        while first < len(sizes):
+            stop = max(
+                first + 1, int(edges.searchsorted(edges[first] + _PACKED_BYTES, "right")) - 1
             )
-            extents.append(np.stack([np.array(each, np.uint64) for each in own]))
+            joined, own = data[edges[first] : edges[stop]].tobytes(), slice(first, stop)
+            starts = edges[own] - edges[first]
+            extent: Any = starts + BLOCK, sizes[own], dense.hashes(joined, starts, sizes[own])
+            for row, new in zip(cells, (*extent, len(self._added)), strict=True):
+                row[places[own]] = new
             self._added.append(self._revision.write_values(joined, stop - first))
-        absent = ~values.is_valid().to_numpy()
-        cells = np.zeros((4, len(values)), np.uint64)
-        cells[:, ~absent] = np.concatenate(extents, axis=1)
+            first = stop
         return {
-            index.member_column(field.member, what): pa.chunked_array([pa.array(row, mask=absent)])
+            index.member_column(field.member, what): pa.chunked_array([pa.array(row, mask=~given)])
             for what, row in zip(_EXTENT, cells, strict=True)
         }
 
 
-def _stretches(edges: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
-    first = 0
-    while first < len(edges) - 1:
-        stop = max(first + 1, int(edges.searchsorted(edges[first] + _PACKED_BYTES, "right")) - 1)
-        yield first, stop
-        first = stop
+def _has_long_text(values: pa.ChunkedArray) -> bool:
+    is_text = "string" in str(values.type)
+    return is_text and pc.max(pc.binary_length(values)).as_py() > columns.MAX_TEXT_BYTES
 
 
 def _example(values: pa.ChunkedArray) -> Any:
@@ -259,12 +225,8 @@ def _common_type(name: str, old: pa.DataType, values: pa.ChunkedArray) -> pa.Dat
     if pa.types.is_null(old) or old == new:
         return new
     if all(pa.types.is_integer(each) or pa.types.is_floating(each) for each in (old, new)):
-        try:
-            values.cast(old)
-        except pa.ArrowInvalid:
-            pass
-        else:
-            return old
+        with contextlib.suppress(pa.ArrowInvalid):
+            return values.cast(old).type
     example = _example(values)
     raise ValueError(
         f"the column {name!r} holds {old}, but the new values are {new}, such as {example!r:.40}"

@@ -9,17 +9,16 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from shardpipe.errors import WorkerError, raising_errors, returning_errors
 from shardpipe.extras import require
 from shardpipe.options import spelled
+from shardpipe.writing.source import R, T
 
 ray = require("ray", "The Ray engine, on every node,")
 
-T = TypeVar("T")
-R = TypeVar("R")
 
 _RETRIES = 3  # after a lost worker or node; Ray does not retry a task that raised
 _CONNECT_SECONDS = 10

@@ -1,6 +1,5 @@
 """`--max-side` and `--sample-rate`: reduce the media of any source's records as they are read."""
 
-import dataclasses
 import functools
 import json
 import re
@@ -22,19 +21,15 @@ _POSITIONS = r"b?box(es)?|objects?|masks?|keypoints|segmentation|polygons?|[xy]_
 _POSITION_KEY = re.compile(rf'"({_POSITIONS})"\s*:'.encode(), re.IGNORECASE)
 
 
-def reduced(source: Source, max_side: int | None, sample_rate: int | None) -> Source:
-    """Return a source whose images and recordings are within the limits that are given."""
+def reduce(source: Source, max_side: int | None, sample_rate: int | None) -> None:
+    """Have a source give images and recordings within the limits that are given."""
     limits = {"max_side": max_side, "sample_rate": sample_rate}
     if not (given := {name: value for name, value in limits.items() if value}):
-        return source
-    return dataclasses.replace(
-        source,
-        read=functools.partial(
-            _read, source.read, source.name, source.facts.kind, max_side, sample_rate
-        ),
-        facts=dataclasses.replace(source.facts, options=source.facts.options | given),
-        work=dataclasses.replace(source.work, sizes="weights", computes=True),
-    )
+        return
+    read, name, kind = source.read, source.name, source.facts.kind
+    source.read = functools.partial(_read, read, name, kind, max_side, sample_rate)
+    source.facts.options = source.facts.options | given
+    source.work.sizes, source.work.computes = "weights", True
 
 
 def _read(
@@ -50,9 +45,7 @@ def _read(
             yield found
             continue
         try:
-            if side:
-                _check_can_shrink(found, kind)
-            record = _shrunk(found, side) if side else found
+            record = _shrunk(found, side, kind) if side else found
             record = _resampled(record, rate) if rate else record
         except UsageError:
             raise
@@ -81,7 +74,8 @@ def _check_can_shrink(record: Record, kind: str) -> None:
             )
 
 
-def _shrunk(record: Record, side: int) -> Record:
+def _shrunk(record: Record, side: int, kind: str) -> Record:
+    _check_can_shrink(record, kind)
     field = record.fields["image"]
     old = image.read_size(data := record.members[field.member], upright=field.upright)
     if max(old) <= side:
@@ -92,8 +86,7 @@ def _shrunk(record: Record, side: int) -> Record:
 
 
 def _resampled(record: Record, rate: int) -> Record:
-    names = [name for name, field in record.fields.items() if codecs.of(field).medium == "audio"]
-    if not names:
+    if not (names := codecs.recordings(record.fields)):
         raise UsageError("The samples have no audio file. Leave out --sample-rate.")
     for name in names:
         old = record.fields[name].member

@@ -20,7 +20,7 @@ def names(folder: Location, manifest: Manifest) -> list[str]:
     """Name a first version by its fingerprint, and by its samples without their columns or facts."""
     wanted = [(manifest.index, _identifying(manifest))]
     wanted += [(manifest.items.parts, ["row", "start"])] if manifest.items else []
-    tables = (pa.concat_tables(StoredTable(folder, parts).scan(own)) for parts, own in wanted)
+    tables = (StoredTable(folder, parts).read(own) for parts, own in wanted)
     return [manifest.fingerprint, digest(*tables)]
 
 
@@ -46,7 +46,7 @@ def is_repeat(
         # A deleted key may be there again, for this sample or for another.
         stored = StoredTable(folder, base.index)
         wanted = [name for name in _identifying(new) if name in stored.schema.names]
-        there = pa.concat_tables(stored.scan(wanted))
+        there = stored.read(wanted)
         there = there.filter(pc.is_in(there["key"], keys.filter(gone).combine_chunks()))
         same = {tuple(row.values()) for row in there.to_pylist()}
         gone &= [tuple(row.values()) not in same for row in rows.select(wanted).to_pylist()]

@@ -11,21 +11,12 @@ import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardpipe import codecs
 from shardpipe.format import index, versions
-from shardpipe.format.manifest import (
-    Attachment,
-    Fill,
-    Manifest,
-    Shard,
-    TableFile,
-)
+from shardpipe.format.columns import completed
+from shardpipe.format.manifest import Attachment, Fill, Manifest, Shard, TableFile
 from shardpipe.format.parts import PLACE, StoredTable, encode_part, has_pieces
 from shardpipe.format.tar import TarWriter
 from shardpipe.storage import Location
-
-#: While a part of the index is edited, the column with each row's shard.
-SHARD = "_shard"
 
 _PATCHED_FROM_BYTES = 64 << 10
 _MOST_PATCHED = 1 / 8  # of a part's rows
@@ -43,9 +34,7 @@ class Revision:
         self._written: list[Location] = []  # to be removed unless the attempt is committed
 
     def read(self, part: TableFile) -> pa.Table:
-        """Return one part of a table."""
-        stored = StoredTable(self.folder, [part])
-        return next(stored.scan(stored.schema.names))
+        return StoredTable(self.folder, [part]).read()
 
     def write(self, table: pa.Table, kind: str = "index") -> TableFile:
         """Store one part of a table."""
@@ -105,11 +94,11 @@ class Revision:
         """
         patches, stored = list(part.patches), StoredTable(self.folder, [part])
         while patches and (patches[-1].rows <= len(places) or stored.schema != table.schema):
-            earlier = next(StoredTable(self.folder, [patches.pop()]).scan([PLACE]))
+            earlier = StoredTable(self.folder, [patches.pop()]).read([PLACE])
             places = np.union1d(places, index.to_numpy(earlier[PLACE], missing=0))
         is_large = len(places) + sum(each.rows for each in patches) > part.rows * _MOST_PATCHED
         if part.pieces and "length" in stored.schema.names:  # whose sums the pieces' directory has
-            is_large |= not next(stored.scan(["length"]))["length"].equals(table["length"])
+            is_large |= not stored.read(["length"])["length"].equals(table["length"])
         if is_large or part.bytes < _PATCHED_FROM_BYTES:
             return self.write(table)
         numbers = index.from_numpy(places)
@@ -119,61 +108,45 @@ class Revision:
     def rewritten(
         self,
         manifest: Manifest,
-        edit: Callable[[pa.Table, int], pa.Table],
-        changed: NDArray[np.bool_] | None = None,
-        fills: Sequence[Fill] = (),
+        edit: Callable[[pa.Table, NDArray[np.int64]], pa.Table],
+        changed: NDArray[np.bool_],
+        fills: Sequence[Fill] | None = None,
     ) -> Manifest:
-        """Return the manifest with an edited index. `edit` gets each part and its first row.
+        """Return the manifest with an edited index. `edit` gets each part and its rows' positions.
 
-        A part that comes back as it is stays shared with the earlier versions. So does one of which
-        only a few rows are `changed`, and whose new columns are empty or among the `fills`.
+        Without `fills`, the `changed` rows are dropped first. With them, a part is patched at those
+        rows, and its new columns must be empty elsewhere, or among the `fills`. A part that stays
+        as it is remains shared with the earlier versions.
         """
-        ends = np.cumsum([shard.samples for shard in manifest.shards])
-        counts, totals, longest = np.zeros((3, len(ends)))
+        counts, totals, longest = np.zeros((3, len(manifest.shards)))
         parts, with_nulls, start = [], set[str](), 0
         for part in manifest.index:
-            owners = ends.searchsorted(np.arange(start, start + part.rows), "right")
-            old = self.read(part).append_column(SHARD, index.from_numpy(owners))
-            new, start = edit(old, start), start + part.rows
-            if not new.num_rows:
+            positions = np.arange(start, start := start + part.rows)
+            own, new = changed[positions], (old := self.read(part))
+            if fills is None and own.any():
+                new, positions = old.filter(~own), positions[~own]
+            if not (new := edit(new, positions)).num_rows:
                 continue
             if new is old:
                 parts.append(part)
-            elif changed is None:
-                parts.append(self.write(new.drop_columns([SHARD])))
+            elif fills is None:
+                parts.append(self.write(new))
             else:
-                places = np.flatnonzero(changed[start - part.rows : start])
-                parts.append(self.patched(part, new.drop_columns([SHARD]), places, fills))
+                parts.append(self.patched(part, new, np.flatnonzero(own), fills))
             with_nulls.update(name for name in new.column_names if new[name].null_count)
-            owners = index.to_numpy(new[SHARD], missing=0)
-            counts += np.bincount(owners, minlength=len(ends))
+            owners = manifest.shard_numbers(positions)
+            counts += np.bincount(owners, minlength=len(counts))
             if manifest.length:
                 lengths = index.to_numpy(new[manifest.length.column], missing=0)
-                totals += np.bincount(owners, lengths, len(ends))
+                totals += np.bincount(owners, lengths, len(counts))
                 np.maximum.at(longest, owners, lengths.astype(float))
-        shards = [
-            replace(each, samples=int(n)) for each, n in zip(manifest.shards, counts, strict=True)
-        ]
-        if manifest.length:
-            sums = zip(shards, totals.round(6).tolist(), longest.tolist(), strict=True)
-            shards = [
-                replace(each, total_length=total, max_length=most) for each, total, most in sums
-            ]
-        fields = {
-            name: replace(
-                each,
-                partial=(
-                    name if codecs.of(each).in_index else index.member_column(each.member, "size")
-                )
-                in with_nulls,
-            )
-            if each.partial
-            else each
-            for name, each in manifest.fields.items()
-        }
-        return replace(
-            manifest, index=parts, shards=shards, samples=int(counts.sum()), fields=fields
-        )
+        shards, totals = [], totals.round(6)
+        for shard, count, total, most in zip(manifest.shards, counts, totals, longest, strict=True):
+            if manifest.length:
+                shard = replace(shard, total_length=float(total), max_length=float(most))
+            shards.append(replace(shard, samples=int(count)))
+        fields, samples = completed(manifest.fields, with_nulls), int(counts.sum())
+        return replace(manifest, index=parts, shards=shards, samples=samples, fields=fields)
 
     def _own(self, path: str) -> Location:
         self._written.append(self.folder / path)
@@ -185,9 +158,8 @@ def digest(*tables: pa.Table) -> str:
     hashed = xxhash.xxh3_128()
     for table in tables:
         hashed.update(repr(table.column_names).encode())
-        for column, start in itertools.product(
-            table.columns, range(0, table.num_rows, index.PART_ROWS)
-        ):
+        starts = range(0, table.num_rows, index.PART_ROWS)
+        for column, start in itertools.product(table.columns, starts):
             part = column.slice(start, index.PART_ROWS)
             hashed.update(part.is_valid().to_numpy().tobytes())
             for array in index.string_buffers(part.drop_null().cast(pa.large_string())):

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
 from shardpipe.errors import DataError, Skip, StorageError
 from shardpipe.format import dense, index
+from shardpipe.format.assemble import measured
 from shardpipe.format.manifest import MANIFEST_NAME, Field, Length, Shard
 from shardpipe.format.record import Record
 from shardpipe.format.tar import BLOCK, TarWriter
@@ -75,11 +75,6 @@ class GroupTask:
     destination: Destination | None  # None only measures what would be written
 
 
-def shard_name(number: int, within: int = 0) -> str:
-    """Name a shard by its group and its place there, so that names sort as the samples do."""
-    return f"shard-{number:06d}{f'_{within:04d}' if within else ''}.tar"
-
-
 def group_of(name: str) -> int:
     """Return the group that the path of a shard or a staged file gives, or -1 for any other."""
     match = re.search(r"(?:^shard-|/)(\d{6,9})[-_.]", name)
@@ -92,12 +87,16 @@ def pack(read: Callable[[Any], Iterable[Found]], task: GroupTask) -> Receipt:
     records = dense.bundled(_records(read, task, receipt), dense.bundle_bytes(task.cut_at))
     record = next(records, None)
     while record:
-        name, before = shard_name(task.number, len(receipt.shards)), rows.count
+        # By its group and its place there, so that names sort as the samples do.
+        within = f"_{len(receipt.shards):04d}" if receipt.shards else ""
+        name, before = f"shard-{task.number:06d}{within}.tar", rows.count
         with _shard_file(destination, name, receipt) as write:
             writer = TarWriter(write)
-            while record and _fits(record, writer, task.cut_at):
+            while record:
                 rows.add(record, writer)
                 record = next(records, None)
+                if record and task.cut_at and writer.size + record.size + 2 * BLOCK > task.cut_at:
+                    break
             checksum = writer.finish()
         receipt.shards.append(Shard(name, rows.count - before, writer.size, checksum))
 
@@ -110,7 +109,7 @@ def pack(read: Callable[[Any], Iterable[Found]], task: GroupTask) -> Receipt:
     }
     receipt.length = length = task.length or rows.natural_length
     if length and length.column in table.column_names:
-        receipt.shards = [_measured(s, each[length.column]) for s, each in receipt.split(table)]
+        receipt.shards = [measured(s, each[length.column]) for s, each in receipt.split(table)]
     receipt.schema, receipt.rows = table.schema.serialize().to_pybytes(), index.encode_table(table)
     if destination is None:
         return receipt
@@ -176,29 +175,18 @@ def _records(
 
 def _conformed(everything: Iterable[Found], task: GroupTask) -> Iterator[Found]:
     for found in everything:
-        adapted = _adapted(found, task) if isinstance(found, Record) else found
+        adapted: Any = found
+        if isinstance(found, Record):
+            try:
+                for adapt in task.adapters:
+                    adapted = adapt(adapted)
+            except Skip as reason:
+                adapted = Note(*reason.args)
+            except ValueError as error:
+                adapted = DataError(
+                    f"{task.source}, sample {found.key!r}: {error}. Replace or remove it."
+                )
         if adapted is not found and isinstance(found, dense.Bundle):  # adapters take one document
             yield from _conformed(found.documents(), task)
         else:
             yield adapted
-
-
-def _adapted(record: Record, task: GroupTask) -> Record | Note | DataError:
-    try:
-        for adapt in task.adapters:
-            record = adapt(record)
-        return record
-    except Skip as reason:
-        return Note(*reason.args)
-    except ValueError as error:
-        return DataError(f"{task.source}, sample {record.key!r}: {error}. Replace or remove it.")
-
-
-def _fits(record: Record, writer: TarWriter, limit: int | None) -> bool:
-    return not (limit and writer.size and writer.size + record.size + 2 * BLOCK > limit)
-
-
-def _measured(shard: Shard, column: pa.ChunkedArray) -> Shard:
-    lengths = index.to_numpy(column, missing=0).astype(np.float64)
-    total, longest = round(float(lengths.sum()), 6), float(lengths.max())
-    return replace(shard, total_length=total, max_length=longest)

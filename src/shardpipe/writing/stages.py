@@ -6,7 +6,7 @@ from shardpipe.progress import progress
 from shardpipe.storage import Location
 from shardpipe.writing.append import append
 from shardpipe.writing.conversion import Summary, convert
-from shardpipe.writing.reducing import reduced
+from shardpipe.writing.reducing import reduce
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.shuffling import shuffled
 from shardpipe.writing.source import Item, Source
@@ -19,7 +19,7 @@ def write_source(source: Source, out: Location, settings: Settings) -> Summary:
     if columns := list(settings.columns):
         source.facts.options = source.facts.options | {"columns": columns}
     in_bytes = source.work.sizes != "weights"
-    source = reduced(source, settings.max_side, settings.sample_rate)
+    reduce(source, settings.max_side, settings.sample_rate)
     if settings.shuffle is not None:
         source = shuffled(source, settings.shuffle, settings)
     total = source.work.total

@@ -91,47 +91,36 @@ def stored_source(
     """Return a view's samples. With `prune`, no trace is left of the fields that it leaves out."""
     stores = [part.store for part in view.parts]
     manifests, first = [store.manifest for store in stores], view.manifest
-    runs = functools.partial(
-        _runs,
-        view,
-        files or list(map(shard_files, stores)),
-        min(_RUN_BYTES, shard_bytes // 32),
-        prune,
+    files = files or list(map(shard_files, stores))
+    facts = Facts(
+        kind="samples" if transform or first.kind == KIND else first.kind,
+        options=_agreed([each.options for each in manifests]),
+        info=_agreed([each.info for each in manifests]),
+        attachments=_attachments(stores),
+        across_rules=pictures.redrawn,
     )
-    stays = first.length and (transform is None or first.length.unit == "seconds")
-    items, known = first.items, _folded_fields(view.parts[0].fields)
-    fit = functools.partial(conform, known=known, across_rules=pictures.redrawn)
-    options = _agreed([each.options for each in manifests])
     if added := sorted({name for part in view.parts for name in _added_fields(part)}):
-        options[ADDED_FIELDS] = added
-    options.pop(repeats.HAD, None)
-    if view.positions is None and any(
-        each.history or repeats.HAD in each.options for each in manifests
-    ):
+        facts.options[ADDED_FIELDS] = added
+    facts.options.pop(repeats.HAD, None)
+    if view.positions is None and any(m.history or repeats.HAD in m.options for m in manifests):
         had = {name for each in stores for name in repeats.names_had(each.folder, each.manifest)}
-        options[repeats.HAD] = sorted(had)
+        facts.options[repeats.HAD] = sorted(had)
+    if "classes" in view.info:
+        facts.info |= {name: view.info[name] for name in CLASS_FACTS if name in view.info}
+    if first.length and (transform is None or first.length.unit == "seconds"):
+        facts.length = first.length
+    if first.items:
+        facts.segments = Segments(first.items.field, first.items.length, lambda: _segments(stores))
+    known = _folded_fields(view.parts[0].fields)
+    fit = functools.partial(conform, known=known, across_rules=pictures.redrawn)
+    total = sum(shard.bytes for each in manifests for shard in each.shards)
+    runs = _runs(view, files, min(_RUN_BYTES, shard_bytes // 32), prune)
     return Source(
         name=str(stores[0].folder),
-        items=(_item(run, transform) for run in runs()),
+        items=(_item(run, transform) for run in runs),
         read=functools.partial(_read, transform=transform),
-        facts=Facts(
-            kind="samples" if transform or first.kind == KIND else first.kind,
-            across_rules=pictures.redrawn,
-            options=options,
-            info=_agreed([each.info for each in manifests])
-            | {n: view.info[n] for n in CLASS_FACTS if n in view.info and "classes" in view.info},
-            length=first.length if stays else None,
-            segments=Segments(items.field, items.length, lambda: _segments(stores))
-            if items
-            else None,
-            attachments=_attachments(stores),
-        ),
-        work=Work(
-            opaque=transform is not None,
-            total=sum(s.bytes for each in manifests for s in each.shards)
-            if view.positions is None
-            else None,
-        ),
+        facts=facts,
+        work=Work(opaque=transform is not None, total=total if view.positions is None else None),
         adapters=[fit] if len(stores) > 1 else [],
     )
 
@@ -187,9 +176,8 @@ def _index_rows(view: View) -> Iterator[tuple[int, pa.Table]]:
 
     def scan(store: Store) -> Iterator[pa.Table]:
         table, start = store.index.table, 0
-        ends = np.cumsum([shard.samples for shard in store.manifest.shards])
         for rows in table.scan(table.schema.names):
-            shards = ends.searchsorted(np.arange(start, start := start + rows.num_rows), "right")
+            shards = store.manifest.shard_numbers(np.arange(start, start := start + rows.num_rows))
             yield rows.append_column(_SHARD, index.from_numpy(shards))
 
     if view.positions is None:
@@ -223,9 +211,8 @@ def _item(run: _Run, transform: RecordTransform | None) -> Item:
         (sample.key, sample.columns, [(name, each.xxh3) for name, each in sample.members.items()])
         for sample in run.samples
     ]
-    what = repr(
-        (content, run.fields, sorted(run.unwanted), transform and (transform.stamp, run.position))
-    )
+    recipe = transform and (transform.stamp, run.position)
+    what = repr((content, run.fields, sorted(run.unwanted), recipe))
     size = sum(_size(sample, run.fields) for sample in run.samples)
     return Item(size, xxhash.xxh3_128_hexdigest(what.encode()), run)
 
@@ -251,12 +238,12 @@ def _read(run: _Run, transform: RecordTransform | None) -> Iterator[Found]:
         sample = run.samples[number]
         try:
             members = {name: each.checked(members[name]) for name, each in sample.members.items()}
-            records = [_folded(run, sample, members, fields)]
-            if transform:
-                records = transform(records[0], run.position + number)
-            elif lacking := [
-                n for n, f in fields.items() if not f.partial and f.member not in records[0].members
-            ]:
+            record = _folded(run, sample, members, fields)
+            records = transform(record, run.position + number) if transform else [record]
+            lacking = [
+                n for n, f in fields.items() if not (f.partial or f.member in record.members)
+            ]
+            if lacking and not transform:
                 raise ValueError(
                     f"it lacks {lacking[0]!r}, and all samples of a dataset need the same fields. "
                     "Keep the common ones with --fields, or fill the gap in a --transform"
@@ -274,13 +261,11 @@ def _folded_fields(fields: Mapping[str, Field]) -> Mapping[str, Field]:
     foreign = any(each.member == "json" and not codecs.of(each).in_json for each in fields.values())
     folded = dict(fields)
     for name, field in fields.items():
-        if codecs.of(field).in_index or (
-            codecs.of(field).in_json and field.member.endswith(".json")
-        ):
+        codec = codecs.of(field)
+        if codec.in_index or (codec.in_json and field.member.endswith(".json")):
             shared = "columns.json" if foreign else "json"
-            folded[name] = replace(
-                field, codec="json", member=member_for(name, "json") if field.partial else shared
-            )
+            member = member_for(name, "json") if field.partial else shared
+            folded[name] = replace(field, codec="json", member=member)
     return fields if folded == fields else folded
 
 
@@ -311,7 +296,6 @@ def _segments(stores: list[Store]) -> Iterator[pa.Table]:
     for store in stores:
         assert store.manifest.items
         for part in StoredTable(store.folder, store.manifest.items.parts).scan(["row", "start"]):
-            yield part.set_column(
-                0, "row", pa.array(index.to_numpy(part["row"], missing=0) + first)
-            )
+            rows = index.to_numpy(part["row"], missing=0) + first
+            yield part.set_column(0, "row", pa.array(rows))
         first += store.manifest.samples

@@ -83,10 +83,8 @@ class Transaction:
 
     def listing(self) -> dict[str, Stat]:
         """List the staged files and the folder's own, by their paths from the folder."""
-        staged = self.work.files(recursive=True)
-        return {
-            f"{WORK_FOLDER}/{name}": each for name, each in staged.items()
-        } | self.folder.files()
+        staged = self.work.files(recursive=True).items()
+        return {f"{WORK_FOLDER}/{name}": each for name, each in staged} | self.folder.files()
 
     def latest(self) -> Manifest:
         """Return the version that a change starts from."""
@@ -183,9 +181,8 @@ class Transaction:
                     raise self._replaced()
                 return published, True
             revision.abandon()
-            time.sleep(
-                random.Random().random() * min(attempt + 1, 16) * (time.monotonic() - started)
-            )
+            took = time.monotonic() - started
+            time.sleep(random.Random().random() * min(attempt + 1, 16) * took)
         raise StorageError(
             f"Other writers changed {self.folder} first, {_MOST_TRIES} times. Run again."
         )

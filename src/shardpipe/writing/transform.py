@@ -22,14 +22,7 @@ from shardpipe.codecs.field import SEQUENCES
 from shardpipe.codecs.files.media import rate_key
 from shardpipe.codecs.image import mask_name
 from shardpipe.errors import Skip, TransformError, UsageError
-from shardpipe.format.encode import (
-    BOOKKEEPING,
-    COUNTED,
-    encode_sample,
-    is_number,
-    record_of,
-    to_json,
-)
+from shardpipe.format import encode
 from shardpipe.format.index import DERIVED_COLUMNS
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
@@ -50,11 +43,8 @@ class Given(NamedTuple):
 
     def is_untouched(self, name: str, result: Mapping[str, Any]) -> bool:
         """Tell whether a result's field is equal to the one that was decoded."""
-        names = (
-            [name, rate_key(name)]
-            if rate_key(name) in self.sample and rate_key(name) in result
-            else [name]
-        )
+        rate = rate_key(name)
+        names = [name, rate] if rate in self.sample and rate in result else [name]
         photo = self.record.fields.get("image")
         if photo and photo.adjusted and mask_name(name) and hasattr(result.get(name), "shape"):
             names += ["image"] if "image" in result else []  # whose orientation may have turned it
@@ -131,41 +121,29 @@ def _encoded(result: Mapping[str, Any], given: Given) -> Record:
     source, key = given.record, str(result.get("__key__", given.record.key))
     kept = _in_old_forms(result, given)
     rest = {name: value for name, value in result.items() if name not in kept.fields}
-    for name in (name for name, field in kept.fields.items() if codecs.of(field).medium == "audio"):
+    for name in codecs.recordings(kept.fields):
         rest.pop(rate_key(name), None)
-    made = (
-        encode_sample(key, rest)
-        if rest.keys() - BOOKKEEPING or not kept.fields
-        else Record(key, {}, {})
-    )
+    is_all_kept = kept.fields and rest.keys() <= encode.BOOKKEEPING
+    made = Record(key, {}, {}) if is_all_kept else encode.encode_sample(key, rest)
     members, fields = dict(kept.members), {**kept.fields, **made.fields}
+    shares_json = any(f.member == "json" and codecs.of(f).in_json for f in kept.fields.values())
     for member, data in made.members.items():
-        if member == "json" and any(
-            f.member == "json" and codecs.of(f).in_json for f in kept.fields.values()
-        ):
-            data = to_json(json.loads(members[member]) | json.loads(data))
+        if member == "json" and shares_json:
+            data = encode.to_json(json.loads(members[member]) | json.loads(data))
         elif member in members:  # such as another writer's `json`
-            fields |= {
-                n: replace(f, member=f"more.{member}")
-                for n, f in made.fields.items()
-                if f.member == member
-            }
+            moved = [name for name, field in made.fields.items() if field.member == member]
             member = f"more.{member}"
+            fields |= {name: replace(fields[name], member=member) for name in moved}
         members[member] = data
-    fields = {
-        name: _declared(
-            fields[name], result.get(name), given.batching.get(name), source.fields.get(name)
-        )
-        for name in dict.fromkeys([*result, *fields])
-        if name in fields
-    }
+    names = (name for name in dict.fromkeys([*result, *fields]) if name in fields)
+    fields = {name: _declared(name, fields[name], result.get(name), given) for name in names}
     derived = () if "audio" in kept.fields else DERIVED_COLUMNS
     columns = {name: value for name, value in source.columns.items() if name not in derived}
     own = dict(made.columns)
     if "length" in kept.columns and not made.fields.keys() & set(SEQUENCES):
         own.pop("length", None)
     columns |= {**_measured(result, columns), **kept.columns, **own}
-    if type(result.get("length")) in (int, float) and not fields.keys() & set(COUNTED):
+    if type(result.get("length")) in (int, float) and not fields.keys() & set(encode.COUNTED):
         columns["length"] = result["length"]
     return Record(key, dict(sorted(members.items())), fields, columns)
 
@@ -175,9 +153,7 @@ def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
     source = given.record
     kept: dict[str, Stored] = {}
     columns: dict[str, Any] = {}
-    touched = {
-        name for name in source.fields if name not in result or not given.is_untouched(name, result)
-    }
+    touched = {n for n in source.fields if n not in result or not given.is_untouched(n, result)}
     # Where two fields share a member, as `text` and `txt` do, only one can decide its bytes.
     owned = {field.member for field in source.fields.values() if not _is_second(field)}
     for name, field in source.fields.items():
@@ -193,7 +169,11 @@ def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
             continue
         if name in (*SEQUENCES, "image") or "length" not in columns:
             columns |= new.columns
-        if codec.in_json and is_number(name, new.field) and name not in ("length", "duration"):
+        if (
+            codec.in_json
+            and encode.is_number(name, new.field)
+            and name not in ("length", "duration")
+        ):
             columns[name] = new.payload
         kept[name] = new._replace(payload=old) if is_kept else new
     # Of the fields that share a file, a changed one decides: `mask.png` must not undo `mask`.
@@ -201,7 +181,7 @@ def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
     for name, each in kept.items():
         if not codecs.of(each.field).in_json:
             kept[name] = each._replace(payload=changed.get(each.field.member, each.payload))
-    record = record_of(source.key, kept, columns)
+    record = encode.record_of(source.key, kept, columns)
     edited = {f.member for n, f in source.fields.items() if n in touched or n not in kept}
     intact = {m: data for m, data in source.members.items() if m in record.members.keys() - edited}
     return Record(source.key, {**record.members, **intact}, record.fields, columns)
@@ -241,9 +221,10 @@ def load_transform(name: str, folder: str, *, for_stream: bool = False) -> Any:
     return found
 
 
-def _declared(field: Field, value: Any, batching: Batching | None, old: Field | None) -> Field:
+def _declared(name: str, field: Field, value: Any, given: Given) -> Field:
     """Give a field the layout that it would have in a `Stream` with this transform."""
-    if old is not None:
+    batching = given.batching.get(name)
+    if (old := given.record.fields.get(name)) is not None:
         field = replace(field, optional=old.optional, partial=old.partial, dense=old.dense)
     if batching is not None and codecs.of(field).medium == "image":
         return replace(field, layout=batching.layout)

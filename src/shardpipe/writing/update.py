@@ -12,8 +12,8 @@ import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardpipe.errors import DataError, StorageError, UsageError
-from shardpipe.format import index, versions
+from shardpipe.errors import DataError, UsageError
+from shardpipe.format import index, pictures, versions
 from shardpipe.format.manifest import Manifest
 from shardpipe.reading import keyed, opening
 from shardpipe.reading.dataset import Dataset
@@ -25,9 +25,10 @@ from shardpipe.storage import Location, locate
 from shardpipe.writing import deleted
 from shardpipe.writing.conversion import Staging, Summary
 from shardpipe.writing.delivery import Delivery
+from shardpipe.writing.engines import LocalWorkers
 from shardpipe.writing.patch import VALUE, Patch, Patching
 from shardpipe.writing.revision import Revision, digest
-from shardpipe.writing.settings import Settings, start_workers
+from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import Facts, Source
 from shardpipe.writing.stored import stored_source
 from shardpipe.writing.transaction import Transaction
@@ -72,12 +73,8 @@ def update(
         (2, 4, 2)
     """
     find = functools.partial(locate, storage_options=storage_options)
-    changer = Changer(
-        find(url),
-        None if index is None else find(index),
-        Settings(workers=start_workers("local", 1)),
-    )
-    version = changer.update(rows).manifest
+    apart = None if index is None else find(index)
+    version = Changer(find(url), apart, Settings(workers=LocalWorkers(1))).update(rows).manifest
     assert version is not None
     return opening.open(url, index=index, storage_options=storage_options, version=version.version)
 
@@ -114,9 +111,8 @@ class Changer:
         if not (first := list(itertools.islice(rows, 1))):
             return Summary(self._base, unchanged=True)
         items = (item_of(row, self._base.fields) for row in itertools.chain(first, rows))
-        return self._update_from(
-            Source(name="The update", items=items, facts=Facts(kind="update")), "update"
-        )
+        source = Source(name="The update", items=items, facts=Facts(kind="update"))
+        return self._update_from(source, "update")
 
     def compute(self, transform: "OfflineTransform", names: set[str]) -> Summary:
         """Store what a transform adds to each sample or changes in it."""
@@ -133,12 +129,9 @@ class Changer:
             )
         fields = {name: each for name, each in base.fields.items() if name in names or not names}
         transform.encode = functools.partial(changed_by_transform, base.fields)
-        source = stored_source(
-            View([Part(Samples(store), fields, 0)]), self._settings.shard_bytes, transform
-        )
-        source.facts = Facts(
-            options={"of": base.fingerprint}, across_rules=source.facts.across_rules
-        )
+        view = View([Part(Samples(store), fields, 0)])
+        source = stored_source(view, self._settings.shard_bytes, transform)
+        source.facts = Facts(options={"of": base.fingerprint}, across_rules=pictures.redrawn)
         source.work.sizes, source.work.computes = "rough", True
         return self._update_from(source, f"transform {transform.options['transform']}")
 
@@ -155,47 +148,32 @@ class Changer:
         if not table.num_rows:
             return Summary(self._base, unchanged=True)
         values = table.rename_columns([n if n == "key" else VALUE + n for n in table.column_names])
-        return self._patch(lambda _: Patch(values, {}, []), "update", digest(table))
+        return self._patch(Patch(values, {}, []), {}, "update", digest(table))
 
     def _update_from(self, source: Source, what: str) -> Summary:
         staging = Staging(source, self._transaction, self._settings, self._advance, "change")
         summary, id, before = staging.summary, self._recipe, self._transaction.latest().version
-        try:
-            if delivery := staging.run():
-                if not delivery.shards:
-                    raise staging.empty()
-                table = pa.concat_tables(delivery.tables())
-                kept = [
-                    n for n in table.column_names if "_offset:" not in n and not index.is_pages(n)
-                ]
-                id += digest(table.select(kept))
-                done = self._patch(functools.partial(_placed, delivery, table), what, id)
-                summary.manifest, summary.unchanged = done.manifest, done.unchanged
-        except StorageError:
-            self._transaction.check_not_erased(before)
-            if not self._was_made_since(before, id):
-                raise
-        except DataError:
-            if (
-                staging.is_packed or what == "update"
-            ):  # the caller's rows cost nothing to stage again
-                staging.discard()
-            raise
-        if summary.manifest is None and self._was_made_since(before, id):
-            summary.manifest, summary.unchanged = self._transaction.latest(), True
-        return staging.finish()
 
-    def _was_made_since(self, version: int, id: str) -> bool:
-        """Tell whether another part has committed this change, and so removed the staged files."""
-        history = self._transaction.latest().history[version - 1 :]
-        return bool(id) and any(change.id.startswith(id) for change in history)
+        def make(delivery: Delivery) -> Manifest | None:
+            nonlocal id
+            table = pa.concat_tables(delivery.tables())
+            kept = [n for n in table.column_names if "_offset:" not in n and not index.is_pages(n)]
+            id += digest(table.select(kept))
+            done = self._patch(_as_patch(delivery, table), delivery.staged, what, id)
+            summary.unchanged = done.unchanged
+            return done.manifest
 
-    def _patch(self, make: Callable[[Revision], Patch], what: str, id: str) -> Summary:
-        table, fields, _ = make(Revision(self._folder, self._base))
-        names = [
-            *(n.removeprefix(VALUE) for n in table.column_names if n.startswith(VALUE)),
-            *fields,
-        ]
+        def theirs() -> Manifest | None:
+            since = (latest := self._transaction.latest()).history[before - 1 :]
+            summary.unchanged = bool(id) and any(change.id.startswith(id) for change in since)
+            return latest if summary.unchanged else None
+
+        return staging.commit(make, theirs, before)
+
+    def _patch(self, patch: Patch, staged: Mapping[str, str], what: str, id: str) -> Summary:
+        table, name_of = patch.table, f"{versions.ADDED}/fields-{{}}.tar".format
+        names = [n.removeprefix(VALUE) for n in table.column_names if n.startswith(VALUE)]
+        names += patch.fields
 
         def build(revision: Revision) -> Manifest | None:
             base = revision.base
@@ -206,24 +184,14 @@ class Changer:
                 base = revision.base = replace(self._base, history=base.history)  # undo those
             elif not names:
                 return None
-            if ROW not in table.column_names:
-                places = self._places(base, table["key"])
-            elif base.lineage == self._base.lineage and (
-                base.fingerprint == self._base.fingerprint
-                or all(change.what in ("append", "index") for change in since)
-            ):
-                places, rows = np.full(base.samples, -1), index.to_numpy(table[ROW], missing=0)
-                places[rows] = np.arange(len(rows))
-                if np.count_nonzero(places >= 0) < len(rows):
-                    raise DataError(
-                        "The transform made several samples of one. Have it return one."
-                    )
+            if ROW in table.column_names:
+                places = self._computed_places(base, index.to_numpy(table[ROW], missing=0))
             else:
-                raise DataError(
-                    f"Another writer changed {self._folder} while its fields were computed. Run again."
-                )
+                places = self._places(base, table["key"])
+            files = [revision.place(each, staged[each.path], name_of) for each in patch.files]
             try:
-                return Patching(revision, self._store(base), make(revision)).apply(places)
+                patching = Patching(revision, self._store(base), patch._replace(files=files))
+                return patching.apply(places)
             except (ValueError, pa.ArrowException) as error:
                 raise DataError(
                     f"Cannot update {table.num_rows:,} samples of {self._folder}: {error}. Nothing "
@@ -238,29 +206,30 @@ class Changer:
         """Return for each of the dataset's rows the place of its key, or -1."""
         places = keyed.matches(deleted.keys_of(self._folder, base), keys)
         counts = np.bincount(places + 1, minlength=len(keys) + 1)[1:]
-        for cause, wrong in (
-            ("are not in", counts == 0),
-            ("belong to several samples of", counts > 1),
-        ):
-            if wrong.any():
-                raise DataError(
-                    f"{np.count_nonzero(wrong):,} of {len(keys):,} keys {cause} {self._folder}, such as "
-                    f"{keys[int(wrong.argmax())].as_py()!r}. Nothing was changed; correct or "
-                    "remove their rows."
-                )
+        deleted.refuse(keys, counts == 0, f"are not in {self._folder}")
+        deleted.refuse(keys, counts > 1, f"belong to several samples of {self._folder}")
+        return places
+
+    def _computed_places(self, base: Manifest, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Do the same for a transform's results, which are stale unless samples were only added."""
+        since = {change.what for change in base.history[len(self._base.history) :]}
+        is_fresh = base.fingerprint == self._base.fingerprint or since <= {"append", "index"}
+        if base.lineage != self._base.lineage or not is_fresh:
+            raise DataError(
+                f"Another writer changed {self._folder} while its fields were computed. Run again."
+            )
+        places = np.full(base.samples, -1)
+        places[rows] = np.arange(len(rows))
+        if np.count_nonzero(places >= 0) < len(rows):
+            raise DataError("The transform made several samples of one. Have it return one.")
         return places
 
 
-def _placed(delivery: Delivery, table: pa.Table, revision: Revision) -> Patch:
-    """Return a delivery as a patch. A shard without members holds nothing that its rows do not."""
-    files = [
-        revision.place(each, delivery.staged[each.path], f"{versions.ADDED}/fields-{{}}.tar".format)
-        for each in (delivery.shards if delivery.fields else ())
-    ]
+def _as_patch(delivery: Delivery, table: pa.Table) -> Patch:
     owners = np.repeat(np.arange(len(delivery.shards)), [each.samples for each in delivery.shards])
     for member in {field.member for field in delivery.fields.values()}:
         absent = ~table[index.member_column(member, "size")].is_valid().to_numpy()
-        table = table.append_column(
-            index.member_column(member, "file"), pa.array(owners, mask=absent)
-        )
-    return Patch(table, delivery.fields, files)
+        files = pa.array(owners, mask=absent)
+        table = table.append_column(index.member_column(member, "file"), files)
+    # A shard without members holds nothing that its rows do not.
+    return Patch(table, delivery.fields, delivery.shards if delivery.fields else [])

@@ -8,6 +8,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from shardpipe import codecs
+from shardpipe.codecs import recordings
 from shardpipe.codecs.base import Stored
 from shardpipe.codecs.field import SEQUENCES, as_sequence
 from shardpipe.codecs.files import media
@@ -52,12 +53,8 @@ def changed_by_transform(
     known: Mapping[str, Field], result: Mapping[str, Any], given: "Given"
 ) -> Record:
     """Make the record of what a transform has added to a sample or changed in it."""
-    changed = {
-        name: value for name, value in result.items() if not given.is_untouched(name, result)
-    }
-    for name in [
-        name for name in changed if name in known and codecs.of(known[name]).medium == "audio"
-    ]:
+    changed = {name: each for name, each in result.items() if not given.is_untouched(name, result)}
+    for name in changed.keys() & recordings(known):
         rate = media.rate_key(name)
         changed[rate] = result.get(rate, given.sample.get(rate))
     record = _record(given.record.key, changed, known)
@@ -68,9 +65,7 @@ def changed_by_transform(
 def _record(key: str, values: Mapping[str, Any], known: Mapping[str, Field]) -> Record:
     stored: dict[str, Stored] = {}
     cells: dict[str, Any] = {}
-    rates = {
-        media.rate_key(name) for name, field in known.items() if codecs.of(field).medium == "audio"
-    }
+    rates = set(map(media.rate_key, recordings(known)))
     for name, value in values.items():
         if value is None or name in BOOKKEEPING or name in rates:
             continue

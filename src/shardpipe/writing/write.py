@@ -136,9 +136,9 @@ def write(
         raise UsageError(f"columns is {columns!r:.80}. Give the names of fields.")
     if reserved := [name for name in columns if name == "key" or name.startswith("_")]:
         raise UsageError(f"The column name {reserved[0]!r} is reserved. Rename the field.")
-    count = (
-        (None if read else 1) if workers is None else max(1, whole_number("workers", workers, 0))
-    )
+    count = None if read else 1
+    if workers is not None:
+        count = max(1, whole_number("workers", workers, 0))
     settings = Settings(
         shard_bytes=parse_size(shard_size, "shard_size"),
         max_errors=whole_number("max_errors", max_errors, 0),
@@ -149,10 +149,8 @@ def write(
         quiet=not progress,
         workers=start_workers(engine, count, apart=bool(read) and calls.is_in_background()),
     )
-    name, facts = (
-        "The iterable given to write()",
-        Facts(info=info if read else class_names(samples) | info),
-    )
+    name = "The iterable given to write()"
+    facts = Facts(info=info if read else class_names(samples) | info)
     facts.options = {"columns": columns} if columns else {}
     view = view_of(samples) if isinstance(samples, Dataset) else None
     if read:
@@ -178,9 +176,8 @@ def write(
         log.warning("%s has these samples already, so nothing was appended.", out)
     if summary.manifest is None:
         return None  # type: ignore[return-value]  # so that callers without `part` need no check
-    return open_dataset(
-        url, storage_options=storage_options, version=summary.manifest.version if append else None
-    )
+    version = summary.manifest.version if append else None
+    return open_dataset(url, storage_options=storage_options, version=version)
 
 
 def _can_be_copied(view: View) -> bool:

@@ -36,9 +36,7 @@ class Media(NamedTuple):
 def measure(kind: Kind, data: bytes, *, whole: bool = False, upright: bool = True) -> Media:
     """Read a file's header, or raise ValueError. `whole` also checks a recording's end."""
     if kind == "audio":
-        from shardpipe.codecs.files import (
-            audio,  # its libraries would delay a first batch of other data
-        )
+        from shardpipe.codecs.files import audio  # whose libraries load slowly
 
         if whole:
             audio.check_whole(data)
@@ -78,9 +76,8 @@ def from_pil(picture: Any, extension: str | None = None, **options: Any) -> byte
         name = name or ("tiff" if picture.mode in ("I", "F") else "png")
         # Pillow turns a TIFF itself, and a sample's picture is as its dataset gave it.
         if picture.format != "TIFF" and image.DELIVERED not in picture.info:
-            options = (
-                image.orientation_option(picture.getexif().get(image.ORIENTATION, 1)) | options
-            )
+            orientation = picture.getexif().get(image.ORIENTATION, 1)
+            options = image.orientation_option(orientation) | options
         if name == "jpeg" and picture.has_transparency_data:
             picture = image.over_white(picture)
         if picture.mode in ("CMYK", "YCbCr", "HSV") or (name == "jpeg" and picture.mode != "L"):
@@ -99,11 +96,9 @@ def from_pil(picture: Any, extension: str | None = None, **options: Any) -> byte
 def _own_file(picture: Any) -> bytes | None:
     """Return the file of an image whose pixels were never loaded, and so never changed."""
     untouched = getattr(picture, "tile", None) and picture.fp and not picture.decoderconfig
-    if (
-        not untouched
-        or picture.format not in ("JPEG", "PNG")
-        or getattr(picture, "n_frames", 1) > 1
-    ):
+    if not untouched or picture.format not in ("JPEG", "PNG"):
+        return None
+    if getattr(picture, "n_frames", 1) > 1:
         return None
     picture.fp.seek(0)
     data: bytes = picture.fp.read()
