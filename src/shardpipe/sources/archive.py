@@ -10,10 +10,10 @@ from typing import NamedTuple, Self
 
 import xxhash
 
-from shardpipe.errors import DataError
 from shardpipe.format.walk import Walk
 from shardpipe.storage import Location
 from shardpipe.tables.compressed import plain
+from shardpipe.tables.files import blaming
 from shardpipe.writing.scratch import append, scratch_file
 
 
@@ -26,7 +26,6 @@ class Member(NamedTuple):
     offset: int
 
     def read(self) -> bytes:
-        """Return its bytes."""
         if isinstance(self.home, bytes):
             return self.home
         with self.home.open() as scratch:
@@ -46,22 +45,22 @@ def spool(
 ) -> Iterator[dict[str, Member]]:
     """Read the whole archive, check it, and keep the wanted members until the block ends."""
     members: dict[str, Member] = {}
+    cause = f"{archive} is cut, damaged or no .tar.gz file"
     with scratch_file() as (scratch, home):
-        try:
-            with progress as advance, archive.open() as raw, plain(raw, str(archive)) as unpacked:
-                reported = 0
-                for entry in Walk(unpacked.read):
-                    name, target = posixpath.normpath(entry.name), posixpath.normpath(entry.target)
-                    if wanted(name) and entry.kind == "file":
-                        version = xxhash.xxh3_64_hexdigest(entry.data)
-                        members[name] = Member(len(entry.data), version, home, scratch.tell())
-                        append(scratch, entry.data, "the archive")
-                    elif wanted(name) and entry.kind == "hard link" and target in members:
-                        members[name] = members[target]
-                    advance(raw.tell() - reported)
-                    reported = raw.tell()
-        except ValueError as error:
-            raise DataError(
-                f"{archive} is cut, damaged or no .tar.gz file: {error}. Download or copy it again."
-            ) from None
+        with (
+            blaming(cause, "Download or copy it again."),
+            progress as advance,
+            archive.open() as raw,
+        ):
+            reported = 0
+            for entry in Walk(plain(raw, str(archive)).read):
+                name, target = posixpath.normpath(entry.name), posixpath.normpath(entry.target)
+                if wanted(name) and entry.kind == "file":
+                    version = xxhash.xxh3_64_hexdigest(entry.data)
+                    members[name] = Member(len(entry.data), version, home, scratch.tell())
+                    append(scratch, entry.data, "the archive")
+                elif wanted(name) and entry.kind == "hard link" and target in members:
+                    members[name] = members[target]
+                advance(raw.tell() - reported)
+                reported = raw.tell()
         yield members

@@ -9,12 +9,13 @@ The file is held once, as bytes. Segmentations, which are most of it, are never 
 
 import codecs
 import contextlib
+import functools
 import io
 import json
 import os
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,9 +79,7 @@ class _Ids(Struct):
     image_id: Any = None
 
 
-def coco_source(
-    file: Location, images: Location, fixed: Classes | None = None, frame: Frame = "stated"
-) -> Source:
+def coco_source(file: Location, images: Location, fixed: Classes | None, frame: Frame) -> Source:
     """Read the annotations, and find their images in a folder."""
     content = _load(file)
     if content.annotations and b'"segments_info"' in bytes(content.annotations[0]):
@@ -101,11 +100,7 @@ def coco_source(
                 raise ValueError("that image is not among the `images`")
         except ValueError as error:
             ids = _ids(raw)
-            owner = "" if ids.image_id is None else f" of image {ids.image_id!r:.200}"
-            fault = DataError(
-                f"{file}, {_name('annotation', number, ids)}{owner}: {error}. Correct or remove "
-                "the annotation."
-            )
+            fault = _fault(file, "annotation", number, ids, error)
             # An image that lost one box would teach that its object is background.
             if str(ids.image_id) in listed:
                 faults.setdefault(str(ids.image_id), fault)
@@ -146,31 +141,25 @@ class _Folder:
 
     def __init__(self, root: Location) -> None:
         self.root = root
-        self._listings: dict[str, tuple[dict[str, Stat], dict[str, list[str]]]] = {}
+        self._listing = functools.cache(self._list)
 
     def find(self, relative: str) -> tuple[str, Stat] | None:
         """Return the file of that name, or else the only one that differs by letter case."""
         folder, name = posixpath.split(relative)
-        if folder not in self._listings:
-            self._listings[folder] = self._list(self.root / folder if folder else self.root)
-        files, spellings = self._listings[folder]
+        files, spellings = self._listing(folder)
         if not files:
             status = (self.root / relative).stat()
             return status and (relative, status)
-        matches = [name] if name in files else spellings.get(name.lower(), [])
-        if len(matches) != 1:
-            return None
-        return posixpath.join(folder, matches[0]), files[matches[0]]
+        found = name if name in files else spellings.get(name.lower())
+        return (posixpath.join(folder, found), files[found]) if found else None
 
-    @staticmethod
-    def _list(folder: Location) -> tuple[dict[str, Stat], dict[str, list[str]]]:
-        files: dict[str, Stat] = {}
-        with contextlib.suppress(StorageError):  # web servers cannot list; `stat` tells real faults
-            files = folder.files()
-        spellings: dict[str, list[str]] = {}
-        for name in files:
-            spellings.setdefault(name.lower(), []).append(name)
-        return files, spellings
+    def _list(self, folder: str) -> tuple[dict[str, Stat], dict[str, str]]:
+        try:
+            files = (self.root / folder if folder else self.root).files()
+        except StorageError:  # web servers cannot list; `stat` tells real faults
+            return {}, {}
+        counts = Counter(map(str.lower, files))
+        return files, {name.lower(): name for name in files if counts[name.lower()] == 1}
 
 
 def _labelled(
@@ -227,12 +216,9 @@ def _load(file: Location) -> _File:
                 )
     text = whole.getvalue().removeprefix(codecs.BOM_UTF8)
     try:
-        try:
+        with contextlib.suppress(msgspec.DecodeError):
             return msgspec.json.decode(text, type=_File)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            return _split_with_literals(text)
+        return _split_with_literals(text)
     except msgspec.ValidationError as error:
         raise DataError(
             f"{file} is not in COCO's format: {error}. Give an object with the lists `images`, "
@@ -287,8 +273,7 @@ def _categories(file: Location, raws: list[Raw]) -> list[_Category]:
             if found.setdefault(str(category.id), category).name != category.name:
                 raise ValueError("an earlier category has that id")
         except ValueError as error:
-            place = _name("category", number, _ids(raw))
-            raise DataError(f"{file}, {place}: {error}. Correct or remove the category.") from None
+            raise _fault(file, "category", number, _ids(raw), error) from None
     order = sorted(found, key=lambda id: (0, int(id), id) if _INTEGER.fullmatch(id) else (1, 0, id))
     return [found[id] for id in order]
 
@@ -306,10 +291,8 @@ def _images(
                 raise ValueError("an earlier image has that id")
         except ValueError as error:
             ids = _ids(raw)
-            place = _name("image", number, ids)
-            key = place if ids.id is None else str(ids.id)
-            listed[key] = None
-            faults[key] = DataError(f"{file}, {place}: {error}. Correct or remove the image.")
+            key = f"the image at position {number}" if ids.id is None else str(ids.id)
+            listed[key], faults[key] = None, _fault(file, "image", number, ids, error)
     return listed, faults
 
 
@@ -321,10 +304,7 @@ def _annotation(raw: Raw, labels: dict[str, int]) -> _Annotation:
     if annotation.iscrowd not in (None, 0, 1):
         raise ValueError(f"its iscrowd is {annotation.iscrowd}, not 0 or 1")
     x, y, width, height = annotation.bbox
-    try:
-        annotation.bbox = check_box((x, y, x + width, y + height))
-    except ValueError as error:
-        raise ValueError(f"its bbox {[x, y, width, height]} {error}") from None
+    annotation.bbox = check_box((x, y, x + width, y + height), "bbox", annotation.bbox)
     return annotation
 
 
@@ -338,5 +318,7 @@ def _ids(raw: Raw) -> _Ids:
     return _Ids(*(int(id) if isinstance(id, float) and id.is_integer() else id for id in both))
 
 
-def _name(what: str, number: int, ids: _Ids) -> str:
-    return f"the {what} at position {number}" if ids.id is None else f"{what} {ids.id!r:.200}"
+def _fault(file: Location, what: str, number: int, ids: _Ids, cause: Exception) -> DataError:
+    name = f"the {what} at position {number}" if ids.id is None else f"{what} {ids.id!r:.200}"
+    owner = "" if ids.image_id is None else f" of image {ids.image_id!r:.200}"
+    return DataError(f"{file}, {name}{owner}: {cause}. Correct or remove the {what}.")

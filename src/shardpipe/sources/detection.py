@@ -23,7 +23,7 @@ from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
 from shardpipe.sources.classes import Classes
 from shardpipe.storage import Location, Stat
-from shardpipe.tables.files import read_file
+from shardpipe.tables.files import blaming, read_file
 from shardpipe.writing.annotations import moved
 from shardpipe.writing.source import Facts, Found, Item, Note, Source, Work, local_use
 
@@ -68,14 +68,14 @@ class Labelled(NamedTuple):
     extras: Mapping[str, list[Any]]  # the values of the optional fields
 
 
-def check_box(box: Box) -> Box:
-    """Return the corners, or raise ValueError with what is wrong with them."""
+def check_box(box: Box, name: str, given: Sequence[float]) -> Box:
+    """Return the corners, or raise ValueError with what is wrong with the numbers `given` for them."""
     x1, y1, x2, y2 = box
     if -_FLOAT32_MAX < x1 <= x2 < _FLOAT32_MAX and -_FLOAT32_MAX < y1 <= y2 < _FLOAT32_MAX:
         return box
     if all(abs(each) < _FLOAT32_MAX for each in box):
-        raise ValueError("has reversed corners")
-    raise ValueError("holds NaN or a number that is infinite as float32")
+        raise ValueError(f"its {name} {list(given)} has reversed corners")
+    raise ValueError(f"its {name} {list(given)} holds NaN or a number that is infinite as float32")
 
 
 def detection_source(
@@ -85,9 +85,9 @@ def detection_source(
     *,
     flag: str,
     info: dict[str, Any],
+    fixed: Classes | None,
+    frame: Frame,
     optional: Iterable[str] = (),
-    fixed: Classes | None = None,
-    frame: Frame = "stated",
     swap: Pairs | None = None,
 ) -> Source:
     """Make the source of these images in `folder`.
@@ -161,13 +161,9 @@ def _read(
     sample: Labelled = pickle.loads(payload)
     file = folder / sample.file
     yield from local_use(file)
-    try:
+    with blaming(f"{sample.place}: cannot use {file}", "Replace the file, or remove the image."):
         data = read_file(file, sample.status, MAX_MEMBER_BYTES)
         width, height = media.checked("image", data).columns.values()
-    except ValueError as error:
-        raise DataError(
-            f"{sample.place}: cannot use {file}: {error}. Replace the file, or remove the image."
-        ) from None
 
     values = {
         "boxes": sample.boxes,
@@ -185,10 +181,8 @@ def _read(
     elif orientation > 1 and (
         frame == "stored" or (frame == "stated" and stated == stored != size)
     ):
-        try:
+        with blaming(sample.place, "Correct or remove the annotation."):
             values, stated = _turned(values, stored, size, orientation), (None, None)
-        except ValueError as error:
-            raise DataError(f"{sample.place}: {error}. Correct or remove the annotation.") from None
         yield Note("photos whose annotations were turned upright with them")
     elif orientation > 1 and frame == "stated" and not stated == size != stored:
         yield Note("photos turned by EXIF whose annotations were taken as upright; see --exif")

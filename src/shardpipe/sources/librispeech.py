@@ -9,7 +9,6 @@ samples. `--max-errors` counts them for each subset. A cut or damaged archive en
 """
 
 import functools
-import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -17,14 +16,15 @@ from typing import NamedTuple, Self
 
 from shardpipe.codecs.files import audio
 from shardpipe.errors import DataError
-from shardpipe.format.manifest import Field, Length
+from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
 from shardpipe.sources.archive import Member, spool
+from shardpipe.sources.media.entries import media_facts, speech_fields
 from shardpipe.sources.openslr import MD5
 from shardpipe.storage import Location, Stat
-from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file, real_name
-from shardpipe.writing.source import Facts, Found, Item, Progress, Source, Work, local_use
+from shardpipe.tables import files
+from shardpipe.writing.source import Found, Item, Progress, Source, Work, local_use
 
 MAX_TRANSCRIPT_BYTES = 64 << 20  # real ones have some kilobytes
 
@@ -33,13 +33,6 @@ _ARCHIVE, _FLAC, _TRANSCRIPT = ".tar.gz", ".flac", ".trans.txt"
 _CHAPTER = re.compile(r"(.*/|)\d+/\d+/")
 _KEY = re.compile(r"\d{1,18}-\d{1,18}-[\w-]+", re.ASCII)
 _SUBSET_NAME = re.compile(r"\w[\w .+=@()-]{0,199}")
-_FIELDS = {
-    container: {
-        "audio": Field(container, "audio", layout="pad"),
-        "text": Field("txt", "text", layout="list"),
-    }
-    for container in ("flac", "wav")
-}
 
 _Entry = Stat | Member
 _Folders = dict[str, dict[str, _Entry]]  # files by name, in folders whose names end in a slash
@@ -58,7 +51,7 @@ def find_subsets(
     archives = {
         name.removesuffix(_ARCHIVE): src / name
         for name in src.files()
-        if name.endswith(_ARCHIVE) and not is_litter(name)
+        if name.endswith(_ARCHIVE) and not files.is_litter(name)
     }
     # Where there is LibriSpeech proper, other archives are most likely something else.
     if not wanted and (tree or archives.keys() & MD5):
@@ -89,7 +82,7 @@ def archive_subsets(
 class _Utterance(NamedTuple):
     key: str
     text: bytes
-    place: tuple[str, int]  # its transcript and line
+    place: str  # its transcript and line
     path: str
     entry: _Entry
 
@@ -102,15 +95,13 @@ def _load(origin: Location, path: str, entry: _Entry, limit: int) -> bytes:
     """Read a file of a tree or of an archive, or raise ValueError."""
     if entry.size > limit:
         raise ValueError(f"it is larger than the limit of {limit >> 20:,} MiB")
-    return entry.read() if isinstance(entry, Member) else read_file(origin / path, entry, limit)
-
-
-def _describe(origin: Location, path: str, entry: _Entry) -> str:
-    return f"{path} in {origin}" if isinstance(entry, Member) else str(origin / path)
+    return (
+        entry.read() if isinstance(entry, Member) else files.read_file(origin / path, entry, limit)
+    )
 
 
 def _is_data(path: str) -> bool:
-    return path.lower().endswith((_FLAC, _TRANSCRIPT)) and not is_litter(path)
+    return path.lower().endswith((_FLAC, _TRANSCRIPT)) and not files.is_litter(path)
 
 
 def _list_tree(src: Location, wanted: Sequence[str]) -> dict[str, Stat]:
@@ -123,7 +114,7 @@ def _list_tree(src: Location, wanted: Sequence[str]) -> dict[str, Stat]:
         listings = [part.files(recursive=True) for part in parts]
         if listings and all(any(map(_is_data, listing)) for listing in listings):
             for part, listing in zip(parts, listings, strict=True):
-                broken_links(part, listing, r"(.*/)?(\d+|(train|dev|test)-[\w-]+)")
+                files.broken_links(part, listing, r"(.*/)?(\d+|(train|dev|test)-[\w-]+)")
             return {
                 folder + name: status
                 for folder, listing in zip(folders, listings, strict=True)
@@ -140,10 +131,11 @@ def _subsets(origin: Location, entries: Mapping[str, _Entry]) -> dict[str, _Fold
         folder, slash, name = path.rpartition("/")
         folders[folder + slash][name] = entry
     roots = {match[1] for folder in folders if (match := _CHAPTER.fullmatch(folder))}
-    subsets: dict[str, _Folders] = {}
     homes: dict[str, str] = {}
     for root in sorted(roots):
-        name = root[:-1].rpartition("/")[2] if root else real_name(origin).removesuffix(_ARCHIVE)
+        name = (
+            root[:-1].rpartition("/")[2] if root else files.real_name(origin).removesuffix(_ARCHIVE)
+        )
         if not _SUBSET_NAME.fullmatch(name):
             raise DataError(
                 f"{origin / root}: {name[:80]!r} cannot name a dataset's folder. Give the "
@@ -151,15 +143,10 @@ def _subsets(origin: Location, entries: Mapping[str, _Entry]) -> dict[str, _Fold
             )
         if homes.setdefault(name, root) != root:
             raise _two_subsets(name, origin / homes[name], origin / root)
-        subsets[name] = {}
-    names = {root: name for name, root in homes.items()}
-    for folder, content in folders.items():
-        above = folder
-        while above and above not in names:
-            above = above[: above.rfind("/", 0, -1) + 1]
-        if above in names:
-            subsets[names[above]][folder] = content
-    return subsets
+    return {  # the innermost subset takes its folders first
+        name: {each: folders.pop(each) for each in list(folders) if each.startswith(root)}
+        for name, root in reversed(homes.items())
+    }
 
 
 def _two_subsets(name: str, first: object, second: object) -> DataError:
@@ -183,20 +170,28 @@ def _choose(src: Location, found: Iterable[str], wanted: Sequence[str]) -> Seque
 def _source(origin: Location, name: str, folders: _Folders, container: str) -> Source:
     items: dict[str, Item] = {}
     bad: list[DataError] = []
-    places: dict[str, tuple[str, int]] = {}
+    places: dict[str, str] = {}
     unlisted = 0
     for folder, content in sorted(folders.items()):
         flacs = {each[: -len(_FLAC)]: each for each in content if each.lower().endswith(_FLAC)}
         for transcript in sorted(each for each in content if each.lower().endswith(_TRANSCRIPT)):
-            listed = origin, folder + transcript, content[transcript]
-            for line, key, text in _lines(*listed, described := _describe(*listed)):
-                place, flac = (described, line), flacs.pop(key, None)
+            path, entry = folder + transcript, content[transcript]
+            described = f"{path} in {origin}" if isinstance(entry, Member) else str(origin / path)
+            with files.blaming(f"Cannot use {described}", "Correct the file."):
+                data = _load(origin, path, entry, MAX_TRANSCRIPT_BYTES)
+            for number, line in files.numbered_lines(files.decode_text(data, described)):
+                key, *words = line.split()
+                place, text, flac = (
+                    f"{described}, line {number}",
+                    " ".join(words),
+                    flacs.pop(key, None),
+                )
                 if not _KEY.fullmatch(key):
                     cause = (
                         f"{key[:60]!r} is not an id like 19-198-0000. Correct or remove the line."
                     )
                 elif places.setdefault(key, place) is not place:
-                    cause = f"{key} is also in {_at(places[key])}. Remove one of the two."
+                    cause = f"{key} is also in {places[key]}. Remove one of the two."
                 elif not text:
                     cause = f"{key} has no text. Add it, or remove the line."
                 elif "\0" in text:
@@ -213,7 +208,7 @@ def _source(origin: Location, name: str, folders: _Folders, container: str) -> S
                         _Utterance(key, stored, place, folder + flac, entry),
                     )
                     continue
-                bad.append(DataError(f"{_at(place)}: {cause}"))
+                bad.append(DataError(f"{place}: {cause}"))
         unlisted += len(flacs)
     subset = f"The subset {name} of {origin}"
     if not items and not bad:
@@ -224,49 +219,27 @@ def _source(origin: Location, name: str, folders: _Folders, container: str) -> S
     return Source(
         name=subset,
         items=[*bad, *(items[key] for key in sorted(items))],
-        read=functools.partial(_read, origin, container),
-        facts=Facts(
-            kind="speech", options={"audio": container}, length=Length("duration", "seconds")
-        ),
+        read=functools.partial(_read, origin, speech_fields(container)),
+        facts=media_facts(["audio"], options={"audio": container}),
         work=Work(single=True),
         notes=+Counter({"audio files without a transcript line": unlisted}),
     )
 
 
-def _lines(
-    origin: Location, path: str, entry: _Entry, described: str
-) -> Iterator[tuple[int, str, str]]:
-    """Yield the number, id and single-spaced text of each line that is not blank."""
-    try:
-        content = decode_text(_load(origin, path, entry, MAX_TRANSCRIPT_BYTES), described)
-    except ValueError as error:
-        raise DataError(f"Cannot use {described}: {error}. Correct the file.") from None
-    for number, line in enumerate(io.StringIO(content, newline=None), 1):
-        if words := line.split():
-            yield number, words[0], " ".join(words[1:])
-
-
-def _at(place: tuple[str, int]) -> str:
-    return f"{place[0]}, line {place[1]}"
-
-
-def _read(origin: Location, container: str, utterance: _Utterance) -> Iterator[Found]:
+def _read(origin: Location, fields: dict[str, Field], utterance: _Utterance) -> Iterator[Found]:
+    container = fields["audio"].member
     key, text, place, path, entry = utterance
     if isinstance(entry, Stat):
         yield from local_use(origin / path)
-    try:
+    where = f"{place}: cannot use {path.rpartition('/')[2]}"
+    with files.blaming(where, "Replace the file, or remove the line."):
         sound = _load(origin, path, entry, MAX_MEMBER_BYTES)
         header = _header(sound, container)
         if container == "wav":
             sound = audio.encode(*audio.decode(sound), "wav")
-    except ValueError as error:
-        raise DataError(
-            f"{_at(place)}: cannot use {path.rpartition('/')[2]}: {error}. Replace the file, or "
-            "remove the line."
-        ) from None
     speaker, chapter, _ = key.split("-", 2)
     columns = {**header.columns(), "speaker": int(speaker), "chapter": int(chapter)}
-    yield Record(key, {container: sound, "txt": text}, _FIELDS[container], columns)
+    yield Record(key, {container: sound, "txt": text}, fields, columns)
 
 
 def _header(flac: bytes, container: str) -> audio.AudioHeader:

@@ -32,7 +32,7 @@ from shardpipe.sources import splits, unpickle
 from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
 from shardpipe.storage import Location
 from shardpipe.tables import compressed
-from shardpipe.tables.files import broken_links, changed_meanwhile, is_litter, watch
+from shardpipe.tables.files import broken_links, changed_meanwhile, is_litter, such_as, watch
 from shardpipe.writing.source import Facts, Item, Segments, Source, Work, encoded_item
 
 FEATURES = "features"
@@ -144,11 +144,9 @@ def _files(folder: Location, attr: Location | None, notes: Counter[str]) -> dict
     every = tuple(a + b for a in (*_SUFFIXES, ".joblib") for b in ("", *compressed.SUFFIXES))
     known = {name: size for name, size in listing.items() if name.lower().endswith(every)}
     # Beside plain files, compressed ones may be what those came from.
-    found = {
-        name: size for name, size in known.items() if name.lower().endswith(_SUFFIXES)
-    } or known
-    if left := sorted(known.keys() - found):
-        notes[f"files that were not read, such as {left[0]}"] = len(left)
+    plain = {name: size for name, size in known.items() if name.lower().endswith(_SUFFIXES)}
+    found = plain or known
+    notes += such_as("files that were not read", sorted(known.keys() - found))
     if not found:
         raise DataError(
             f"{folder} is neither a file nor a folder with files ending in {', '.join(_SUFFIXES)}. "
@@ -169,9 +167,7 @@ def _folder_entries(folder: Location, names: Iterable[str], trust: bool) -> Iter
 def _entries(file: Location, stem: str, prefix: str, trust: bool) -> Iterator[_Entry]:
     objects, numbers = unpickle.load(file, trust=trust), itertools.count()
     stems = [stem] if len(objects) == 1 else [f"{stem}-{n}" for n in range(len(objects))]
-    named = (
-        _named(file, held, own, prefix, numbers) for held, own in zip(objects, stems, strict=True)
-    )
+    named = (_named(file, *each, prefix, numbers) for each in zip(objects, stems, strict=True))
     for key, value in itertools.chain.from_iterable(named):
         if not isinstance(key, str | bytes | int | np.integer):
             raise DataError(f"{file} has a {type(key).__name__} as a key. Use strings or numbers.")

@@ -163,11 +163,8 @@ def _chosen(store: Store, names: Collection[str], *, copied: bool) -> dict[str, 
         raise UsageError(f"--fields names {unknown[0]!r}, but the fields are {list(fields)}.")
     fields = {name: field for name, field in fields.items() if name in names or not names}
     for name, field in fields.items():
-        if (
-            copied
-            and not codecs.of(field).in_index
-            and (len(field.member.encode()) > MAX_EXTENSION or "/" in field.member)
-        ):
+        unfit = len(field.member.encode()) > MAX_EXTENSION or "/" in field.member
+        if copied and unfit and not codecs.of(field).in_index:
             raise DataError(
                 f"The extension of the field {name!r} is longer than the limit of {MAX_EXTENSION} "
                 "bytes, or has a slash. Leave it out with --fields, or use a --transform."

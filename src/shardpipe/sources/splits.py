@@ -11,7 +11,7 @@ from shardpipe.errors import DataError
 from shardpipe.format.manifest import MANIFEST_NAME, is_inside
 from shardpipe.storage import Location
 from shardpipe.tables import arrow
-from shardpipe.tables.files import exists, is_litter
+from shardpipe.tables.files import exists, is_litter, such_as
 from shardpipe.tables.table import SUFFIXES
 
 T = TypeVar("T")
@@ -61,12 +61,10 @@ def table_splits(places: Sequence[Location], notes: Counter[str]) -> dict[str, l
     splits: dict[str, list[Location]] = {}
     named = [place.stat() is not None for place in places]
     for place, is_file in zip(places, named, strict=True):
-        found = (
-            {_split_of([place.parent.name, place.name])[0]: [place]}
-            if is_file
-            else _in_folder(place, notes)
-        )
-        for name, files in found.items():
+        if is_file:
+            splits.setdefault(_split_of([place.parent.name, place.name])[0], []).append(place)
+            continue
+        for name, files in _in_folder(place, notes).items():
             splits.setdefault(name, []).extend(files)
     if all(named) and len(splits) == 1:
         return {"": list(places)}
@@ -94,10 +92,8 @@ def _in_folder(folder: Location, notes: Counter[str]) -> dict[str, list[Location
         )
     found = {path: _split_of(path.split("/")) for path in paths}
     if any(name for name, _ in found.values()):
-        if left := [path for path in paths if not found[path][0]]:
-            notes[f"tables that belong to no split and were not read, such as {left[0]}"] = len(
-                left
-            )
+        left = [path for path in paths if not found[path][0]]
+        notes += such_as("tables that belong to no split and were not read", left)
         found = {path: each for path, each in found.items() if each[0]}
         shared = len(posixpath.commonpath([home for _, home in found.values()]))
         # Such as the languages of Common Voice, or the configurations of a Hugging Face dataset.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from shardpipe.errors import DataError
+from shardpipe.tables.contract import sound
 from shardpipe.writing.source import Workers
 
 T = TypeVar("T")
@@ -21,15 +22,15 @@ def batches(things: Sequence[T]) -> Iterator[list[T]]:
 
 def surveyed(workers: Workers, look: Callable[[T], R], things: Sequence[T]) -> list[R | DataError]:
     """Return what a function gives for each thing, or the `DataError` that it raises."""
-    found = workers.map(functools.partial(_look_at_each, look), batches(things))
+    found = workers.map(functools.partial(look_at_each, look), batches(things))
     return list(itertools.chain.from_iterable(found))
 
 
-def _look_at_each(look: Callable[[T], R], things: list[T]) -> list[R | DataError]:
+def look_at_each(look: Callable[[T], R], things: Sequence[T | DataError]) -> list[R | DataError]:
     found: list[R | DataError] = []
     for thing in things:
         try:
-            found.append(look(thing))
+            found.append(look(sound(thing)))
         except DataError as error:
             found.append(error)
     return found

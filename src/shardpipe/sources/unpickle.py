@@ -120,10 +120,10 @@ def load(file: Location, *, trust: bool = False) -> list[Any]:
             while not _at_end(stream):
                 if trust:
                     objects.append(_load_trusted(stream, by_torch, by_joblib))
+                elif by_torch:
+                    objects.append(_load_unzipped(stream, size))
                 else:
-                    objects.append(
-                        _load_unzipped(stream, size) if by_torch else _Unpickler(stream).load()
-                    )
+                    objects.append(_Unpickler(stream).load())
             return objects
         except _RefusedError as error:
             raise DataError(
@@ -261,10 +261,9 @@ def _bytes(data: Any = b"", encoding: str = "latin1") -> bytes:
 
 def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: Any, axes: Any = None) -> Any:
     flat = np.frombuffer(data if isinstance(data, bytearray) else _bytes(data), _real(dtype))
-    array = (
-        flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
-    )
-    return array.view(_Array)
+    if axes is None:
+        return flat.reshape(shape, order=order).view(_Array)
+    return flat.reshape(shape).transpose(axes).view(_Array)
 
 
 def _scalar(dtype: _Dtype, data: Any = b"") -> Any:

@@ -13,7 +13,6 @@ name a file outside its folder.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError
 
@@ -32,7 +31,7 @@ from shardpipe.sources.detection import (
 from shardpipe.sources.splits import is_split_name, merged
 from shardpipe.sources.surveying import surveyed
 from shardpipe.storage import Location, Stat
-from shardpipe.tables.files import broken_links, is_litter, read_file, read_list, real_name
+from shardpipe.tables.files import blaming, broken_links, is_litter, read_file, read_list, real_name
 from shardpipe.writing.source import Source, Workers
 
 MAX_XML_BYTES = 16 << 20  # real ones have some kilobytes
@@ -66,22 +65,15 @@ class _Split(NamedTuple):
     ids: list[tuple[int, str]]  # with their line numbers
 
 
-@dataclass
 class _Root:
     """One year, or one third-party set. Files are named by their paths in `folder`."""
 
-    folder: Location
-    files: dict[str, Stat]
-    is_split: bool = False
-
-    def __post_init__(self) -> None:
+    def __init__(self, folder: Location, files: dict[str, Stat], is_split: bool = False) -> None:
+        self.folder, self.files, self.is_split = folder, files, is_split
+        self.name = real_name(folder)
         self.annotations = self._by_stem(["annotations/", ""], ["xml"])
         self.images = self._by_stem(["jpegimages/", "pngimages/", "images/", ""], IMAGE_EXTENSIONS)
         self.lists = self._by_stem(["imagesets/main/", "imagesets/"], ["txt"], nested=False)
-
-    @property
-    def name(self) -> str:
-        return real_name(self.folder)
 
     def _by_stem(
         self, folders: list[str], extensions: Iterable[str], nested: bool = True
@@ -101,11 +93,7 @@ class _Root:
 
 
 def voc_sources(
-    src: Location,
-    wanted: Sequence[str],
-    workers: Workers,
-    fixed: Classes | None = None,
-    frame: Frame = "stated",
+    src: Location, wanted: Sequence[str], workers: Workers, fixed: Classes | None, frame: Frame
 ) -> dict[str, Source]:
     """Return the wanted splits, or all, by names like VOC2007-trainval."""
     left: Counter[str] = Counter()
@@ -266,14 +254,12 @@ def _parse(listed: tuple[Location, Stat]) -> _Objects | DataError:
     objects = _Objects((_stated(top, "size/width"), _stated(top, "size/height")), [], [], [])
     for number, element in enumerate(top.findall("object"), 1):
         name, flag = _text(element, "name"), _text(element, "difficult")
-        try:
+        with blaming(f"{file}, object {number}", "Correct or remove the object."):
             if not name:
                 raise ValueError("it has no <name>")
             if flag.lower() not in _DIFFICULT:
                 raise ValueError(f"its <difficult> is {flag!r:.60}, not 0 or 1")
             objects.boxes.append(_box(element))
-        except ValueError as error:
-            return DataError(f"{file}, object {number}: {error}. Correct or remove the object.")
         objects.names.append(name)
         objects.difficult.append(_DIFFICULT[flag.lower()])
     return objects
@@ -289,10 +275,7 @@ def _box(element: Element) -> Box:
             cause = f"{text!r:.60}, not a number like 45.7" if text else "missing or empty"
             raise ValueError(f"the <{tag}> of its <bndbox> is {cause}") from None
     x1, y1, x2, y2 = corners
-    try:
-        return check_box((x1 - 1, y1 - 1, x2 - 1, y2 - 1))
-    except ValueError as error:
-        raise ValueError(f"its box {corners} {error}") from None
+    return check_box((x1 - 1, y1 - 1, x2 - 1, y2 - 1), "box", corners)
 
 
 def _stated(top: Element, path: str) -> float | None:

@@ -19,13 +19,14 @@ from shardpipe.sources.detection import IMAGE_EXTENSIONS, Box, Labelled, detecti
 from shardpipe.sources.splits import chosen
 from shardpipe.sources.surveying import surveyed
 from shardpipe.storage import Location, Stat
-from shardpipe.tables.files import decode_text, exists, is_litter, read_file, read_list
+from shardpipe.tables.files import blaming, decode_text, exists, is_litter, read_file, read_list
 from shardpipe.writing.source import Source, Workers
 
 MAX_YAML_BYTES = 4 << 20
 MAX_LABEL_BYTES = 64 << 20
 
 _SPLITS = ("train", "val", "valid", "validation", "test")
+_ABSENT: tuple[Any, ...] = (None, "", "null", "~", [])
 _SLACK = 0.01  # by which Ultralytics lets a coordinate pass the image's edge
 
 
@@ -41,11 +42,7 @@ def yolo_sources(
 ) -> dict[str, Source]:
     """Return the wanted splits, or all."""
     file, content = _load(file)
-    given = {
-        name: content[name]
-        for name in _SPLITS
-        if content.get(name) not in (None, "", "null", "~", [])
-    }
+    given = {name: content[name] for name in _SPLITS if content.get(name) not in _ABSENT}
     if not given:
         raise DataError(f"{file} names no split. Add a line such as `train: images/train`.")
     sources = {}
@@ -188,12 +185,8 @@ def _labelled(described: _Description, image: tuple[str, str, Stat | None]) -> L
     boxes, labels = [], []
     extras: dict[str, list[Any]] = {"segmentation": [], "keypoints": []}
     for number, line in read_list(file, MAX_LABEL_BYTES) if exists(file) else []:
-        try:
+        with blaming(f"{file}, line {number}", "Correct or remove the line."):
             label, box, polygon, keypoints = _object(line, described)
-        except ValueError as error:
-            raise DataError(
-                f"{file}, line {number}: {error}. Correct or remove the line."
-            ) from None
         boxes.append(box)
         labels.append(label)
         extras["segmentation"].append([polygon] if polygon else [])

@@ -16,6 +16,7 @@ from shardpipe.errors import DamagedFileError, DataError
 from shardpipe.storage import Location
 from shardpipe.system import cached_property
 from shardpipe.tables.contract import Row, TableFile, Types
+from shardpipe.tables.files import such_as
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
 #: What `map` and `shuffle` of Hugging Face `datasets` leave beside the rows that they came from.
@@ -36,11 +37,9 @@ class Batch(NamedTuple):
     data: bytes
 
     def records(self) -> Iterator[Row]:
-        """Yield the place and the fields of each row."""
         return records(self.file, self.first, pa.ipc.open_stream(self.data).read_next_batch())
 
     def record_count(self) -> int:
-        """Count the rows."""
         return int(pa.ipc.open_stream(self.data).read_next_batch().num_rows)
 
 
@@ -55,8 +54,6 @@ class Stretch(NamedTuple):
 
 
 class ArrowFile(TableFile):
-    """A Parquet or Arrow file."""
-
     @cached_property
     def _schema(self) -> pa.Schema:
         with _opened(self.file) as raw:
@@ -119,8 +116,7 @@ def owned(folder: Location, names: list[str], notes: Counter[str]) -> list[str]:
             ) from None
         if missing := [name for name in listed if name not in names]:
             raise DataError(f"{state} lists {missing[0]}, which is missing. Copy the folder again.")
-        if stale := sorted(set(names).difference(listed)):
-            notes[f"files that {state} does not list, such as {stale[0]}"] = len(stale)
+        notes += such_as(f"files that {state} does not list", sorted(set(names) - set(listed)))
         return listed
     series = Counter((m[1], int(m[2])) for m in map(_ONE_OF_SEVERAL.match, names) if m)
     for (stem, count), found in series.items():

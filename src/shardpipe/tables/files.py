@@ -1,15 +1,41 @@
 """What the input formats share in finding and reading a user's files."""
 
+import contextlib
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from shardpipe.errors import DamagedFileError, DataError, StorageError, UsageError
 from shardpipe.storage import Location, Stat, is_url, locate
 from shardpipe.storage.location import BROKEN_LINK
 
 MAX_LIST_BYTES = 256 << 20
+
+
+@contextlib.contextmanager
+def blaming(place: str, remedy: str) -> Iterator[None]:
+    """Turn a ValueError, which gives only a cause, into an error with its place and remedy."""
+    try:
+        yield
+    except ValueError as error:
+        raise DataError(f"{place}: {error}. {remedy}") from None
+
+
+@contextlib.contextmanager
+def own_fault(file: Location) -> Iterator[None]:
+    """Make a failure to read a local file a ValueError. A failing network must not be skipped."""
+    try:
+        yield
+    except StorageError as error:
+        if file.path is None:
+            raise
+        raise ValueError(f"it cannot be read ({error})") from None
+
+
+def such_as(what: str, names: Sequence[object]) -> Counter[str]:
+    """Return a note for the summary that counts some files and names the first, if there are any."""
+    return Counter({f"{what}, such as {name}": len(names) for name in names[:1]})
 
 
 def is_litter(path: str) -> bool:
@@ -35,7 +61,7 @@ def broken_links(folder: Location, listing: Mapping[str, Stat], needed: str = ""
     links = [name for name, status in listing.items() if status == BROKEN_LINK]
     for name in (name for name in links if re.fullmatch(needed, name)):
         (folder / name).read()  # which fails with the cause
-    return Counter({f"links to nothing, such as {folder / name}": len(links) for name in links[:1]})
+    return such_as("links to nothing", [folder / name for name in links])
 
 
 def watch(files: Iterable[Location]) -> dict[Location, Stat | None]:
@@ -47,15 +73,11 @@ def read_file(file: Location, status: Stat, limit: int) -> bytes:
     """Read one sample's file, or raise ValueError where the fault is that sample's alone."""
     if status.size > limit:
         raise ValueError(f"it is larger than the limit of {round(limit / (1 << 20)):,} MiB")
-    try:
+    with own_fault(file):
         data = file.read()
         if len(data) != status.size or (file.path and file.stat() != status):
             raise ValueError("it changed during the conversion")
         return data
-    except StorageError as error:
-        if file.path is None:
-            raise  # a failing network must not be skipped
-        raise ValueError(f"it cannot be read ({error})") from None
 
 
 def decode_text(data: bytes, file: object, first: int = 1) -> str:
@@ -77,10 +99,8 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 
 def read_list(file: Location, limit: int = MAX_LIST_BYTES) -> list[tuple[int, str]]:
     """Return the numbered lines of a file that lists samples or classes."""
-    try:
+    with blaming(f"Cannot use {file}", "Correct or remove the list."):
         data = read_file(file, file.stat() or Stat(0, ""), limit)
-    except ValueError as error:
-        raise DataError(f"Cannot use {file}: {error}. Correct or remove the list.") from None
     return numbered_lines(decode_text(data, file))
 
 
@@ -109,6 +129,16 @@ def resolve(folder: Location, name: str) -> tuple[str, Location]:
         elif part not in ("", "."):
             folder /= part
     return name, folder
+
+
+def find_root(paths: Iterable[str], roots: Sequence[Location]) -> Location:
+    """Return the root in which a listed path is first found, or else the first."""
+    for path in paths:
+        for root in roots:
+            with contextlib.suppress(ValueError, StorageError):  # a wrong root may be forbidden
+                if resolve(root, path)[1].stat():
+                    return root
+    return roots[0]
 
 
 def changed_meanwhile(where: str) -> DamagedFileError:

@@ -31,7 +31,6 @@ class Lines(NamedTuple):
     data: bytes
 
     def records(self) -> Iterator[Row]:
-        """Yield the place and the object, or what is wrong with it, of each line that has text."""
         for number, line in enumerate(self.data.splitlines(), self.first):
             # In concatenated files, any line may start with a byte-order mark.
             if line := line.removeprefix(codecs.BOM_UTF8).strip():
@@ -39,7 +38,6 @@ class Lines(NamedTuple):
                 yield place, _parse(place, line)
 
     def record_count(self) -> int:
-        """Count what `records` yields, without parsing it."""
         lines = self.data.splitlines()
         return sum(bool(line.removeprefix(codecs.BOM_UTF8).strip()) for line in lines)
 

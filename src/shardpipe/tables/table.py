@@ -67,7 +67,6 @@ def read_columns(tables: Sequence[TableFile], types: Types) -> pa.Table:
 
 
 def stamp(chunk: Chunk) -> str:
-    """Return a hash of a chunk's content."""
     return xxhash.xxh3_128_hexdigest(chunk.data)
 
 
@@ -91,7 +90,6 @@ class Records:
         self._label = label
 
     def chunks(self, size: int) -> Iterator[Chunk]:
-        """Yield chunks of about `size` bytes."""
         for table in self._tables:
             yield from table.chunks(size, self._types)
 

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.sources.deepspeech.clip import Clip, read_form
 from shardpipe.storage import Location
 from shardpipe.tables.contract import plain_name
 from shardpipe.tables.delimited import Delimited
-from shardpipe.tables.files import resolve
+from shardpipe.tables.files import blaming, own_fault, resolve
 
 MAX_CSV_BYTES = 2 << 30  # some ten million rows
 
@@ -57,29 +57,16 @@ def read_rows(file: Location, size: int, notes: Counter[str]) -> Iterator[Row | 
     notes += table.notes()
 
 
-def survey(rows: list[Row | DataError]) -> list[Clip | DataError]:
-    """Read the headers of the rows' recordings."""
-    return [_survey(row) if isinstance(row, Row) else row for row in rows]
-
-
-def _survey(row: Row) -> Clip | DataError:
-    try:
-        status = row.file.stat()
-        if status is None:
-            return DataError(
+def survey(row: Row) -> Clip:
+    """Read the header of a row's recording."""
+    where = f"{row.place}: cannot use {row.file}"
+    with blaming(where, "Replace it, or remove the row."), own_fault(row.file):
+        if not (status := row.file.stat()):
+            raise DataError(
                 f"{row.place}: there is no file {row.file}. Restore it, or correct the row: a "
                 "relative path starts at the CSV's folder."
             )
         if not status.size:  # a pipe or a device has size 0 too, and must not be opened
             raise ValueError("is empty")
         with row.file.open() as stream:
-            form = read_form(stream, status.size)
-    except ValueError as error:
-        return DataError(
-            f"{row.place}: cannot use {row.file}: {error}. Replace it, or remove the row."
-        )
-    except StorageError as error:
-        if row.file.path is None:
-            raise  # a failing network is not this sample's fault
-        return DataError(f"{row.place}: {error}")
-    return Clip(*row, status.version, None, status.size, form)
+            return Clip(*row, status.version, None, status.size, read_form(stream, status.size))

@@ -14,19 +14,19 @@ from typing import BinaryIO
 from shardpipe.codecs.files import audio
 from shardpipe.codecs.files.transcoding import Target, choose_target
 from shardpipe.errors import DataError
-from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import packed_size
 from shardpipe.progress import progress
 from shardpipe.sources.deepspeech import listing, sdb
 from shardpipe.sources.deepspeech.clip import Clip
+from shardpipe.sources.media.entries import media_facts, speech_fields
 from shardpipe.sources.splits import merged
-from shardpipe.sources.surveying import batches
+from shardpipe.sources.surveying import batches, look_at_each
 from shardpipe.storage import Location, Stat
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables.files import read_file, watch
 from shardpipe.writing.settings import Settings
-from shardpipe.writing.source import Facts, Found, Item, Note, Source, local_use
+from shardpipe.writing.source import Found, Item, Note, Source, local_use
 
 _ITEMS_PER_SHARD = 64  # the clips of an item share their SDB's read-ahead
 
@@ -55,10 +55,8 @@ def deepspeech_source(
         name=first_and_more(files),
         items=[*bad, *_items(clips, target, settings.shard_bytes // _ITEMS_PER_SHARD)],
         read=functools.partial(_read, target),
-        facts=Facts(
-            kind="speech",
-            options={"audio": target.extension, "sample_rate": sample_rate},
-            length=Length("duration", "seconds"),
+        facts=media_facts(
+            ["audio"], options={"audio": target.extension, "sample_rate": sample_rate}
         ),
         watched=watched,
         notes=notes,
@@ -81,7 +79,7 @@ def _surveys(files: Sequence[Location], notes: Counter[str]) -> list[_Survey]:
             labelled = {opened.transcript is not None for _ in entries[:1]}
         else:
             rows = list(listing.read_rows(file, status.size, notes))
-            tasks += [functools.partial(listing.survey, run) for run in batches(rows)]
+            tasks += [functools.partial(look_at_each, listing.survey, run) for run in batches(rows)]
             labelled = {row.text is not None for row in rows if isinstance(row, listing.Row)}
         by_labels |= dict.fromkeys(labelled, file)
         if len(by_labels) > 1:
@@ -105,9 +103,7 @@ def _items(clips: list[Clip], target: Target, least_bytes: int) -> Iterator[Item
 
 
 def _read(target: Target, clips: list[Clip]) -> Iterator[Found]:
-    fields = {"audio": Field(target.extension, "audio", layout="pad")}
-    if clips[0].text is not None:
-        fields["text"] = Field("txt", "text", layout="list")
+    fields = speech_fields(target.extension, with_text=clips[0].text is not None)
     for file in dict.fromkeys(clip.file for clip in clips):
         yield from local_use(file)
     with contextlib.ExitStack() as stack:

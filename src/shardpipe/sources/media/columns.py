@@ -230,18 +230,16 @@ def _sniffed(data: bytes) -> media.Media | None:
 
 def _origin(name: str, value: Any, root: Location) -> tuple[str, Origin]:
     """Return a cell's path without its extension, and its media."""
-    path, data = path_of(value), embedded_bytes(value)
-    try:
-        path, origin = (path, data) if data is not None else _file(root, path)
-    except ValueError as error:
-        raise ValueError(f"{name!r} {error}") from None
+    path = path_of(value)
+    origin: Origin | None = embedded_bytes(value)
+    if origin is None:
+        try:
+            path, location = resolve(root, path)
+        except ValueError as error:
+            raise ValueError(f"{name!r} {error}") from None
+        origin = File(location)
     stem, suffix = posixpath.splitext(path)
     return stem if suffix[1:].lower() in media.KINDS else path, origin
-
-
-def _file(root: Location, path: str) -> tuple[str, Origin]:
-    path, location = resolve(root, path)
-    return path, File(location)
 
 
 def _label(value: Any, classes: Classes, own: list[str] | None) -> int:
@@ -277,7 +275,6 @@ def _text(row: Mapping[str, Any], name: str) -> str:
 
 
 def _value(value: Any) -> Any:
-    """Return a cell as the value of a field."""
     if type(value) is dict and (data := embedded_bytes(value)):
         return _sniffed(data) or data
     if type(value) is list and value and all(map(embedded_bytes, value)):

@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from shardpipe.codecs.files import media
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.format.encode import encode_sample
-from shardpipe.format.manifest import Length
+from shardpipe.format.manifest import Field, Length
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources.media.cuts import Cut, Recording
 from shardpipe.storage import Location, Stat
-from shardpipe.tables.files import read_file
+from shardpipe.tables.files import own_fault, read_file
 from shardpipe.writing.source import Facts, Found, Note, Used, local_use
 
 T = TypeVar("T")
@@ -23,8 +23,6 @@ _MOST_WAITING = 250_000  # rows that wait for further cuts of their recordings
 
 
 class File(NamedTuple):
-    """A media file."""
-
     location: Location
     status: Stat | None = None  # if it was listed, and so is part of its item's stamp
 
@@ -60,6 +58,12 @@ def media_facts(kinds: Collection[str], **more: Any) -> Facts:
     if "audio" in kinds:
         return Facts(kind="speech", length=Length("duration", "seconds"), **more)
     return Facts(kind="images", **more)
+
+
+def speech_fields(extension: str, *, with_text: bool = True) -> dict[str, Field]:
+    """Describe a recording in this format, and its transcript."""
+    text = {"text": Field("txt", "text", layout="list")} if with_text else {}
+    return {"audio": Field(extension, "audio", layout="pad"), **text}
 
 
 def gathered(items: Iterable[tuple[str | None, T]]) -> Iterator[list[T]]:
@@ -126,7 +130,7 @@ class _Reader:
             try:
                 file = origin.location if isinstance(origin, File) else None
                 self._last = origin, Recording(file, self._opener(origin), self._stack)
-            except ValueError as error:
+            except ValueError as error:  # kept, so that a command does not run again for each cut
                 self._last = origin, error
         if isinstance(self._last[1], ValueError):
             raise self._last[1]
@@ -141,12 +145,8 @@ class _Reader:
         file, status = origin
         self.used += local_use(file)
         if status is None:
-            try:
+            with own_fault(file):
                 status = file.stat()
-            except StorageError as error:
-                if file.path is None:
-                    raise  # a failing network is not this sample's fault
-                raise ValueError(str(error).rstrip(".")) from None
             if file.path is None:
                 self.used.append(Used(str(file), repr(status)))
         if status is None:

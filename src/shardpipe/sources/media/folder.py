@@ -7,7 +7,6 @@ classes. Subfolders are splits if all of them, or at least two, have a split's n
 import functools
 import json
 import posixpath
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.media.entries import Entry, File, media_facts, read_entries
 from shardpipe.storage import Location, Stat
-from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file
+from shardpipe.tables.files import broken_links, decode_text, is_litter, read_file, such_as
 from shardpipe.writing.source import Found, Item, Source, Work, local_use
 
 MAX_CAPTION_BYTES = 64 << 20
@@ -138,9 +137,7 @@ def _source(split: _Split, kind: media.Kind, classes: Classes | None) -> Source:
         read=functools.partial(_read, split.folder, kind),
         facts=media_facts([kind], info={"classes": classes.names} if classes else {}),
         work=Work(sizes="rough", single=True),
-        notes=Counter(
-            {f"files that were not read, such as {name}": len(left) for name in left[:1]}
-        ),
+        notes=such_as("files that were not read", left),
     )
 
 

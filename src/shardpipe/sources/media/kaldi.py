@@ -4,7 +4,6 @@ A segment may pass its recording's end by 0.5 s, as Kaldi allows. Without `--roo
 start at the working directory, or in or above the data folder, wherever the files are found.
 """
 
-import contextlib
 import itertools
 import os
 import pickle
@@ -14,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.sources import splits
 from shardpipe.sources.media.cuts import SEEKABLE, Cut
 from shardpipe.sources.media.entries import (
@@ -26,7 +25,8 @@ from shardpipe.sources.media.entries import (
     read_entries,
 )
 from shardpipe.storage import Location, locate
-from shardpipe.tables.files import exists, read_list, resolve, watch
+from shardpipe.tables.contract import sound
+from shardpipe.tables.files import exists, find_root, read_list, resolve, watch
 from shardpipe.writing.source import Found, Item, Source, Work
 
 MAX_LIST_BYTES = 4 << 30
@@ -84,11 +84,12 @@ def _source(folder: Location, root: Location | None, channel: int | None, trust:
             "trust the file, pass --trust-commands."
         )
     segments = _List(folder / "segments") if exists(folder / "segments") else None
+    utterances = recordings if segments is None else segments
     lists = {field: _List(folder / n) for n, field in _FIELDS.items() if exists(folder / n)}
     root = root or _root(folder, recordings)
 
     def entry(id: str) -> tuple[str | None, Entry | DataError]:
-        place = (recordings if segments is None else segments).place(id)
+        place = utterances.place(id)
         try:
             recording, cut = id, None if channel is None else Cut(channel=channel)
             if segments is not None:
@@ -106,19 +107,17 @@ def _source(folder: Location, root: Location | None, channel: int | None, trust:
         return together, Entry(place, id, {"audio": origin}, cut, values)
 
     def items() -> Iterator[Item | DataError]:
-        utterances = recordings if segments is None else segments
         texts = lists.get("text", utterances)
         for id in (id for id in texts if id not in utterances):
             yield DataError(
                 f"{texts.place(id)}: the utterance {id!r:.80} is not in {utterances.file.name}. "
                 "Add it there, or remove the line."
             )
-        for found in gathered(map(entry, utterances)):
-            entries = [each for each in found if isinstance(each, Entry)]
-            if not entries:
-                yield from (each for each in found if isinstance(each, DataError))
+        for entries in gathered(map(entry, utterances)):
+            if isinstance(entries[0], DataError):  # which is never gathered with others
+                yield entries[0]
                 continue
-            stamp = xxhash.xxh3_128_hexdigest(repr([each[1:] for each in entries]).encode())
+            stamp = xxhash.xxh3_128_hexdigest(repr([sound(each)[1:] for each in entries]).encode())
             yield Item(len(entries), stamp, pickle.dumps(entries))
 
     return Source(
@@ -131,7 +130,7 @@ def _source(folder: Location, root: Location | None, channel: int | None, trust:
             opaque=command is not None,
             single=segments is None,
             computes=segments is not None or command is not None or channel is not None,
-            total=len(recordings if segments is None else segments),
+            total=len(utterances),
         ),
         watched=watched,
         notes=Counter({f"files that were not read ({', '.join(left)})": len(left)}),
@@ -170,8 +169,4 @@ def _root(folder: Location, recordings: _List) -> Location:
     words = [value for _, value in itertools.islice(recordings.values(), 32)]
     words += [word for value in words if value.endswith("|") for word in value.split()]
     relative = [word for word in words if not word.startswith("/") and "://" not in word]
-    for word, root in itertools.product(relative, roots):
-        with contextlib.suppress(ValueError, StorageError):
-            if resolve(root, word)[1].stat():
-                return root
-    return roots[0]
+    return find_root(relative, roots)

@@ -1,6 +1,5 @@
 """Tables whose rows name or hold audio or images: Common Voice, NeMo, Hugging Face and any other."""
 
-import contextlib
 import functools
 import itertools
 import pickle
@@ -22,7 +21,7 @@ from shardpipe.storage import Location
 from shardpipe.storage.location import first_and_more
 from shardpipe.tables import arrow
 from shardpipe.tables.contract import TableFile, Types, common_type, plain_name
-from shardpipe.tables.files import resolve, watch
+from shardpipe.tables.files import find_root, watch
 from shardpipe.tables.table import open_table, survey
 from shardpipe.writing.source import Found, Item, Source, Work, local_use
 
@@ -46,18 +45,20 @@ def table_sources(
     watched = {split: watch(each) for split, each in files.items()}
     opener = functools.partial(open_table, wanted=named.likely(), quotes=quotes, has_flags=True)
     opened = {split: list(map(opener, each)) for split, each in files.items()}
-    tables = {s: [t for t in each if next(t.rows({}), None)] for s, each in opened.items()}
+    filled = {s: [t for t in each if next(t.rows({}), None)] for s, each in opened.items()}
+    tables = {split: each for split, each in filled.items() if each}
     every = [table for each in tables.values() for table in each]
     if not every:
         raise DataError(f"{first_and_more(places)} has no rows below a header. Check the source.")
-    if empty := [split for split, each in tables.items() if not each]:
+    if empty := [split for split in files if split not in tables]:
         notes[f"splits without rows ({', '.join(empty)})"] = len(empty)
     roles, types = _roles(every, named, channel, classes, notes)
-    labels = roles.classes.names if roles.classes else None
+    info = {"classes": roles.classes.names} if roles.classes else {}
+    used = {role: plain_name(n) for role, n in (roles.named._asdict() | roles.media).items() if n}
+    options: dict[str, Any] = {"columns": used, "fields": list(roles.fields)}
+    options |= {} if channel is None else {"channel": channel}
     sources = {}
     for split, each in tables.items():
-        if not each:
-            continue
         homes = [
             Home(root or _root(t, roles), t.class_names(roles.named.label or "")) for t in each
         ]
@@ -70,19 +71,7 @@ def table_sources(
             name=first_and_more([table.file for table in each]),
             items=items,
             read=functools.partial(_read, roles, homes),
-            facts=media_facts(
-                roles.media,
-                options={
-                    "columns": {
-                        r: plain_name(n)
-                        for r, n in (roles.named._asdict() | roles.media).items()
-                        if n
-                    },
-                    "fields": list(roles.fields),
-                    **({} if channel is None else {"channel": channel}),
-                },
-                info={"classes": labels} if labels else {},
-            ),
+            facts=media_facts(roles.media, options=dict(options), info=dict(info)),
             work=Work(
                 sizes="rough" if roles.embedded else "weights",
                 single=not (roles.embedded or roles.named.offset),
@@ -143,15 +132,9 @@ def _roles(
 def _root(table: TableFile, roles: Roles) -> Location:
     """Return the table's folder, or the one beside it where Common Voice has its files."""
     folder, name = table.file.parent, next(iter(roles.media.values()))
-    for _, row in itertools.islice(table.rows({}), 0 if roles.embedded else 32):
-        for root in (folder, folder / "clips"):
-            with contextlib.suppress(ValueError):
-                if (
-                    isinstance(row, dict)
-                    and resolve(root, columns.path_of(row.get(name)))[1].stat()
-                ):
-                    return root
-    return folder
+    first = itertools.islice(table.rows({}), 0 if roles.embedded else 32)
+    paths = (columns.path_of(row.get(name)) for _, row in first if isinstance(row, dict))
+    return find_root(paths, [folder, folder / "clips"])
 
 
 def _rows(
