@@ -1,6 +1,7 @@
 """Turn a dict of arrays, media, numbers, strings and bytes into a record, inferring its fields."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,14 +10,14 @@ from shardpipe.codecs.array import length_of
 from shardpipe.codecs.base import Stored
 from shardpipe.codecs.field import SEQUENCES, Field, as_sequence
 from shardpipe.codecs.files import media
-from shardpipe.codecs.plain import JSON, Json
+from shardpipe.codecs.plain import JSON
 from shardpipe.format.manifest import Length
 from shardpipe.format.record import Record
 
 BOOKKEEPING = frozenset({"__key__", "__index__", "__filler__", "__source__", "__url__"})
 #: Packing and cropping rely on `length` being the rows of these. Elsewhere a sample's own counts.
 COUNTED = ("input_ids", "features")
-_NUMBERS, _PLAIN = (int, float, bool), Json()
+_SCALARS = frozenset({int, float, bool, str})
 _FILES = bytes, bytearray, memoryview, media.Media
 _MAIN_EXTENSIONS = media.AUDIO_EXTENSIONS | media.IMAGE_EXTENSIONS
 
@@ -26,46 +27,55 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
 
     Numbers, and the fields named in `columns`, are also put in the index.
     """
-    stored = new_fields(sample)
-    if not stored:
+    fields: dict[str, Field] = {}
+    values: dict[str, Any] = {}  # of the JSON member
+    members: dict[str, bytes] = {}
+    measured: dict[str, Any] = {}
+    for name, value in sample.items():
+        kind = type(value)
+        scalar = kind in _SCALARS and not (kind is int and abs(value) >> 63)
+        if scalar and (field := _scalar_field(name, kind)):  # as below, but quickly
+            fields[name], values[name] = field, value
+            continue
+        taken = {*sample, *fields} if _is_file(value) else ()
+        for own, (field, payload, columns_of) in new_fields(name, value, taken).items():
+            fields[own] = field
+            if codecs.of(field).in_json:
+                values[own] = payload
+            else:
+                _add_member(members, field, payload)
+                measured |= columns_of
+    if not fields:
         raise ValueError("it has no fields")
-    values, measured = {}, dict[str, Any]()
-    for name, (field, payload, own) in stored.items():
-        if codecs.of(field).in_json:
-            values[name] = payload
-        elif own:
-            measured |= own
     # Budgets count these, so a measured duration replaces the sample's own in the index.
-    lengths = _lengths(stored, values) | {n: v for n, v in measured.items() if n == "duration"}
-    numbers = {name: value for name, value in values.items() if is_number(name, stored[name].field)}
+    lengths = _lengths(fields, values) | {n: v for n, v in measured.items() if n == "duration"}
+    numbers = {name: value for name, value in values.items() if is_number(name, fields[name])}
     for name in columns:
         if name not in values and not isinstance(sample.get(name), str):
             raise ValueError(f"it has no number or string {name!r} to put in the index")
-    named = {name: values.get(name, sample[name]) for name in columns}
-    for name in stored.keys() & SEQUENCES:
-        stored[name] = Stored(as_sequence(name, stored[name].field), stored[name].payload)
-    return record_of(key, stored, measured | lengths | numbers | named | lengths)
+        numbers[name] = values.get(name, sample[name])
+    for name in fields.keys() & SEQUENCES:
+        fields[name] = as_sequence(name, fields[name])
+    if values:
+        members["json"] = to_json(values)
+    return Record(
+        key, dict(sorted(members.items())), fields, measured | lengths | numbers | lengths
+    )
 
 
-def new_fields(sample: Mapping[str, Any]) -> dict[str, Stored]:
-    """Store each value as a new field, or raise ValueError with the one that cannot be."""
-    stored: dict[str, Stored] = {}
-    for name, value in sample.items():
-        if name in BOOKKEEPING:
-            continue
-        if not isinstance(name, str) or not name:
-            raise ValueError(f"the field name {name!r} is empty or not a string")
-        try:
-            name.encode()  # half of a surrogate pair fits in neither the manifest nor the index
-            if type(value) in _NUMBERS:  # as below, but quickly
-                stored[name] = _PLAIN.create(name, value)
-            elif isinstance(value, _FILES) or media.is_pil(value):
-                stored |= _file_fields(name, value, {*sample, *stored})
-            else:
-                stored[name] = codecs.create(name, value)
-        except (ValueError, TypeError, RuntimeError) as error:  # torch raises the last two
-            raise ValueError(f"its field {name!r} cannot be stored: {error}") from None
-    return stored
+def new_fields(name: str, value: Any, taken: Collection[str] = ()) -> dict[str, Stored]:
+    """Store a value as new fields, beside those that are `taken`, or raise ValueError."""
+    if name in BOOKKEEPING:
+        return {}
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"the field name {name!r} is empty or not a string")
+    try:
+        name.encode()  # half of a surrogate pair fits in neither the manifest nor the index
+        if _is_file(value):
+            return _file_fields(name, value, taken)
+        return {name: codecs.create(name, value)}
+    except (ValueError, TypeError, RuntimeError) as error:  # torch raises the last two
+        raise ValueError(f"its field {name!r} cannot be stored: {error}") from None
 
 
 def record_of(key: str, stored: Mapping[str, Stored], columns: Mapping[str, Any]) -> Record:
@@ -75,8 +85,8 @@ def record_of(key: str, stored: Mapping[str, Stored], columns: Mapping[str, Any]
     for name, (field, payload, _) in stored.items():
         if codecs.of(field).in_json:
             documents.setdefault(field.member, {})[name] = payload
-        elif members.setdefault(field.member, payload) is not payload:
-            raise ValueError(f"two of its fields need the member name {field.member!r}")
+        else:
+            _add_member(members, field, payload)
     members |= {member: to_json(each) for member, each in documents.items()}
     fields = {name: each.field for name, each in stored.items()}
     return Record(key, dict(sorted(members.items())), fields, columns)
@@ -103,8 +113,24 @@ def natural_length(record: Record) -> Length | None:
     return Length("length", "rows") if "length" in usable else None
 
 
-def _lengths(stored: Mapping[str, Stored], values: Mapping[str, Any]) -> dict[str, Any]:
-    shapes = {name: each.field.shape for name, each in stored.items() if each.field.shape}
+@functools.lru_cache(maxsize=4096)
+def _scalar_field(name: str, kind: type) -> Field | None:
+    """Return the field that single values of a type get under this name, if it is one in JSON."""
+    stored = new_fields(name, kind()).get(name)
+    return stored.field if stored and codecs.of(stored.field).in_json else None
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, _FILES) or media.is_pil(value)
+
+
+def _add_member(members: dict[str, bytes], field: Field, payload: bytes) -> None:
+    if members.setdefault(field.member, payload) is not payload:
+        raise ValueError(f"two of its fields need the member name {field.member!r}")
+
+
+def _lengths(fields: Mapping[str, Field], values: Mapping[str, Any]) -> dict[str, Any]:
+    shapes = {name: field.shape for name, field in fields.items() if field.shape}
     if not shapes:
         return {}
     lengths: dict[str, Any] = {}

@@ -98,7 +98,7 @@ def _record(key: str, values: Mapping[str, Any], known: Mapping[str, Field]) -> 
 
 def _stored(name: str, value: Any, known: Field | None, rate: Any) -> Mapping[str, Stored]:
     if known is None:
-        made = new_fields({name: value})
+        made = new_fields(name, value, [name])
         return {n: each._replace(field=as_sequence(n, each.field)) for n, each in made.items()}
     try:
         return {name: codecs.of(known).encode(name, value, known, rate)}

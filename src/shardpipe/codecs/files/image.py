@@ -382,10 +382,10 @@ def _jpeg_frame(data: bytes | memoryview) -> int | None:
 
 def _jpeg_segments(data: bytes | memoryview) -> Iterator[int]:
     """Yield the offsets of a JPEG's segments up to the first scan, as long as they are regular."""
-    at = 2 if data[:2] == b"\xff\xd8" else len(data)
-    while at + 9 <= len(data) and data[at] == 0xFF and 0xC0 <= data[at + 1] < 0xFF:
+    at, last = 2 if data[:2] == b"\xff\xd8" else len(data), len(data) - 9
+    while at <= last and data[at] == 0xFF and 0xC0 <= (marker := data[at + 1]) < 0xFF:
         yield at
-        at += len(data) if data[at + 1] == _SCAN else 2 + (data[at + 2] << 8 | data[at + 3])
+        at += len(data) if marker == _SCAN else 2 + (data[at + 2] << 8 | data[at + 3])
 
 
 def _any_size(data: bytes | memoryview) -> tuple[int, int]:
