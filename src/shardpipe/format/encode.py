@@ -32,7 +32,7 @@ def encode_sample(key: str, sample: Mapping[str, Any], columns: Collection[str] 
     members: dict[str, bytes] = {}
     measured: dict[str, Any] = {}
     for name, value in sample.items():
-        kind = type(value)
+        kind: type = type(value)
         scalar = kind in _SCALARS and not (kind is int and abs(value) >> 63)
         if scalar and (field := _scalar_field(name, kind)):  # as below, but quickly
             fields[name], values[name] = field, value

@@ -49,10 +49,13 @@ class LocalLocation(Location):
         return type(self)(self.path / relative)
 
     def stat(self) -> Stat | None:
-        with self._doing("read"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            status = self.path.stat()
-            return None if stat.S_ISDIR(status.st_mode) else _summary(status)
-        return None
+        try:  # for each of a conversion's files, so without the cost of `_doing`
+            status = os.stat(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise os_failure("read", self, error) from None
+        return None if stat.S_ISDIR(status.st_mode) else _summary(status)
 
     def files(self, *, recursive: bool = False) -> dict[str, Stat]:
         with self._doing("list"):

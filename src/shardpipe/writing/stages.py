@@ -4,7 +4,6 @@ from shardpipe.errors import UsageError
 from shardpipe.options import spelled
 from shardpipe.progress import progress
 from shardpipe.storage import Location
-from shardpipe.writing.append import append
 from shardpipe.writing.conversion import Summary, convert
 from shardpipe.writing.reducing import reduce
 from shardpipe.writing.settings import Settings
@@ -29,4 +28,8 @@ def write_source(source: Source, out: Location, settings: Settings) -> Summary:
         source.items.sort(key=lambda item: isinstance(item, Item))
     in_bytes |= source.work.sizes != "weights"
     with progress(out.name, total, quiet=settings.quiet, in_bytes=in_bytes) as advance:
-        return (append if settings.append else convert)(source, out, settings, advance)
+        if not settings.append:
+            return convert(source, out, settings, advance)
+        from shardpipe.writing.append import append  # its pyarrow.compute takes 60 ms to import
+
+        return append(source, out, settings, advance)

@@ -76,9 +76,9 @@ def read_size(data: bytes | memoryview, *, upright: bool = False) -> tuple[int, 
 def read_orientation(data: bytes) -> int:
     """Return the EXIF orientation, from 1 for upright to 8."""
     for at in _jpeg_segments(data):
-        if data[at + 1] == _SCAN:
+        if (marker := data[at + 1]) == _SCAN:
             return 1
-        if data[at + 1] == _APP1 and data[at + 4 : at + 10] == b"Exif\0\0":
+        if marker == _APP1 and data[at + 4 : at + 10] == b"Exif\0\0":
             return _orientation_tag(memoryview(data)[at + 10 :])[1]
     if data[:16] == _PNG and b"eXIf" not in data:
         return 1
