@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import os
 import pickle
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 import shardpipe as sp
 from shardpipe.storage import locate
 from shardpipe.tables.contract import common_type
+from shardpipe.tables.files import read_file
 from shardpipe.tables.table import Records, open_table, read_columns, stamp, survey
 from tests.media_corpora import write_table
 from tests.text_corpora import jsonl, tiny_tokenizer
@@ -127,3 +129,16 @@ def test_no_row_of_an_unquoted_tsv_vanishes(tmp_path_factory, texts):
     file.write_text("path\ttext\n" + "".join(f"{n}.wav\t{text}\n" for n, text in enumerate(texts)))
     found = [row["text"] for _, row in open_table(locate(file), ["path"]).rows({})]
     assert len(found) == len(texts) and (found == texts or '""' in "".join(texts))
+
+
+@pytest.mark.parametrize("later", [b"ab", b"abd", b"abcd"])
+def test_a_file_is_read_only_as_it_was_listed(tmp_path, later):
+    (path := tmp_path / "a").write_bytes(b"abc")
+    listed = locate(path).stat()
+    assert read_file(locate(path), listed, 3) == b"abc"
+
+    times = path.stat().st_mtime_ns + (len(later) == 3) * 10**9  # only size or time differs
+    path.write_bytes(later)
+    os.utime(path, ns=(times, times))
+    with pytest.raises(ValueError, match="changed during the conversion"):
+        read_file(locate(path), listed, 3)

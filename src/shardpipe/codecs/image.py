@@ -26,8 +26,7 @@ class Image(Codec):
 
     def create(self, name: str, value: Any) -> Stored:
         if name == self.medium:
-            field = Field(value.extension, self.name, "list", upright=True)
-            return Stored(field, value.data, value.columns)
+            return Stored(_main_field(value.extension), value.data, value.columns)
         # Any other may be a mask or a depth map, so it keeps its depth and never goes over white.
         field = Field(member_for(name, value.extension), "webdataset", "list", upright=True)
         return Stored(replace(field, palette=bool(mask_name(name))), value.data)
@@ -48,6 +47,11 @@ class Image(Codec):
 
     def header(self, data: Any, field: Field) -> Header:
         return Header((3, *image.read_size(data, upright=field.adjusted)[::-1]))
+
+
+@functools.cache
+def _main_field(extension: str) -> Field:
+    return Field(extension, Image.name, "list", upright=True)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -73,6 +73,17 @@ class LocalLocation(Location):
         with self._doing("read"), open(self.path, "rb", buffering=0) as file:
             return file.read()
 
+    def read_unchanged(self, status: Stat) -> bytes | None:
+        with self._doing("read"):  # in half the system calls of `read` and `stat`
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                data, now = os.read(descriptor, status.size + 1), _summary(os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
+        if len(data) < status.size:  # one call may give less than there is
+            return super().read_unchanged(status)
+        return data if len(data) == status.size and now == status else None
+
     def open(self) -> BinaryIO:
         with self._doing("read"):
             return self.path.open("rb")

@@ -180,6 +180,11 @@ class Location(ABC):
     def read(self) -> bytes:
         """Read the whole file."""
 
+    def read_unchanged(self, status: Stat) -> bytes | None:
+        """Read the whole file, or return None if it is seen to differ from its listed status."""
+        data = self.read()
+        return None if len(data) != status.size or (self.path and self.stat() != status) else data
+
     @abstractmethod
     def open(self) -> BinaryIO:
         """Open the file for buffered reading and seeking."""

@@ -74,8 +74,7 @@ def read_file(file: Location, status: Stat, limit: int) -> bytes:
     if status.size > limit:
         raise ValueError(f"it is larger than the limit of {round(limit / (1 << 20)):,} MiB")
     with own_fault(file):
-        data = file.read()
-        if len(data) != status.size or (file.path and file.stat() != status):
+        if (data := file.read_unchanged(status)) is None:
             raise ValueError("it changed during the conversion")
         return data
 

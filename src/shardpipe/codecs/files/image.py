@@ -377,7 +377,10 @@ def _plain_size(data: bytes | memoryview) -> tuple[int, int] | None:
 
 def _jpeg_frame(data: bytes | memoryview) -> int | None:
     """Return the offset of a regular JPEG's frame header."""
-    return next((at for at in _jpeg_segments(data) if data[at + 1] in _JPEG_FRAMES), None)
+    for at in _jpeg_segments(data):
+        if data[at + 1] in _JPEG_FRAMES:
+            return at
+    return None
 
 
 def _jpeg_segments(data: bytes | memoryview) -> Iterator[int]:
