@@ -124,7 +124,7 @@ def test_options_and_logins_are_checked_and_sent_as_typed(web):
         assert read(headers={"Authorization": "Bearer sesame\n"}) == b"Bearer sesame"
         assert "sesame" not in failure(lambda: read(headers={"Authorization": "a\nsesame"}))
         assert "no storage_options ['header']" in failure(lambda: read(header="mistyped"))
-        assert "['timeout']" in failure(lambda: read(client_options={"timeout": "5s"}))
+        assert "['client_options']" in failure(lambda: read(client_options={"timeout": "5s"}))
         with pytest.raises(sp.ShardpipeError, match="in its password") as error:
             locate(server.replace("//", "//me:sesame/x@"))
         assert "sesame" not in str(error.value)

@@ -9,6 +9,7 @@ from typing import Any
 from shardpipe.errors import UsageError
 from shardpipe.storage.local import LocalLocation
 from shardpipe.storage.location import Location, RangeReader, Stat
+from shardpipe.storage.sizes import parse_size
 
 __all__ = ["Location", "RangeReader", "Stat", "is_url", "locate"]
 
@@ -37,6 +38,9 @@ def locate(
         if "\0" in text:
             raise UsageError(f"The path {text!r} holds a NUL character. Check where it came from.")
         return LocalLocation(Path(os.path.expanduser(text)).absolute())
-    from shardpipe.storage.remote import RemoteLocation
+    from shardpipe.storage import address, link, remote
 
-    return RemoteLocation.of(text, storage_options, cache_dir, cache_size)
+    folder = None if cache_dir is None else str(Path(cache_dir).expanduser().absolute())
+    size = None if cache_size is None else parse_size(cache_size, "cache_size")
+    parsed = address.Address.parse(text, dict(storage_options or {}))
+    return remote.RemoteLocation(parsed, address.CacheSettings(folder, size), link.current_link())

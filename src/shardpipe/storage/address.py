@@ -56,9 +56,8 @@ class Address(NamedTuple):
         """Return the address of something below this one. `relative` is text, not URL syntax."""
         if self.scheme in WEB_SCHEMES:
             relative = relative.replace("%", "%25")
-        return self._replace(
-            path=f"{self.path}/{relative}".strip("/") if self.host else f"{self.path}/{relative}"
-        )
+        path = f"{self.path}/{relative}"
+        return self._replace(path=path.strip("/") if self.host else path)
 
     def redact(self, text: str) -> str:
         """Remove from a library's message whatever could be a credential."""

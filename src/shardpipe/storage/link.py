@@ -15,7 +15,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -62,12 +61,8 @@ class Link:
             key = os.getpid(), threading.get_ident()
             try:
                 # Removed while in use. If kept after an interrupt, it would give a stale answer.
-                kept = self._connections.pop(key, None)
-                connection, helper = kept or self._connect()
-                with self._ending_if_silent(helper, waiting_for):
-                    connection.send((operation, arguments))
-                    self._wait(connection, helper, waiting_for)
-                    result = connection.recv()
+                connection, helper = self._connections.pop(key, None) or self._connect()
+                result = self._ask(connection, helper, (operation, arguments), waiting_for)
             except (EOFError, OSError):
                 continue
             self._connections[key] = connection, helper
@@ -77,27 +72,25 @@ class Link:
             "check the memory that is free."
         )
 
-    @contextlib.contextmanager
-    def _ending_if_silent(self, helper: _Helper, waiting_for: object) -> Iterator[None]:
+    def _ask(self, connection: Connection, helper: _Helper, what: Any, waiting_for: object) -> Any:
+        started, patience = time.monotonic(), _FIRST_NOTICE_SECONDS
         try:
-            yield
+            connection.send(what)
+            while not connection.poll(patience):
+                with helper.connect() as other:
+                    other.send(("trouble", ()))
+                    trouble = other.recv()
+                seconds, patience = time.monotonic() - started, _NOTICE_SECONDS
+                if trouble or seconds > _NOTICE_SECONDS:
+                    why = f" Retrying after: {trouble}" if trouble else ""
+                    log.warning("Waiting for %s (%.0f s so far).%s", waiting_for, seconds, why)
+            return connection.recv()
         except BlockingIOError:
             log.warning("The process that fetches %s does not answer. Replacing it.", waiting_for)
             if self._helper == helper:
                 self._helper = None
             os.kill(helper.pid, signal.SIGKILL)  # it may hold the cache's lock
             raise
-
-    def _wait(self, connection: Connection, helper: _Helper, waiting_for: object) -> None:
-        started, patience = time.monotonic(), _FIRST_NOTICE_SECONDS
-        while not connection.poll(patience):
-            with helper.connect() as other:
-                other.send(("trouble", ()))
-                trouble = other.recv()
-            seconds, patience = time.monotonic() - started, _NOTICE_SECONDS
-            if trouble or seconds > _NOTICE_SECONDS:
-                why = f" Retrying after: {trouble}" if trouble else ""
-                log.warning("Waiting for %s (%.0f s so far).%s", waiting_for, seconds, why)
 
     def _connect(self) -> tuple[Connection, _Helper]:
         with self._starting.setdefault(os.getpid(), threading.Lock()):

@@ -23,7 +23,6 @@ from shardpipe import system
 from shardpipe.errors import StorageError
 from shardpipe.storage.location import BROKEN_LINK, Location, RangeReader, Ranges, Stat, os_failure
 
-TEMPORARY_SUFFIX = ".tmp"
 _MAPPED_BELOW = 16 << 10
 _WRITE_BACK_BYTES = 4 << 20
 
@@ -103,7 +102,7 @@ class LocalLocation(Location):
 
     @contextlib.contextmanager
     def _staging(self, publish: Callable[[Path, Path], object]) -> Iterator[BinaryIO]:
-        staged = self.path.with_name(f".{self.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+        staged = self.path.with_name(f".{self.name}.{secrets.token_hex(4)}.tmp")
         with self._doing("write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -117,7 +116,7 @@ class LocalLocation(Location):
 
     def copy(self, target: Self) -> None:
         # Beside this file, so that whoever removes its folder also stops the copy.
-        twin = self.path.with_name(f"{self.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+        twin = self.path.with_name(f"{self.name}.{secrets.token_hex(4)}.tmp")
         with self._doing("copy"):
             target.path.parent.mkdir(exist_ok=True)
             try:
@@ -205,25 +204,21 @@ class Descriptor(int):
 
     memory: mmap.mmap | None = None
 
+    @classmethod
+    def of(cls, path: str) -> Self:
+        return cls(os.open(path, os.O_RDONLY))
+
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self)
 
 
-class Descriptors(dict[str, Descriptor]):
-    """Read-only descriptors by path, opened on first use."""
+class _KeptDescriptors(dict[str, Descriptor]):
+    """Descriptors by path. All datasets share one limit, and the oldest is closed first."""
+
+    _opened: ClassVar[deque[tuple[weakref.ref["_KeptDescriptors"], str]]] = deque()
 
     def __missing__(self, path: str) -> Descriptor:
-        self[path] = descriptor = Descriptor(os.open(path, os.O_RDONLY))
-        return descriptor
-
-
-class _KeptDescriptors(Descriptors):
-    """Descriptors that stay open. All datasets share one limit, and the oldest is closed first."""
-
-    _opened: ClassVar[deque[tuple[weakref.ref[Descriptors], str]]] = deque()
-
-    def __missing__(self, path: str) -> Descriptor:
-        descriptor = super().__missing__(path)
+        self[path] = descriptor = Descriptor.of(path)
         self._count(path)
         return descriptor
 

@@ -1,58 +1,38 @@
 """Files in object stores and on the web, reached through the helper process."""
 
 import contextlib
+import functools
 import io
 import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Self
 
 from shardpipe import system
 from shardpipe.errors import StorageError
 from shardpipe.storage.address import Address, CacheSettings
-from shardpipe.storage.link import Link, current_link
-from shardpipe.storage.local import Descriptor, Descriptors
+from shardpipe.storage.link import Link
+from shardpipe.storage.local import Descriptor
 from shardpipe.storage.location import Location, RangeReader, Ranges, Stat, os_failure
-from shardpipe.storage.sizes import parse_size
 
 _LEAST_READ, _MOST_READ = 256 << 10, 16 << 20
 _MOST_PREFETCH = 512 << 20
 _STRETCHES_IN_CACHE = 4  # one being read, two ahead, and one for what merging adds
 
 
+@dataclass(frozen=True)
 class RemoteLocation(Location):
     """A URL, with the options for its store and cache."""
 
-    def __init__(self, address: Address, cache: CacheSettings, link: Link) -> None:
-        self._address = address
-        self._cache = cache
-        self._link = link
-
-    @classmethod
-    def of(
-        cls,
-        url: str,
-        options: Mapping[str, Any] | None,
-        cache_dir: str | os.PathLike[str] | None,
-        cache_size: int | str | None,
-    ) -> Self:
-        """Make a location from what the user gave."""
-        folder = None if cache_dir is None else str(Path(cache_dir).expanduser().absolute())
-        size = None if cache_size is None else parse_size(cache_size, "cache_size")
-        address = Address.parse(url, dict(options or {}))
-        return cls(address, CacheSettings(folder, size), current_link())
+    _address: Address
+    _cache: CacheSettings = field(compare=False, repr=False)
+    _link: Link = field(compare=False, repr=False)
 
     def __str__(self) -> str:
         return str(self._address)
-
-    def __repr__(self) -> str:
-        return repr(self._address)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RemoteLocation) and self._address == other._address
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -64,23 +44,31 @@ class RemoteLocation(Location):
     @property
     def parent(self) -> Self:
         above = self._address._replace(path=self._address.path.rpartition("/")[0])
-        return type(self)(above, self._cache, self._link)
+        return replace(self, _address=above)
 
     def __truediv__(self, relative: str) -> Self:
-        return type(self)(self._address.join(relative), self._cache, self._link)
+        return replace(self, _address=self._address.join(relative))
 
     def stat(self) -> Stat | None:
         status: Stat | None = self._call("stat")
         return status
 
     def is_beyond_signature(self) -> bool:
-        return bool(self._address.query and self._call("is_denied"))
+        try:
+            if self._address.query:
+                self.stat()
+        except StorageError as error:
+            if error.is_temporary:
+                raise
+            return error.status == 403
+        return False
 
     def files(self, *, recursive: bool = False) -> dict[str, Stat]:
-        return dict(sorted(self._call("files", recursive).items()))
+        return dict(sorted((self._call("run", "files", recursive) or {}).items()))
 
     def folders(self) -> list[str]:
-        return sorted(self._call("folders"))
+        paths = self._call("run", "folders") or ()
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self) -> bytes:
         data: bytes = self._call("read")
@@ -100,7 +88,7 @@ class RemoteLocation(Location):
             with tempfile.NamedTemporaryFile(dir=scratch) as staged:
                 yield staged.file  # type: ignore[misc]
                 staged.flush()
-                self._call("upload", staged.name)
+                self._call("run", "upload", staged.name)
         except OSError as error:
             raise os_failure("stage", f"{self} in {scratch} (see TMPDIR)", error) from None
 
@@ -108,10 +96,10 @@ class RemoteLocation(Location):
         return bool(self._call("write_new", data))
 
     def copy(self, target: Self) -> None:
-        self._call("copy", target._address)
+        self._call("run", "copy", target._address.path)
 
     def delete(self) -> None:
-        self._call("delete")
+        self._call("run", "delete")
 
     def reader(self, names: Sequence[str], ids: Sequence[str]) -> RangeReader:
         files = [(self._address.join(name), id) for name, id in zip(names, ids, strict=True)]
@@ -155,26 +143,20 @@ class _RemoteFile(io.RawIOBase):
         return len(data)
 
 
+@dataclass(eq=False)
 class RemoteReader(RangeReader):
     """Reads ranges from the node's cache, where the helper puts them."""
 
-    def __init__(
-        self,
-        link: Link,
-        cache: CacheSettings,
-        files: list[tuple[Address, str]],
-        opening: tuple[str, float],
-    ) -> None:
-        self._link = link
-        self._cache = cache
-        self._files = files
-        self._opening = opening  # a name for this opening of the dataset, and its time
-        sharers = system.ranks_on_node() if cache.folder else 1
-        share = cache.size // (_STRETCHES_IN_CACHE * sharers) if cache.size else _MOST_PREFETCH
-        self.prefetch_bytes = max(1, min(share, _MOST_PREFETCH))
+    _link: Link
+    _cache: CacheSettings
+    _files: list[tuple[Address, str]]
+    _opening: tuple[str, float]  # a name for this opening of the dataset, and its time
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteReader, (self._link, self._cache, self._files, self._opening)
+    def __post_init__(self) -> None:
+        folder, size = self._cache
+        sharers = system.ranks_on_node() if folder else 1
+        share = size // (_STRETCHES_IN_CACHE * sharers) if size else _MOST_PREFETCH
+        self.prefetch_bytes = max(1, min(share, _MOST_PREFETCH))
 
     def describe(self, file: int) -> str:
         return str(self._files[file][0])
@@ -188,12 +170,12 @@ class RemoteReader(RangeReader):
         return True
 
     def _resolve(self, ranges: Ranges) -> tuple[list[int], list[int]]:
-        opened = Descriptors()  # not kept: an evicted file holds its disk space while it is open
+        opened = functools.cache(Descriptor.of)  # not kept: an open file holds its disk space
         paths, offsets = self._call("fetch", ranges)
         descriptors: list[int] = []
         for place, path in enumerate(paths):
             try:
-                descriptors.append(opened[path])
+                descriptors.append(opened(path))
             except FileNotFoundError:  # evicted already, or too large: the cache is very small
                 descriptors.append(self._fetch_past_cache(*(int(each[place]) for each in ranges)))
                 offsets[place] = 0

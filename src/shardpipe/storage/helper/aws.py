@@ -135,20 +135,17 @@ class Signer:
         return Failure(cause, status=403, passing=passing, wait=_SEARCH_PAUSE, hint=failure.hint)
 
     def _provide(self) -> dict[str, Any]:
+        # botocore renews credentials 15 minutes before they end, when it is next asked for them.
+        end_soon = getattr(self._credentials, "refresh_needed", lambda: False)
         with contextlib.suppress(Failure):  # within a long upload; `renew` reports it afterwards
-            if self._credentials_end_soon():
+            if end_soon():
                 self.renew()
         return {
             "access_key_id": self._latest.access_key,
             "secret_access_key": self._latest.secret_key,
             "token": self._latest.token,
-            "expires_at": datetime.now(UTC)
-            + timedelta(minutes=0 if self._credentials_end_soon() else 10),
+            "expires_at": datetime.now(UTC) + timedelta(minutes=0 if end_soon() else 10),
         }
-
-    def _credentials_end_soon(self) -> bool:
-        # botocore renews credentials 15 minutes before they end, when it is next asked for them.
-        return bool(getattr(self._credentials, "refresh_needed", lambda: False)())
 
 
 @contextlib.contextmanager

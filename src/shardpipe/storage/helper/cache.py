@@ -78,12 +78,12 @@ class Cache:
 
     def _write(self, staged: str, chunks: list[Any]) -> None:
         size = sum(map(len, chunks))
-        with contextlib.ExitStack() as stack:
-            with self._locked():
-                self._reserve(_on_disk(size))
-                Path(staged).parent.mkdir(exist_ok=True)
-                file = stack.enter_context(open(staged, "wb"))
+        with self._locked():
+            self._reserve(_on_disk(size))
+            Path(staged).parent.mkdir(exist_ok=True)
+            with open(staged, "wb") as file:
                 file.truncate(size)  # so that a scan counts it from now on
+        with open(staged, "r+b") as file:
             file.writelines(chunks)
 
     def _shrink(self, staged: str, size_before: int) -> None:

@@ -115,11 +115,8 @@ class Cloud:
             words = re.sub(r"\S*/\S*", "", cause)  # a folder may be called "certificates"
             failure = Failure(cause, passing=not _LASTING.search(words))
         if "token request" in text:  # a search for credentials, and not the store, has failed
-            return Failure(
-                f"credentials could not be obtained: {failure}",
-                passing=failure.passing,
-                hint=_PUBLIC,
-            )
+            cause = f"credentials could not be obtained: {failure}"
+            return Failure(cause, passing=failure.passing, hint=_PUBLIC)
         if failure.status == 403 and self._signer:
             return self._signer.denied(failure)
         return failure
@@ -176,12 +173,8 @@ def _google_store(bucket: str, **options: Any) -> Any:
     try:
         return obstore.store.GCSStore(bucket, **options)
     except obstore.exceptions.GenericError:
-        given = (
-            v for name, v in options.items() if name.lower().endswith("application_credentials")
-        )
-        file = (
-            next(given, None) or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or _GCLOUD_LOGIN
-        )
+        given = [v for n, v in options.items() if n.lower().endswith("application_credentials")]
+        file = given[0] if given else os.getenv("GOOGLE_APPLICATION_CREDENTIALS") or _GCLOUD_LOGIN
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             kind = json.loads(Path(file).expanduser().read_bytes())["type"]
             if kind not in ("service_account", "authorized_user"):

@@ -4,14 +4,14 @@ import bisect
 import contextlib
 import itertools
 import os
-import queue
 import threading
 from collections import defaultdict
-from dataclasses import dataclass, field
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.errors import ShardpipeError, StorageError, as_own
+from shardpipe.errors import StorageError, as_own
 from shardpipe.storage.address import Address
 from shardpipe.storage.helper.backends import Span
 from shardpipe.storage.helper.cache import Cache
@@ -26,15 +26,12 @@ _URGENT_THREADS, _AHEAD_THREADS = 32, 16
 _LARGEST_REQUEST = 4 << 20
 
 
-@dataclass(eq=False)
-class _Job:
+class _Job(NamedTuple):
     opening: Opening
     address: Address
     content: str
     span: Span
-    started: bool = False
-    done: threading.Event = field(default_factory=threading.Event)
-    error: ShardpipeError | None = None
+    outcome: Future[None]
 
 
 class Fetcher:
@@ -48,10 +45,8 @@ class Fetcher:
         # Per file, the ranges that are cached or on their way: sorted, and none within another.
         self._spans: dict[str, list[Span]] = {}
         self._first_seen: dict[tuple[Opening, str], Stat] = {}
-        self._urgent: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._ahead: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        for jobs in [self._urgent] * _URGENT_THREADS + [self._ahead] * _AHEAD_THREADS:
-            threading.Thread(target=self._work, args=(jobs,), daemon=True).start()
+        self._urgent = ThreadPoolExecutor(_URGENT_THREADS)
+        self._ahead = ThreadPoolExecutor(_AHEAD_THREADS)
 
     def fetch(self, opening: Opening, files: Files, ranges: Ranges) -> tuple[list[str], list[int]]:
         """Wait for the ranges, and return each one's cache file and its offset there."""
@@ -61,15 +56,14 @@ class Fetcher:
                 self._schedule(opening, files, ranges, self._urgent)
                 found = self._find(files, ranges)
             jobs = [
-                job for c, span in dict.fromkeys(found) if span and (job := self._jobs[c].get(span))
+                self._jobs[c][span]
+                for c, span in dict.fromkeys(found)
+                if span and span in self._jobs[c]
             ]
+        for job in (job for job in jobs if not job.outcome.running()):
+            self._urgent.submit(self._run, job)  # the pool that comes to it first does it
         for job in jobs:
-            if not job.started:
-                self._urgent.put(job)
-        for job in jobs:
-            job.done.wait()
-            if job.error is not None:
-                raise job.error
+            job.outcome.result()
         paths = [self._cache.path(content, *span) if span else "" for content, span in found]
         starts = [span[0] if span else 0 for _, span in found]
         return paths, (ranges.offsets - np.array(starts)).tolist()
@@ -94,7 +88,7 @@ class Fetcher:
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(self._cache.path(content, *span))
         for address, content in files.values():
-            version = self._requests.version(address)
+            version = self._requests.run(address, "stat")
             if version is not None and (
                 version.stat != self._first_seen.get((opening, content), version.stat)
                 or version.modified > opening[1]
@@ -107,16 +101,15 @@ class Fetcher:
             content = files[number][1]
             spans = self._spans.get(content, [])
             place = bisect.bisect(spans, (start + 1,)) - 1
-            found.append(
-                (content, spans[place] if place >= 0 and spans[place][1] >= start + size else None)
-            )
+            is_held = place >= 0 and spans[place][1] >= start + size
+            found.append((content, spans[place] if is_held else None))
         return found
 
     def _is_here(self, content: str, span: Span) -> bool:
         return span in self._jobs[content] or os.path.exists(self._cache.path(content, *span))
 
     def _schedule(
-        self, opening: Opening, files: Files, ranges: Ranges, jobs: "queue.SimpleQueue[_Job]"
+        self, opening: Opening, files: Files, ranges: Ranges, pool: ThreadPoolExecutor
     ) -> None:
         """Queue what is neither cached, by any process, nor on its way."""
         missing = ranges.sizes > 0
@@ -133,17 +126,16 @@ class Fetcher:
             for holder in np.unique(holders[held]).tolist():
                 with contextlib.suppress(OSError):  # still on its way, or another user's
                     os.utime(self._cache.path(content, *spans[holder]))
-        wanted = Ranges(*(column[missing] for column in ranges))
+        wanted = ranges.take(np.flatnonzero(missing))
         changed = set()
         largest = max(1, min(_LARGEST_REQUEST, self._cache.size // 16))
-        for _, number, start, stop in merge(wanted, largest, self._cache.size // 4):
+        for number, start, stop in merge(wanted, largest, self._cache.size // 4):
             address, content = files[number]
             if self._cache.fits(stop - start) and (start, stop) not in self._jobs[content]:
-                job = self._jobs[content][start, stop] = _Job(
-                    opening, address, content, (start, stop)
-                )
+                job = _Job(opening, address, content, (start, stop), Future())
+                self._jobs[content][job.span] = job
                 changed.add(content)
-                jobs.put(job)
+                pool.submit(self._run, job)
         for content in changed:
             self._index(content, self._spans[content])
 
@@ -156,24 +148,22 @@ class Fetcher:
         self._spans[content] = spans
         return spans
 
-    def _work(self, jobs: "queue.SimpleQueue[_Job]") -> None:
-        while True:
-            job = jobs.get()
-            with self._lock:
-                taken, job.started = job.started, True
-            if taken:
-                continue
-            try:
-                self._run(job)
-            except Exception as error:
-                job.error = as_own(error, StorageError, f"Cannot fetch {job.address}")
-            with self._lock:
-                del self._jobs[job.content][job.span]
-            job.done.set()
-
     def _run(self, job: _Job) -> None:
-        path = self._cache.path(job.content, *job.span)
-        if not os.path.exists(path):  # another process may have fetched it since it was queued
-            chunks, version = self._requests.read_version(job.address, job.span)
-            self._first_seen.setdefault((job.opening, job.content), version.stat)
-            self._cache.put(path, chunks)
+        with self._lock:
+            if job.outcome.running() or job.outcome.done():
+                return
+            job.outcome.set_running_or_notify_cancel()
+        path, failure = self._cache.path(job.content, *job.span), None
+        try:
+            if not os.path.exists(path):  # another process may have fetched it since it was queued
+                chunks, version = self._requests.read_version(job.address, job.span)
+                self._first_seen.setdefault((job.opening, job.content), version.stat)
+                self._cache.put(path, chunks)
+        except Exception as error:
+            failure = as_own(error, StorageError, f"Cannot fetch {job.address}")
+        with self._lock:
+            del self._jobs[job.content][job.span]
+        if failure:
+            job.outcome.set_exception(failure)
+        else:
+            job.outcome.set_result(None)

@@ -4,8 +4,6 @@ A gap is fetched too if it is under 2 % of the next range. Gaps of up to 64 KiB 
 skipping them would take very many tiny requests.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from shardpipe.storage.location import Ranges
@@ -17,19 +15,10 @@ _LEAST_MEAN_BYTES = 64 << 10
 _FEW_REQUESTS = 1024
 
 
-class MergedRange(NamedTuple):
-    """One range to fetch, and the place of the first wanted range in it."""
+def merge(ranges: Ranges, largest: int, spare_bytes: int) -> list[list[int]]:
+    """Return the file, start and stop of each request, in the order of need.
 
-    need: int
-    file: int
-    start: int
-    stop: int
-
-
-def merge(ranges: Ranges, largest: int, spare_bytes: int) -> list[MergedRange]:
-    """Cover the ranges with requests of about `largest` bytes at most, in the order of need.
-
-    Only where that would make very many tiny requests are up to `spare_bytes` of gaps fetched too.
+    A request has about `largest` bytes at most, and the wide gaps in all of them `spare_bytes`.
     """
     if not len(ranges.files):
         return []
@@ -46,10 +35,5 @@ def merge(ranges: Ranges, largest: int, spare_bytes: int) -> list[MergedRange]:
     runs = np.flatnonzero(np.append(True, apart))
     pieces = (starts - np.repeat(starts[runs], np.diff(runs, append=len(starts)))) // largest
     firsts = np.flatnonzero(np.append(True, apart | (pieces[1:] != pieces[:-1])))
-    columns = (
-        np.minimum.reduceat(order, firsts),
-        files[firsts],
-        starts[firsts],
-        np.maximum.reduceat(stops, firsts),
-    )
-    return sorted(map(MergedRange, *(column.tolist() for column in columns)))
+    merged = np.stack([files[firsts], starts[firsts], np.maximum.reduceat(stops, firsts)], axis=1)
+    return list(merged[np.minimum.reduceat(order, firsts).argsort()].astype(np.int64).tolist())

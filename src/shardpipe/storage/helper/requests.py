@@ -5,6 +5,7 @@ The pauses between attempts double from 0.05 to 4 s. A write may be silent for 2
 """
 
 import math
+import operator
 import os
 import random
 import threading
@@ -25,6 +26,9 @@ T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _MOST_ASKED_SECONDS = 600  # of the pauses that a server asks for, on top of the time for retries
 _LEAST_PROGRESS = 16 << 10  # a reply that brings less within the stall time has stalled
+#: The operations that are one call of a backend, and what messages call them.
+_ACTIONS = {"stat": "read", "files": "list", "folders": "list", "upload": "write"}
+_WRITING = ("write", "copy")
 
 
 class Requests:
@@ -41,35 +45,20 @@ class Requests:
         """Return the failure of some request that is being retried."""
         return next(iter(self._troubles.copy().values()), None)
 
-    def version(self, address: Address) -> Version | None:
-        """Describe an object; None if there is none."""
-        return self._unless_missing(address, "read", lambda store: store.stat(address.path))
+    def run(self, address: Address, operation: str, *arguments: Any) -> Any:
+        """Call a method of the address's `Backend`. Unless it writes, a 404 gives None."""
+        action = _ACTIONS.get(operation, operation)
+        call = operator.methodcaller(operation, address.path, *arguments)
+        try:
+            return self._retry(address, action, call)
+        except StorageError as error:
+            if error.status != 404 or action in _WRITING:
+                raise
+            return None
 
     def stat(self, address: Address) -> Stat | None:
-        """As `Location.stat`."""
-        version = self.version(address)
+        version: Version | None = self.run(address, "stat")
         return version.stat if version else None
-
-    def is_denied(self, address: Address) -> bool:
-        """Tell whether the credentials are refused for an object."""
-        try:
-            self.version(address)
-        except StorageError as error:
-            if error.is_temporary:
-                raise
-            return error.status == 403
-        return False
-
-    def files(self, address: Address, recursive: bool) -> dict[str, Stat]:
-        """As `Location.files`."""
-        return (
-            self._unless_missing(address, "list", lambda s: s.files(address.path, recursive)) or {}
-        )
-
-    def folders(self, address: Address) -> list[str]:
-        """As `Location.folders`."""
-        paths = self._unless_missing(address, "list", lambda store: store.folders(address.path))
-        return [path.rstrip("/").rpartition("/")[2] for path in paths or ()]
 
     def read(self, address: Address, span: Span | None = None, was: Stat | None = None) -> bytes:
         """Read an object or a range of it, which must still be as it `was`."""
@@ -116,34 +105,16 @@ class Requests:
         with file.open("ab") as copy:
             self._retry(address, "download", attempt, copy.tell)
 
-    def upload(self, address: Address, file: str) -> None:
-        """Store a local file, whole or not at all."""
-        self._retry(address, "write", lambda store: store.upload(address.path, file))
-
     def write_new(self, address: Address, data: bytes) -> bool:
-        """As `Location.write_new`."""
-
         def attempt(store: Backend) -> bool:
             if store.write_new(address.path, data):
                 return True
-            if (
-                self.stat(address) is None
-            ):  # S3 refuses too while another write, which may fail, runs
+            if not self.stat(address):  # S3 refuses too while another write, which may fail, runs
                 hint = "Check whether another job writes there."
                 raise Failure("it conflicts with another write (409)", passing=True, hint=hint)
-            return (
-                self.read(address) == data
-            )  # an attempt whose answer was lost may have written it
+            return self.read(address) == data  # as after an attempt whose answer was lost
 
         return self._retry(address, "write", attempt)
-
-    def copy(self, address: Address, target: Address) -> None:
-        """As `Location.copy`."""
-        self._retry(address, "copy", lambda store: store.copy(address.path, target.path))
-
-    def delete(self, address: Address) -> None:
-        """As `Location.delete`."""
-        self._unless_missing(address, "delete", lambda store: store.delete(address.path))
 
     def _checked(self, chunks: Iterable[Any], span: Span | None, version: Version) -> Iterator[Any]:
         """Pass on a reply's chunks, and fail if they trickle or are not as many bytes as asked."""
@@ -160,16 +131,6 @@ class Requests:
                 raise Failure("the reply came too slowly", passing=True)
         if arrived < expected and version.stat.size != END:
             raise Failure(f"{arrived:,} of {expected:,} bytes arrived", passing=True)
-
-    def _unless_missing(
-        self, address: Address, action: str, attempt: Callable[[Backend], T]
-    ) -> T | None:
-        try:
-            return self._retry(address, action, attempt)
-        except StorageError as error:
-            if error.status != 404:
-                raise
-            return None
 
     def _retry(
         self,
@@ -214,7 +175,7 @@ class Requests:
         return error
 
     def _backend(self, address: Address, action: str) -> Backend:
-        writing = action in ("write", "copy")
+        writing = action in _WRITING
         key = repr((address.url(""), address.options, writing))
         with self._lock:
             if key not in self._backends:
@@ -251,9 +212,7 @@ def _explain(store: Backend | None, error: Exception) -> Failure:
     if store:
         return store.explain(error)
     # Some of fsspec's clients connect as they are made.
-    lasting = isinstance(
-        error, FileNotFoundError | PermissionError | IsADirectoryError | ValueError
-    )
+    lasting = isinstance(error, (FileNotFoundError, PermissionError, IsADirectoryError, ValueError))
     return Failure(str(error), passing=isinstance(error, OSError | EOFError) and not lasting)
 
 

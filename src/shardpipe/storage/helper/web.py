@@ -39,8 +39,7 @@ _MOST_REDIRECTS = 10
 _FRESH_SECONDS = 30  # for how long `stat` trusts a look-up. Reading a whole file makes a new one.
 _CONNECTIONS = 64
 _CHUNK = 1 << 20
-_OPTIONS = {"headers", "default_headers", "user_agent", "proxy_url", "client_options"}
-_OPTIONS |= {"root_certificate", "allow_invalid_certificates"}
+_OPTIONS = {"headers", "user_agent", "proxy_url", "root_certificate", "allow_invalid_certificates"}
 _URL_SYNTAX = "/%:@!$&'()*+,;=~"
 
 
@@ -55,12 +54,12 @@ class Web:
     """One server."""
 
     def __init__(self, address: Address, stall_seconds: float) -> None:
-        options = {**address.options, **address.options.get("client_options", {})}
+        options = address.options
         if others := sorted(options.keys() - _OPTIONS):
             hint = f"Leave them out, or use one of {', '.join(sorted(_OPTIONS))}."
             raise Failure(f"the web has no storage_options {others}", hint=hint)
         self._address = address._replace(user="")
-        headers = {**options.get("default_headers", {}), **options.get("headers", {})}
+        headers = options.get("headers", {})
         self._headers = {name: os.fsdecode(value).strip() for name, value in headers.items()}
         for name in (name for name, value in self._headers.items() if not value.isprintable()):
             raise ValueError(f"the header {name} holds a line break or a control character")
@@ -146,13 +145,10 @@ class Web:
         return response, _version(response, target.etag or kept.etag)
 
     def _follow(self, url: str, asked: dict[str, str]) -> tuple[BaseHTTPResponse, _Target]:
-        etag = ""
+        etag, host, scheme = "", self._address.host, self._address.scheme
         for _ in range(_MOST_REDIRECTS):
             parts = urlsplit(url)
-            own = parts.netloc == self._address.host and parts.scheme in (
-                "https",
-                self._address.scheme,
-            )
+            own = parts.netloc == host and parts.scheme in ("https", scheme)
             headers = asked | (self._headers if own else {})  # no other host gets the credentials
             response = self._pool(parts.scheme, parts.netloc).request(
                 "GET", url, headers=headers, redirect=False, preload_content=False
