@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -101,6 +102,7 @@ def test_rows_hold_the_documents_however_they_are_stored(kind, whole, tmp_path):
     assert batch["num_tokens"].tolist() == rows.index["num_tokens"].to_pylist()
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     lengths=st.lists(
@@ -126,7 +128,13 @@ def test_every_token_comes_once_across_ranks_and_a_resume(
     assert sorted(tokens_of(batches)) == list(range(sum(lengths))) and len(json.dumps(state)) < 1000
 
 
-@pytest.mark.parametrize("kind", ["dense", "arrays", "lists"])
+@pytest.fixture(scope="module", params=["dense", "arrays", "lists"])
+def intact(request, tmp_path_factory):
+    stored_as(request.param, folder := tmp_path_factory.mktemp("intact"))
+    return request.param, folder
+
+
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     document=st.sampled_from(np.flatnonzero(LENGTHS).tolist()),
@@ -134,9 +142,10 @@ def test_every_token_comes_once_across_ranks_and_a_resume(
     whole=st.booleans(),
 )
 def test_a_flipped_byte_is_an_error_that_names_shard_and_key(
-    tmp_path_factory, kind, document, share, whole
+    tmp_path_factory, intact, document, share, whole
 ):
-    data = stored_as(kind, folder := tmp_path_factory.mktemp("p"))
+    kind, folder = intact[0], shutil.copytree(intact[1], tmp_path_factory.mktemp("p") / "copy")
+    data = sp.open(folder / "data")
     manifest = json.loads((folder / "data/shardpipe.json").read_text())
     row = pq.read_table(folder / "data/index-00000.parquet").to_pylist()[document]
     member, header = manifest["fields"]["input_ids"]["member"], 128 * (kind == "arrays")

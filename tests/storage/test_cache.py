@@ -210,6 +210,7 @@ def test_the_cache_stays_under_its_size(size, url, proxy, local, tmp_path):
     assert size // 10_000 <= max(totals) <= size
 
 
+@pytest.mark.slow
 def test_ranges_that_are_written_at_once_stay_under_the_size(tmp_path, monkeypatch):
     cache, rename = Cache(tmp_path, 200_000), os.replace
 

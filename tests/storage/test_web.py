@@ -44,6 +44,7 @@ def test_a_small_file_has_its_size_and_bytes(content, name, web, tmp_path):
     assert file.read() == file.open().read() == content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "header",
     [
@@ -65,6 +66,7 @@ def test_a_server_that_asks_for_a_pause_gets_it(header, web, impatient):
     assert len(times) == 2 and times[1] - times[0] >= 1
 
 
+@pytest.mark.slow
 def test_an_asked_pause_does_not_use_up_the_time_for_retries(web, monkeypatch):
     monkeypatch.setenv("SHARDPIPE_RETRY_SECONDS", "1.9")
     replies = [(200, b"at last", {}), (503, b"", {}), (429, b"", {"Retry-After": "2"})]
@@ -178,6 +180,7 @@ def hub(web, local, tmp_path, monkeypatch):
         yield hub
 
 
+@pytest.mark.slow
 def test_the_hub_costs_its_bytes_and_one_look_up_a_file(hub, web, local, clean, cold, monkeypatch):
     assert digests(shuffled_stream(cold("hf://datasets/org/corpus", cache_size="4MB"))) == clean
     shards = list(local.glob("*.tar"))
@@ -193,6 +196,7 @@ def test_the_hub_costs_its_bytes_and_one_look_up_a_file(hub, web, local, clean, 
     assert "hf_wrong" not in failure(lambda: sp.open("hf://datasets/org/corpus"), sp.ShardpipeError)
 
 
+@pytest.mark.slow
 def test_a_file_is_looked_up_again_when_its_signature_has_expired(hub, web, cold):
     data = cold("hf://datasets/org/corpus")
     assert data[0]["number"] == 0

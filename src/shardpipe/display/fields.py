@@ -2,9 +2,8 @@
 
 import contextlib
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
-from xml.etree.ElementTree import Element
 
 import numpy as np
 import torch
@@ -47,7 +46,7 @@ def show_fields(sample: Mapping[str, Any], meanings: Meanings) -> list[Content]:
             for used in (name, *found[1]):
                 rest.pop(used, None)
     rows = list(rest.items())[: MAX_FIELDS - len(figures)]
-    cells = [cell for name, value in rows for cell in _row(name, value)]
+    cells = [each for n, v in rows for each in (tag("dt", short(n, 80)), tag("dd", _brief(v)))]
     figures.sort(key=lambda figure: figure[0] != "doc_words")
     return [
         *(tag("figure", tag("h3", short(name, 80)), *content) for name, content in figures),
@@ -128,9 +127,7 @@ def _boxes(fields: Mapping[str, Any], meanings: Meanings) -> tuple[list[media.Bo
     corners = _numbers(fields.get("boxes"), "iuf")
     if corners.shape[1:] != (4,) or not np.isfinite(corners).all():
         return [], []
-    given = {
-        name: _numbers(fields.get(name), "biu") for name in ("labels", *_FLAGS) if name in fields
-    }
+    given = {name: _numbers(fields[name], "biu") for name in ("labels", *_FLAGS) if name in fields}
     fitting = {name: each for name, each in given.items() if each.shape == (len(corners),)}
     boxes = []
     for number, box in enumerate(corners.tolist()):
@@ -141,14 +138,9 @@ def _boxes(fields: Mapping[str, Any], meanings: Meanings) -> tuple[list[media.Bo
     return boxes, ["boxes", *fitting]
 
 
-def _row(name: str, value: Any) -> Iterator[Element]:
-    yield tag("dt", short(name, 80))
-    yield tag(
-        "dd", short(value, _BRIEF_CHARACTERS) if isinstance(value, str) and value else _brief(value)
-    )
-
-
 def _brief(value: Any) -> str:
+    if isinstance(value, str) and value:
+        return short(value, _BRIEF_CHARACTERS)
     text = short(_Brief().repr(value), _BRIEF_CHARACTERS)
     is_cut = isinstance(value, list | dict) and ("..." in text or "…" in text)
     return f"{text} (cut; length {len(value):,})" if is_cut else text

@@ -43,7 +43,6 @@ def short(text: str, limit: int) -> str:
 
 
 def data_url(media_type: str, data: bytes) -> str:
-    """Embed a file."""
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 

@@ -1,8 +1,7 @@
 """Pictures with boxes, sound with its spectrogram, and heat maps, each small enough to embed."""
 
 import io
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -29,8 +28,6 @@ _DECIBELS = 80
 
 
 class Box(NamedTuple):
-    """One labelled box, in the image's pixels."""
-
     corners: Sequence[float]
     label: int
     name: str
@@ -54,7 +51,6 @@ def picture(pixels: NDArray[Any], boxes: Sequence[Box]) -> list[Content]:
     tiny = max(width, height) <= 128
     across, down = round(width * scale, 2), round(height * scale, 2)
     kept = boxes[:MAX_BOXES]
-    colours = _colours(box.label for box in kept)
     drawn = tag(
         "svg.picture.tiny" if tiny else "svg.picture",
         tag(
@@ -65,53 +61,35 @@ def picture(pixels: NDArray[Any], boxes: Sequence[Box]) -> list[Content]:
             preserveAspectRatio="none",
         ),
         # All outlines come first, so that none strikes through a label.
-        *(_outline(box, colours[box.label], scale) for box in kept),
-        *(_label(box, colours[box.label], scale, across, down) for box in kept),
+        *(_outline(box, scale) for box in kept),
+        *(_label(box, scale, across, down) for box in kept),
         viewBox=f"0 0 {across} {down}",
         role="img",
     )
-    counts = Counter((box.label, _caption(box)) for box in kept)
-    legend = [
-        tag("span", tag(f"i.swatch.c{colours[label]}"), f"{caption} \xd7 {count}")
-        for (label, caption), count in counts.most_common()
-    ]
-    return [
-        drawn,
-        tag("div.chips", *legend) if legend else None,
-        cut_note(MAX_BOXES, len(boxes), "boxes"),
-        facts,
-    ]
-
-
-def _colours(labels: Iterable[int]) -> dict[int, int]:
-    """Give a class the same colour in every picture, unless another in this one has it."""
-    colours: dict[int, int] = {}
-    for label in sorted(set(labels)):
-        choices = [(label + step) % _COLOURS for step in range(_COLOURS)]
-        colours[label] = next((c for c in choices if c not in colours.values()), choices[0])
-    return colours
+    return [drawn, cut_note(MAX_BOXES, len(boxes), "boxes"), facts]
 
 
 def _caption(box: Box) -> str:
     return short(box.name, 40) + (f" ({box.flag})" if box.flag else "")
 
 
-def _outline(box: Box, colour: int, scale: float) -> Element:
+def _outline(box: Box, scale: float) -> Element:
     """Unlike a rectangle, a path still shows when the box has no area."""
     left, top, right, bottom = (round(each * scale, 2) for each in box.corners)
-    return tag(f"path.c{colour}.{box.flag or 'plain'}", d=f"M{left} {top}H{right}V{bottom}H{left}Z")
+    path = f"M{left} {top}H{right}V{bottom}H{left}Z"
+    return tag(f"path.c{box.label % _COLOURS}.{box.flag or 'plain'}", d=path)
 
 
-def _label(box: Box, colour: int, scale: float, across: float, down: float) -> Element:
+def _label(box: Box, scale: float, across: float, down: float) -> Element:
     """Return a box's name, with a second outline that shows while the pointer is on it."""
     left, top, caption = box.corners[0] * scale, box.corners[1] * scale, _caption(box)
     room = round(_LETTER * len(caption) + 6, 2)
     x = round(max(0, min(left - 1, across - room)), 2)
     y = round(min(top - _LINE if top >= _LINE else max(top, 0), down - _LINE), 2)
     return tag(
-        f"g.c{colour}",
+        f"g.c{box.label % _COLOURS}",
         tag("title", f"{caption}: {', '.join(f'{each:g}' for each in box.corners)}"),
-        _outline(box, colour, scale),
+        _outline(box, scale),
         tag("rect", x=x, y=y, width=room, height=_LINE),
         tag("text", caption, x=round(x + 3, 2), y=round(y + _LINE - 3, 2)),
     )

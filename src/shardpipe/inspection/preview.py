@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -121,37 +120,27 @@ def _row_card(rows: Dataset, position: int, meanings: Meanings, problems: list[s
         return damaged_card(heading, error, problems)
     count, length = row["num_tokens"], len(row["input_ids"])
     ids, starts = row["input_ids"][:count].numpy(), row["position_ids"][:count].numpy() == 0
-    ignored = (
-        starts | (row["labels"][:count].numpy() == IGNORED_LABEL) if "labels" in row else starts
-    )
-    shown = documents(ids, starts.nonzero()[0], ignored, meanings.tokenizer)
-    return tag(
-        "article",
-        heading,
-        tag("figure", *shown),
-        note(f"{count:,} tokens, and {length - count:,} of padding"),
-    )
-
-
-@dataclass(frozen=True)
-class _ReturningSkips:
-    """Returns a transform's `Skip`, for which a stream would put another sample in its place."""
-
-    transform: Function
-    runs_users_code = True
-
-    def __call__(self, sample: Any) -> Any:
-        try:
-            for step in functions("--transform", self.transform):
-                sample = step(sample)
-            return sample
-        except Skip as skip:
-            return skip
+    ignored = starts
+    if "labels" in row:
+        ignored = starts | (row["labels"][:count].numpy() == IGNORED_LABEL)
+    figure = tag("figure", *documents(ids, starts.nonzero()[0], ignored, meanings.tokenizer))
+    counts = note(f"{count:,} tokens, and {length - count:,} of padding")
+    return tag("article", heading, figure, counts)
 
 
 def _transformed(one: Dataset, transform: Function, seed: int) -> dict[str, Any]:
     """Run a transform in a stream, which gives it a context and seeds its random numbers."""
-    (result,) = Stream(one, transform=_ReturningSkips(transform), seed=seed, rank=0, world_size=1)
+
+    def run(sample: Any) -> Any:
+        try:
+            for step in functions("--transform", transform):
+                sample = step(sample)
+            return sample
+        except Skip as skip:  # if it is raised, a stream looks for another sample
+            return skip
+
+    run.runs_users_code = True  # type: ignore[attr-defined]
+    (result,) = Stream(one, transform=run, seed=seed, rank=0, world_size=1)
     if isinstance(result, Skip):
         raise result
     if isinstance(result, Mapping):

@@ -1,6 +1,5 @@
 """Check one shard against its manifest entry and index rows, holding one member at a time."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
@@ -10,13 +9,12 @@ from msgspec import Struct
 from shardpipe.format.index import decode_table
 from shardpipe.format.manifest import Field, Shard
 from shardpipe.format.walk import HashedWalk
+from shardpipe.reading.calls import one_thread
 from shardpipe.reading.tars import Member, members_in
 from shardpipe.storage import Location
 
 
 class DamagedSample(Struct):
-    """A sample, and the first thing found wrong with it."""
-
     key: str
     cause: str
 
@@ -30,8 +28,6 @@ class DamagedFile(Struct):
 
 
 class ShardTask(NamedTuple):
-    """All that a worker needs."""
-
     file: Location
     shard: Shard
     fields: Mapping[str, Field]
@@ -49,14 +45,9 @@ def check_shard(task: ShardTask) -> DamagedFile | None:
     if status.size != shard.bytes:
         causes.append(f"it has {status.size:,} bytes, not {shard.bytes:,}")
     members = _Members(task)
-    with contextlib.ExitStack() as stack:
-        if task.decode:
-            from shardpipe.reading.calls import one_thread
-
-            stack.enter_context(one_thread())
-        stream = stack.enter_context(file.open())
+    with one_thread(), file.open() as stream:
         try:
-            causes += _walk(stream, shard, members)
+            causes += members.walk(stream, shard.xxh3)
             members.check_the_rest(stream)
         except OSError as error:  # a failing disk; network failures are raised as StorageError
             causes.append(f"it cannot be read: {error.strerror or error}")
@@ -65,17 +56,6 @@ def check_shard(task: ShardTask) -> DamagedFile | None:
         return None
     cause = "; ".join(causes) or "its bytes are as they were written, but some samples are damaged"
     return DamagedFile(str(file), cause, samples)
-
-
-def _walk(stream: BinaryIO, shard: Shard, members: "_Members") -> list[str]:
-    walk = HashedWalk(stream.read)
-    try:
-        for entry in walk:
-            members.meet(entry.offset, entry.data)
-    except ValueError as error:
-        members.blame_header(walk.size)
-        return [str(error)]
-    return [] if walk.digest.hexdigest() == shard.xxh3 else ["its checksum is not the manifest's"]
 
 
 class _Members:
@@ -98,16 +78,19 @@ class _Members:
             for member in (each for each in members if each.added == task.added):
                 self._unchecked[member.offset].append((row, member))
 
-    def meet(self, offset: int, data: bytes) -> None:
-        """Check a payload that a header led to, if the index has one of that size there."""
-        expected = self._unchecked.get(offset)
-        if expected and all(each.size == len(data) for _, each in expected):
-            self._check(self._unchecked.pop(offset), data)
-
-    def blame_header(self, offset: int) -> None:
-        """Note that the walk stopped just before this offset, which may be a payload's."""
-        for row, member in self._unchecked.get(offset, ()):
-            self._bad_header[row] = f"the tar header of its {member.name!r} is damaged"
+    def walk(self, stream: BinaryIO, checksum: str) -> list[str]:
+        """Check the payloads that tar's headers lead to, and return what is wrong with the file."""
+        walk = HashedWalk(stream.read)
+        try:
+            for entry in walk:
+                expected = self._unchecked.get(entry.offset)
+                if expected and all(each.size == len(entry.data) for _, each in expected):
+                    self._check(self._unchecked.pop(entry.offset), entry.data)
+        except ValueError as error:
+            for row, member in self._unchecked.get(walk.size, ()):  # the payload after the fault
+                self._bad_header[row] = f"the tar header of its {member.name!r} is damaged"
+            return [str(error)]
+        return [] if walk.digest.hexdigest() == checksum else ["its checksum is not the manifest's"]
 
     def check_the_rest(self, stream: BinaryIO) -> None:
         """Go by the index to the payloads that no header led to: they may be intact."""

@@ -1,21 +1,20 @@
 """A sensible first stream for any dataset: as Python to show, and as an object to measure."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+import shardpipe as sp
 from shardpipe import codecs
 from shardpipe.format.adopt import KIND
 from shardpipe.format.manifest import is_dense
+from shardpipe.options import Function, functions
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.opening import expand
 from shardpipe.reading.view import View
 from shardpipe.storage import locate
-
-if TYPE_CHECKING:
-    from shardpipe.stream.stream import Stream
 
 _ROW_LENGTH = 2048
 _MODEL = "model = None  # put your transformers model here, so that its documents are kept apart"
@@ -80,41 +79,23 @@ class Starter:
         """Return what `stream` takes: the dataset, or its packed rows."""
         return data.pack(_ROW_LENGTH) if self._packs else data
 
-    def stream(
-        self, data: Dataset, batch_size: int, transform: Callable[[Any], Any] | None
-    ) -> "Stream":
+    def stream(self, data: Dataset, batch_size: int, transform: Function | None) -> "sp.Stream":
         """Return what `python` describes, for a single rank and perhaps another transform."""
-        from shardpipe.stream.stream import Stream
-
-        if self._keyphrases and transform is None:
-            from shardpipe.recipes import bert_kpe
-
-            return bert_kpe(data, train=self._train, batch_size=batch_size, rank=0, world_size=1)
+        options: dict[str, Any] = {"batch_size": batch_size, "rank": 0, "world_size": 1}
+        steps = functions("--transform", transform)
         collate: Any = None if self._uniform else list
-        if self._packs and transform is None:
-            from shardpipe.text import ModelInputs
-
-            collate = ModelInputs(model=None)
-        return Stream(
-            data,
-            batch_size=batch_size,
-            shuffle=True,
-            transform=self._default_transform() if transform is None else transform,
-            collate_fn=collate,
-            rank=0,
-            world_size=1,
-        )
-
-    def _default_transform(self) -> Any:
-        if self._medium == "audio":
-            from shardpipe.speech import LogMel, Resample
-
-            return [Resample(_RATE), LogMel(_MELS)] if self._resamples else LogMel(_MELS)
-        if self._medium == "image":
-            from shardpipe.vision import Resize
-
-            return Resize(_IMAGE_SIZE)
-        return None
+        if transform is None:
+            if self._keyphrases:
+                return sp.recipes.bert_kpe(data, train=self._train, **options)
+            if self._packs:
+                collate = sp.text.ModelInputs(model=None)
+            if self._resamples:
+                steps.append(sp.speech.Resample(_RATE))
+            if self._medium == "audio":
+                steps.append(sp.speech.LogMel(_MELS))
+            if self._medium == "image":
+                steps.append(sp.vision.Resize(_IMAGE_SIZE))
+        return sp.Stream(data, shuffle=True, transform=steps, collate_fn=collate, **options)
 
 
 def sample_rates(view: View) -> dict[int, int]:
@@ -137,12 +118,10 @@ def _is_uniform(view: View) -> bool:
     """Tell whether all samples have the same fields, as the default collate needs."""
     return all(
         part.fields.keys() == view.parts[0].fields.keys()
-        and (
-            all(
-                part.samples.has_field(name).all()
-                for name, field in part.fields.items()
-                if field.partial or part.store.manifest.kind == KIND
-            )
+        and all(
+            part.samples.has_field(name).all()
+            for name, field in part.fields.items()
+            if field.partial or part.store.manifest.kind == KIND
         )
         for part in view.parts
     )

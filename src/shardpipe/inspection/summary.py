@@ -13,7 +13,6 @@ from shardpipe.inspection.starter import Starter, sample_rates
 from shardpipe.plan.packing import FittedRows
 from shardpipe.reading import opening
 from shardpipe.reading.dataset import view_of
-from shardpipe.reading.samples import samples_of
 from shardpipe.reading.store import Store
 from shardpipe.reading.view import View
 
@@ -25,16 +24,12 @@ _OTHER_MEASURES = {"num_boxes": "boxes", "width": "pixels"}
 
 
 class OneVersion(Struct):
-    """A version, and what made it."""
-
     version: int
     samples: int
     change: str
 
 
 class OneDataset(Struct):
-    """One of the datasets that were named."""
-
     path: str
     kind: str
     samples: int
@@ -112,11 +107,10 @@ class Description(Struct):
 
 
 def summarize(urls: Sequence[str], index: str | None, version: int | None = None) -> Description:
-    """Open a dataset, or several as one, and describe it."""
     data = opening.open(urls, index=index, version=version)
     view = view_of(data)
     stores, first = [part.store for part in view.parts], view.manifest
-    datasets = [_one(store) for store in stores]
+    datasets = [_one(part.store, part.samples.size) for part in view.parts]
     shards = [shard for store in stores for shard in store.manifest.shards]
     total = round(math.fsum(shard.total_length or 0 for shard in shards), 6)
     arrays = sum(store.manifest.samples for store in stores)
@@ -129,21 +123,20 @@ def summarize(urls: Sequence[str], index: str | None, version: int | None = None
         bytes=sum(each.bytes for each in datasets),
         length=Total(total, first.length.unit) if first.length else None,
         segments=SegmentSummary(first.items.length, arrays) if first.items else None,
-        fields=_fields(stores, {name: each.layout for name, each in view.batching.items()}),
+        fields=_fields(view),
         columns=[name for name in dict.fromkeys(names) if not name.startswith("_")],
         sample_rates=sample_rates(view),
         classes=classes if isinstance(classes, list) else None,
         tokenizer=first.info.get("tokenizer"),
         histogram=_histogram(stores),
-        packing=_packing(view, int(total))
-        if first.kind == "tokens" or is_dense(first.fields)
-        else [],
+        packing=_packing(view, int(total)),
         python=Starter(data).python(urls, index, version),
     )
 
 
 def _packing(view: View, tokens: int) -> list[Packing]:
-    if not (view.length and view.length.unit == "tokens"):
+    is_text = view.manifest.kind == "tokens" or is_dense(view.manifest.fields)
+    if not (is_text and view.length and view.length.unit == "tokens"):
         return []
     lengths = view.numbers("length")[:_DOCUMENTS_FITTED].astype(np.int64)
     lengths = lengths[lengths.cumsum() - lengths < _TOKENS_FITTED]
@@ -158,32 +151,23 @@ def _packing(view: View, tokens: int) -> list[Packing]:
     ]
 
 
-def _one(store: Store) -> OneDataset:
+def _one(store: Store, samples: int) -> OneDataset:
     manifest = store.manifest
     size = sum(shard.bytes for shard in (*manifest.shards, *manifest.added))
     path, shards = str(store.shard_folder), len(manifest.shards)
     first = (manifest.history and read_manifest(store.folder)) or manifest
     versions = [OneVersion(1, first.samples, "first written")]
-    versions += [
-        OneVersion(n, each.samples, each.what) for n, each in enumerate(manifest.history, 2)
-    ]
+    versions += [OneVersion(n, v.samples, v.what) for n, v in enumerate(manifest.history, 2)]
     return OneDataset(
-        path,
-        manifest.kind,
-        samples_of(store).size,
-        shards,
-        size,
-        manifest.fingerprint,
-        manifest.version,
-        versions,
+        path, manifest.kind, samples, shards, size, manifest.fingerprint, manifest.version, versions
     )
 
 
-def _fields(stores: list[Store], layouts: dict[str, Any]) -> dict[str, FieldSummary]:
+def _fields(view: View) -> dict[str, FieldSummary]:
     fields: dict[str, FieldSummary] = {}
-    for store in stores:
-        for name, field in store.manifest.fields.items():
-            shape, layout = samples_of(store).fields[name].shape, layouts.get(name, field.layout)
+    for part in view.parts:
+        for name, field in part.store.manifest.fields.items():
+            shape, layout = part.samples.fields[name].shape, view.batching.get(name, field).layout
             own = FieldSummary(
                 field.codec, field.dtype, shape, layout, field.optional, field.partial
             )
@@ -199,7 +183,7 @@ def _fields(stores: list[Store], layouts: dict[str, Any]) -> dict[str, FieldSumm
 def _histogram(stores: list[Store]) -> Histogram | None:
     length = stores[0].manifest.length
     for column, unit in [(length.column, length.unit)] if length else _OTHER_MEASURES.items():
-        if not all(_has_numbers(store, column) for store in stores):
+        if not all(column in store.index.numeric for store in stores):
             continue
         values = np.concatenate([store.index[column] for store in stores])
         values = values[np.isfinite(values) & (values >= 0)]  # the others are unknown
@@ -209,12 +193,6 @@ def _histogram(stores: list[Store]) -> Histogram | None:
             counts = np.histogram(values, edges)[0].tolist()
             return Histogram(column, unit, low, median, mean, high, edges, counts)
     return None
-
-
-def _has_numbers(store: Store, column: str) -> bool:
-    schema = store.index.schema
-    kinds = ("int", "uint", "float", "double")
-    return column in schema.names and str(schema.field(column).type).startswith(kinds)
 
 
 def _edges(values: NDArray[Any]) -> list[float]:

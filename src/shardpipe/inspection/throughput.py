@@ -36,8 +36,6 @@ _ADVICE = {
 
 
 class Run(Struct):
-    """One worker count."""
-
     num_workers: int
     samples_per_second: float
     batches_per_second: float
@@ -139,9 +137,7 @@ def _run(stream: Stream, workers: int, epoch: int, seconds: float) -> Run:
         take(seconds * _WARM_UP)
         loader.stats(reset=True)
         spent, busy = 0.0, 0.0
-        while (
-            not busy
-        ):  # cheap batches come many at a time, and their time is reported with one of them
+        while not busy:  # cheap batches come many at a time, and one of them reports their time
             spent += take(seconds * (1 - _WARM_UP))
             stats = loader.stats()
             busy = sum(stats["worker_seconds"].values())

@@ -13,12 +13,7 @@ from msgspec import Struct
 
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.columns import stored_members
-from shardpipe.format.index import (
-    MEMBER_COLUMNS,
-    encode_table,
-    member_column,
-    to_numpy,
-)
+from shardpipe.format.index import MEMBER_COLUMNS, encode_table, member_column, to_numpy
 from shardpipe.format.manifest import Manifest, TableFile, read_attachment
 from shardpipe.format.parts import StoredTable
 from shardpipe.format.versions import read_version
@@ -98,7 +93,8 @@ def _targets(urls: Sequence[str], index: str | None, version: int | None) -> lis
 
     found: dict[Location, _Target] = {}
     for place in opening.places(urls):
-        for folder, path in _homes(place):
+        is_shard = opening.is_shard(place)
+        for folder, path in shards.homes(place) if is_shard else [(opening.folder_of(place), None)]:
             manifest, paths = manifest_for(folder)
             if manifest and (path is None or path in paths):
                 break
@@ -110,18 +106,6 @@ def _targets(urls: Sequence[str], index: str | None, version: int | None) -> lis
         if path is None and version is None:
             shards.check_complete(folder, manifest.shards, apart or folder)
     return list(found.values())
-
-
-def _homes(place: Location) -> Iterator[tuple[Location, str | None]]:
-    """Yield the folders that a place may belong to and, for a shard, its path from each."""
-    if not opening.is_shard(place):
-        yield opening.folder_of(place), None
-        return
-    path = place.name
-    while place.parent != place:
-        place = place.parent
-        yield place, path
-        path = f"{place.name}/{path}"
 
 
 def _opened(urls: Sequence[str], index: str | None, *, decode: bool) -> list[_Target]:
@@ -150,7 +134,9 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
         try:
             for _ in StoredTable(store.folder, [part]).scan_rows(np.arange(part.rows), ["key"]):
                 pass
-        except (DataError, StorageError):
+        except (DataError, StorageError) as error:
+            if isinstance(error, StorageError) and error.is_temporary:
+                raise
             file = str(store.folder / part.paths[-1])
             damaged.append(DamagedFile(file, "it is missing, or a checksum is wrong", []))
     for attachment in manifest.attachments:
@@ -168,13 +154,17 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
         parts = ((p.rows, _read_part(store.folder, p, columns, damaged)) for p in manifest.index)
     else:
         parts = iter([(table.rows, pa.concat_tables(table.scan(columns)))])
+    file_columns = {member_column(member, "file") for member in members}
     start = count = 0
     rows = None
     for shard in manifest.shards:
         while shard.samples and start >= count:
             start, (count, rows) = start - count, next(parts)
             if rows is not None and manifest.added:
-                _note_added(rows, members, elsewhere)
+                names = file_columns.intersection(rows.column_names)
+                files = np.array([to_numpy(rows[name], missing=-1) for name in names])
+                for added in np.unique(files[files >= 0]).tolist():
+                    elsewhere[added].append(rows.take(np.flatnonzero((files == added).any(axis=0))))
         if shard.path in target.paths:
             own = None if rows is None else encode_table(rows.slice(start, shard.samples))
             yield ShardTask(store.shard_folder / shard.path, shard, fields, own, decode)
@@ -182,16 +172,6 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
     for number, shard in enumerate(manifest.added):
         own = encode_table(pa.concat_tables(elsewhere.pop(number))) if number in elsewhere else None
         yield ShardTask(store.folder / shard.path, shard, fields, own, decode, number)
-
-
-def _note_added(
-    rows: pa.Table, members: list[str], by_file: defaultdict[int, list[pa.Table]]
-) -> None:
-    """List the rows that have members in added files under the numbers of those."""
-    names = {member_column(member, "file") for member in members}.intersection(rows.column_names)
-    files = np.array([to_numpy(rows[name], missing=-1) for name in names])
-    for file in np.unique(files[files >= 0]).tolist():
-        by_file[file].append(rows.take(np.flatnonzero((files == file).any(axis=0))))
 
 
 def _read_part(

@@ -147,7 +147,6 @@ def decode_fields(
 
 
 def finish_decoding(sample: Any) -> Any:
-    """Decode what is still `Encoded` in a dict."""
     if isinstance(sample, dict):
         sample.update({n: each.decode() for n, each in sample.items() if type(each) is Encoded})
     return sample
@@ -214,9 +213,7 @@ def _raw(data: bytes, field: Field) -> torch.Tensor | Recording:
     except ValueError:
         if codecs.of(field).medium == "image":
             raise
-        from shardpipe.codecs.files import (
-            audio,  # its libraries would delay a first batch of images
-        )
+        from shardpipe.codecs.files import audio  # at the top, it would delay a first batch
 
         samples, rate = audio.decode(data)
         return Recording(torch.from_numpy(np.atleast_2d(samples)), rate)

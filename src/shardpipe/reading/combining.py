@@ -1,6 +1,6 @@
 """What datasets must have in common to be read together, and how their indexes are joined."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -13,12 +13,7 @@ def concatenated(tables: list[pa.Table]) -> pa.Table:
     """Lay the tables of several datasets end to end."""
     keyed = [table for table in tables if "key" in table.column_names]
     if sum(table["key"].nbytes for table in keyed) >> 30:  # beyond what one `take` can join
-        tables = [
-            t.set_column(0, "key", t["key"].cast(pa.large_string()))
-            if t.column_names[0] == "key"
-            else t
-            for t in tables
-        ]
+        tables = [*tables, pa.schema({"key": pa.large_string()}).empty_table()]  # widens them all
     return pa.concat_tables(_reconciled(tables), promote_options="permissive")
 
 
@@ -48,7 +43,14 @@ def check_compatible(first: Samples, other: Samples) -> None:
             f"{first.store.folder} gives {ours} and {other.store.folder} gives {theirs}, so they "
             "cannot be read together. Pack both to the same length."
         )
-    for what, (ours, theirs) in _meanings(first, other):
+    infos = first.manifest.info, other.manifest.info
+    shared = min(len(classes_of(info)) for info in infos)  # appending adds classes
+    meanings = {
+        "classes": [info["classes"][:shared] if shared else info.get("classes") for info in infos],
+        "tokenizers": [meaning(info.get("tokenizer")) for info in infos],
+        "segments": [first.segment_form, other.segment_form],
+    }
+    for what, (ours, theirs) in meanings.items():
         if ours != theirs:
             raise UsageError(
                 f"{first.store.folder} and {other.store.folder} cannot be read together: they "
@@ -57,17 +59,7 @@ def check_compatible(first: Samples, other: Samples) -> None:
             )
 
 
-def _meanings(*both: Samples) -> Iterator[tuple[str, list[Any]]]:
-    manifests = [each.manifest for each in both]
-    classes = [each.info.get("classes") for each in manifests]
-    shared = min(len(classes_of(each.info)) for each in manifests)  # appending adds classes
-    yield "classes", [each[:shared] for each in classes] if shared else classes  # type: ignore[index]
-    yield "tokenizers", [meaning(each.info.get("tokenizer")) for each in manifests]
-    yield "segments", [each.segment_form for each in both]
-
-
 def classes_of(info: Mapping[str, Any]) -> list[Any]:
-    """Return the classes among a dataset's facts, if there are any."""
     classes = info.get("classes")
     return classes if isinstance(classes, list) else []
 

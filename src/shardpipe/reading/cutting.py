@@ -32,7 +32,6 @@ class CutIndex:
         return stored and documents.positions is None
 
     def fragments(self, rows: Ints) -> Fragments:
-        """Return the fragments of these rows."""
         coarse = self._coarse.fragments(rows)
         touched = np.cumsum(np.diff(coarse.documents, prepend=-1) != 0) // _INDEX_PIECES_AT_ONCE
         cuts = np.unique([0, *coarse.rows[np.flatnonzero(np.diff(touched))]]).tolist()

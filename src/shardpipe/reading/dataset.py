@@ -3,9 +3,9 @@
 import contextlib
 import copy
 import math
-import numbers
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,6 @@ class Dataset:
         return f"<Dataset of {len(self):,} samples ({fields}) in {parts[0].store.folder}{more}>"
 
     def _repr_html_(self) -> str:
-        """Show the dataset in a notebook."""
         from shardpipe.reading.cards import html_of  # imports torch
 
         return html_of(self._view, repr(self), self.version)
@@ -231,14 +230,11 @@ class Dataset:
         """
         column = self._view.column(by, "to split by")
         sizes = list(shares.values()) if isinstance(shares, Mapping) else []
-        if not (
-            sizes and all(isinstance(s, numbers.Real) and 0 < float(s) < math.inf for s in sizes)
-        ):
+        if not sizes or not all(isinstance(s, Real) and 0 < float(s) < math.inf for s in sizes):
             raise UsageError('split() takes positive shares, as in {"train": 0.9, "valid": 0.1}.')
         seed = whole_number("seed", seed, 0)
-        values = (
-            v for part in pa.table([column], [by]).to_batches(1 << 16) for v in part[0].to_pylist()
-        )
+        batches = pa.table([column], [by]).to_batches(1 << 16)
+        values = (value for batch in batches for value in batch[0].to_pylist())
         hashes = np.fromiter((_hash(value, seed) for value in values), np.float64, len(self))
         owners = (np.cumsum(sizes)[:-1] / sum(sizes) * 2.0**64).searchsorted(hashes, "right")
         return {name: self.where(owners == number) for number, name in enumerate(shares)}
@@ -342,10 +338,7 @@ class Dataset:
         """
         wanted = {names} if isinstance(names, str) else set(names)
         implied = {"__key__", "__index__", "__filler__"}
-        if any(
-            name in wanted and codecs.of(field).medium == "audio"
-            for name, field in self._fields().items()
-        ):
+        if any(codecs.of(f).medium == "audio" for n, f in self._fields().items() if n in wanted):
             implied.add("sample_rate")
         parts = []
         for part in self._view.parts:
@@ -436,30 +429,14 @@ class Dataset:
 
 def _matching(view: View, condition: Any) -> np.ndarray:
     """Return the positions for which an expression is true, loading only the columns that it names."""
-
-    def compiles_with(names: list[str]) -> bool:
-        try:
-            pa.Table.from_batches([], pa.schema((name, types[name]) for name in names)).filter(
-                condition
-            )
-        except (pa.ArrowException, TypeError):
-            return False
-        return True
-
-    every = view.column_names
-    types = {each.name: each.type for part in view.parts for each in part.samples.index.schema}
-    types = dict.fromkeys(every, pa.int64()) | types  # segments' columns are not stored
-    used = [name for name in every if not compiles_with([n for n in every if n != name])]
-    by_place = "FieldPath(" in str(condition)  # as in `pc.field(1)`
-    table, kept = view.table(every if by_place else used or every[:1]), []
+    text, every = str(condition), view.column_names
+    by_place = "FieldPath(" in text  # as in `pc.field(1)`
+    table, kept = view.table([name for name in every if by_place or name in text] or every[:1]), []
     for start in range(0, max(view.size, 1), index.PART_ROWS):
         part = table.slice(start, index.PART_ROWS)
         part = part.append_column("_position", index.from_numpy(np.arange(len(part)) + start))
-        kept.append(
-            compact(
-                np.sort(index.to_numpy(part.filter(condition)["_position"], missing=0)), view.size
-            )
-        )
+        positions = index.to_numpy(part.filter(condition)["_position"], missing=0)
+        kept.append(compact(np.sort(positions), view.size))
     return np.concatenate(kept)
 
 
@@ -469,7 +446,7 @@ def _hash(value: Any, seed: int) -> int:
     return xxhash.xxh3_64_intdigest(str(plain).encode(), seed)
 
 
-def _checked_decoder(name: str, field: Field, decoder: Any) -> Decoder:
+def _checked_decoder(name: str, field: Field, decoder: Decoder) -> Decoder:
     if not callable(decoder) and not (isinstance(decoder, str) and decoder in _DECODERS):
         raise UsageError(
             f"The decoder of {name!r} is {decoder!r}. Use one of {_DECODERS}, or a function."
@@ -486,8 +463,7 @@ def _checked_decoder(name: str, field: Field, decoder: Any) -> Decoder:
             f"The field {name!r} is stored as {field.member!r}, which {decoder!r} cannot decode. "
             "Use 'bytes' or a function."
         )
-    chosen: Decoder = decoder
-    return chosen
+    return decoder
 
 
 def view_of(data: Dataset) -> View:

@@ -66,7 +66,6 @@ class Fetched:
             raise self.undecodable(place, error) from error.__cause__
 
     def undecodable(self, place: int, error: UndecodableError) -> DamagedSampleError:
-        """Return the error for a sample that did not decode."""
         samples = self._parts[place].samples
         damage = samples.store.damaged(samples.rows(self._own[place]), str(error))
         damage.__cause__ = error.__cause__

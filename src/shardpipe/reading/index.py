@@ -21,8 +21,6 @@ _SHARED_ROWS = 1 << 20  # from this many rows on, the ranks on a node share one 
 
 
 class IndexTable(Protocol):
-    """Where the columns of an index come from."""
-
     rows: int
 
     @property
@@ -54,12 +52,16 @@ class Index:
 
     @property
     def schema(self) -> pa.Schema:
-        """The columns and their types."""
         return self.table.schema
 
     def has(self, name: str) -> bool:
-        """Tell whether there is such a column."""
         return bool(self.schema.get_field_index(name) >= 0)
+
+    @property
+    def numeric(self) -> list[str]:
+        """The metadata columns that hold numbers."""
+        kinds = {each.name: each.type for each in self.schema if each.name[0] != "_"}
+        return [n for n, t in kinds.items() if pa.types.is_integer(t) or pa.types.is_floating(t)]
 
     def take(self, rows: Ints) -> "Index":
         """Return an index of these rows, which ascend. If it has pieces, only theirs are read."""
@@ -81,7 +83,6 @@ class Index:
         return self._arrays[name + _BYTES], self._arrays[name + _EDGES]
 
     def keys(self, rows: Ints) -> list[str]:
-        """Return the keys of some rows."""
         data, edges = self.strings("key")
         starts = edges[rows].astype(np.int64)
         sizes = edges[1:][rows] - starts + 1
@@ -105,18 +106,15 @@ class Index:
     def load(self, names: Iterable[str]) -> None:
         """Read the columns that are not in memory yet, in one pass."""
         wanted = [n for n in names if n not in self._arrays and n + _BYTES not in self._arrays]
-        if wanted:
-            table, read = self.table, functools.partial(self._read, wanted)
-            if (
-                isinstance(table, StoredTable)
-                and table.rows >= _SHARED_ROWS
-                and system.ranks_on_node() > 1
-            ):
-                key = xxhash.xxh3_64_hexdigest(repr([table.identity, sorted(wanted)]).encode())
-                read = functools.partial(sharing.once_on_node, key, read)
-            self._arrays = self._arrays | read()
-            self._shared = None
-            pa.default_memory_pool().release_unused()
+        if not wanted:
+            return
+        table, read = self.table, functools.partial(self._read, wanted)
+        is_large = table.rows >= _SHARED_ROWS
+        if is_large and isinstance(table, StoredTable) and system.ranks_on_node() > 1:
+            key = xxhash.xxh3_64_hexdigest(repr([table.identity, sorted(wanted)]).encode())
+            read = functools.partial(sharing.once_on_node, key, read)
+        self._arrays, self._shared = self._arrays | read(), None
+        pa.default_memory_pool().release_unused()
 
     @staticmethod
     def share(indexes: Iterable["Index"]) -> None:

@@ -35,21 +35,15 @@ class _Widened:
 
 
 def joined(view: View, given: Any, on: str, missing: str) -> View:
-    """Return the view with the table's columns."""
     if missing not in ("error", "drop"):
         raise UsageError(f"missing is {missing!r}. Choose 'error' or 'drop'.")
     stores = [part.store for part in view.parts]
     if view.row_length:
         raise UsageError("A table cannot be joined to packed rows. Call join() before pack().")
     table, column = keyed.load(given, on, stores)
-    keys, table = (
-        table[column],
-        table.drop_columns([n for n in {column, "key"} if n in table.column_names]),
-    )
-    if any(
-        store.manifest.items and store.manifest.items.field in table.column_names
-        for store in stores
-    ):
+    keys = table[column]
+    table = table.drop_columns(list({column, "key"}.intersection(table.column_names)))
+    if any(s.manifest.items and s.manifest.items.field in table.column_names for s in stores):
         raise UsageError(
             "The field that segments are cut from cannot be replaced. Rename the column."
         )
@@ -76,14 +70,11 @@ def joined(view: View, given: Any, on: str, missing: str) -> View:
         more = table.take(pa.array(rows, mask=rows < 0))
         fields = {name: column_field(name, more[name]) for name in more.column_names}
         manifest = replace(store.manifest, fields=store.manifest.fields | fields)
-        wider = open_store(
-            store.folder, manifest, store.shard_folder, _Widened(store.index.table, more)
-        )
+        index = _Widened(store.index.table, more)
+        samples = samples_of(open_store(store.folder, manifest, store.shard_folder, index))
         decoders = {name: each for name, each in part.decoders.items() if name not in fields}
         parts.append(
-            part._replace(
-                samples=samples_of(wider), fields={**part.fields, **fields}, decoders=decoders
-            )
+            part._replace(samples=samples, fields={**part.fields, **fields}, decoders=decoders)
         )
     result = View(parts, view.positions)
     return result if has_row.all() else result.take(np.flatnonzero(has_row))

@@ -53,11 +53,8 @@ def load(
         ) from None
     if len(set(table.column_names)) < table.num_columns:
         raise DataError(f"{label} has two columns of one name. Rename one.")
-    found = (
-        [on]
-        if on in table.column_names
-        else [n for n in table.column_names if plain_name(n) in names]
-    )
+    found = [n for n in table.column_names if n == on]
+    found = found or [n for n in table.column_names if plain_name(n) in names]
     if not found:
         if not table.num_columns:
             raise DataError(f"{label} is empty, or has no header and no JSON object. Check it.")

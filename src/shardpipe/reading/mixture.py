@@ -12,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardpipe.errors import UsageError
+from shardpipe.options import whole_number
 from shardpipe.plan.draws import Ints
 from shardpipe.reading.combining import concatenated
 from shardpipe.reading.dataset import Dataset, view_of
@@ -35,7 +36,7 @@ class Mixture:
     epoch_size: int
     #: The weight of each sample of the only source, if `weighted` made the mixture.
     _weights: NDArray[np.float64] | None = field(default=None, repr=False, compare=False)
-    _digest: str = ""  # of those weights
+    _digest: str = ""  # of those weights, so that equal mixtures compare equal
 
     def __len__(self) -> int:
         return self.epoch_size
@@ -89,11 +90,17 @@ def mix(
     means = [1.0] * len(views)
     if by == "length":
         joined.check_one_unit("by='length'", "Leave by out, so that the weights count samples.")
-        means = [_mean_length(number, view) for number, view in enumerate(views)]
-    shares = (
-        (data, float(weight) / mean) for (data, weight), mean in zip(pairs, means, strict=True)
-    )
-    return Mixture(tuple(shares), _epoch_size(epoch_size, joined.size))
+        means = [view.mean_length() for view in views]
+    shares = []
+    for number, ((data, weight), mean) in enumerate(zip(pairs, means, strict=True)):
+        if not 0 < mean < math.inf:
+            raise UsageError(
+                f"Source {number} has no lengths, or their mean is {mean}. Leave by out, so that "
+                "the weights count samples."
+            )
+        shares.append((data, float(weight) / mean))
+    size = joined.size if epoch_size is None else whole_number("epoch_size", epoch_size, 1)
+    return Mixture(tuple(shares), size)
 
 
 def weighted(data: Dataset, weights: Any, *, epoch_size: int | None = None) -> Mixture:
@@ -137,12 +144,8 @@ def weighted(data: Dataset, weights: Any, *, epoch_size: int | None = None) -> M
         )
     if not values.any():
         raise UsageError(f"All {view.size:,} weights are 0. Give some sample a positive one.")
-    return Mixture(
-        ((data, 1.0),),
-        _epoch_size(epoch_size, view.size),
-        values,
-        xxhash.xxh3_64_hexdigest(values.data),
-    )
+    size = view.size if epoch_size is None else whole_number("epoch_size", epoch_size, 1)
+    return Mixture(((data, 1.0),), size, values, xxhash.xxh3_64_hexdigest(values.data))
 
 
 def weights_of(mixture: Mixture) -> NDArray[np.float64] | None:
@@ -181,20 +184,3 @@ class Joined(View):
             return pa.chunked_array([np.arange(len(self._views)).repeat(np.diff(self._starts))])
         tables = [pa.table({name: view.column(name, purpose)}) for view in self._views]
         return concatenated(tables)[name]
-
-
-def _epoch_size(given: Any, default: int) -> int:
-    size = default if given is None else given
-    if not isinstance(size, numbers.Integral) or size < 1:
-        raise UsageError(f"epoch_size is {given!r}. Give a positive whole number.")
-    return int(size)
-
-
-def _mean_length(number: int, view: View) -> float:
-    mean = view.mean_length()
-    if not 0 < mean < math.inf:
-        raise UsageError(
-            f"Source {number} has no lengths, or their mean is {mean}. Leave by out, so that the "
-            "weights count samples."
-        )
-    return mean

@@ -15,10 +15,7 @@ from msgspec.structs import replace
 from shardpipe import codecs
 from shardpipe.codecs.webdataset import Trusted
 from shardpipe.errors import DataError, StorageError, UsageError
-from shardpipe.format.manifest import (
-    MANIFEST_NAME,
-    Field,
-)
+from shardpipe.format.manifest import MANIFEST_NAME, Field
 from shardpipe.format.versions import read_version
 from shardpipe.options import whole_number
 from shardpipe.reading import shards
@@ -49,13 +46,7 @@ def open(
     Only manifests are read here, and the index is loaded when it is needed. An open dataset never
     changes, whatever is appended or updated later.
 
-    Remote data is read through a cache on a local disk; local data needs none. Each rank starts
-    one helper process, which fetches the byte ranges that the epoch needs next into the cache, and
-    the workers read them there. More workers therefore fetch no more bytes, and data that fits in
-    the cache is fetched only once. Cached files are named by their shard's hash and appear whole,
-    so neither a killed job nor new data at an old URL can mislead a later job. A cached range that
-    fails its checksum is fetched again, and the folder may be deleted at any time. If the disk
-    fills up, the cache shrinks and warns.
+    Remote data is read through a cache on a local disk, which docs/storage.md describes.
 
     Args:
         url: A dataset's folder as a path or URL, a pattern such as "shards/{train,dev}" or
@@ -231,16 +222,13 @@ def _dataset_or_shards(
         if version is None:
             shards.check_complete(folder, manifest.shards, index or folder)
         return open_store(index or folder, manifest, folder)
-    if version in (None, 1) and (files := _foreign_shards(folder)):
-        return files
-    raise DataError(f"There is no dataset at {folder}: {_why_not(folder)}")
-
-
-def _foreign_shards(folder: Location) -> list[Location]:
+    if shards.is_unfinished(folder):
+        why = "its conversion has not finished. Run it again to finish it."
+        raise DataError(f"There is no dataset at {folder}: {why}")
     with contextlib.suppress(StorageError):  # not every store can list
-        if not shards.is_unfinished(folder):
-            return shards.shards_in(folder)
-    return []
+        if version in (None, 1) and (files := shards.shards_in(folder)):
+            return files
+    raise DataError(f"There is no dataset at {folder}: {_why_not(folder)}")
 
 
 def _shown(text: str) -> object:
@@ -248,8 +236,6 @@ def _shown(text: str) -> object:
 
 
 def _why_not(folder: Location) -> str:
-    if shards.is_unfinished(folder):
-        return "its conversion has not finished. Run it again to finish it."
     if folder.path is not None and not folder.path.exists():
         return "there is no such folder. Check the path."
     with contextlib.suppress(StorageError):  # it may be readable but not listable

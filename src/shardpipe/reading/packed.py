@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardpipe.codecs.files import npy
-from shardpipe.errors import DataError, Skip, UndecodableError, UsageError
+from shardpipe.errors import DamagedSampleError, DataError, Skip, UsageError
 from shardpipe.format import dense, index
 from shardpipe.format.manifest import IDS, Field, Length
 from shardpipe.plan.draws import Ints
@@ -34,7 +34,6 @@ _Layout = CutRows | CutIndex | ListedRows
 
 
 def packed(documents: View, length: int, whole: bool) -> View:
-    """Return a view of the rows that some documents make."""
     rows = PackedRows(documents, length, whole)
     return View([Part(rows, rows.fields, 0)])
 
@@ -42,11 +41,8 @@ def packed(documents: View, length: int, whole: bool) -> View:
 def _check_documents(documents: View) -> None:
     for part in documents.parts:
         store, ids = part.store, part.fields.get(IDS)
-        if (
-            store.manifest.items
-            or part.fields.keys() >= {_POSITIONS, _NUM_TOKENS}
-            or part.samples.row_length
-        ):
+        has_rows = part.samples.row_length or part.fields.keys() >= {_POSITIONS, _NUM_TOKENS}
+        if has_rows or store.manifest.items:
             raise UsageError("These samples are rows or segments already. Pack whole documents.")
         if ids is None or not store.index.has("length"):
             raise UsageError(
@@ -72,13 +68,9 @@ class PackedRows(Samples):
         identity = f"{documents.fingerprint} {length} {whole}"
         is_lazy = documents.is_lazy and documents.is_large and documents.ascends and not whole
         documents = documents if is_lazy else documents.eager()
-        layout: _Layout
-        lengths: Ints | None
-        if is_lazy and CutIndex.fits(documents):
-            layout, lengths = CutIndex(documents, length), None
-        else:
-            lengths = _token_counts(documents)
-            layout = (FittedRows if whole else CutRows)(lengths, length)
+        lengths = None if is_lazy and CutIndex.fits(documents) else _token_counts(documents)
+        laid = FittedRows if whole else CutRows
+        layout = CutIndex(documents, length) if lengths is None else laid(lengths, length)
         if not layout.size:
             raise UsageError("There is nothing to pack: the view has no tokens. Loosen the filter.")
         first = documents.narrowed(np.arange(min(documents.size, _DOCUMENTS_MEASURED)))
@@ -181,14 +173,10 @@ class PackedRows(Samples):
             last = self._last = positions, self._layout.fragments(positions)
         fragments, field = last[1], self.fields[member]
         short = np.flatnonzero(filled < self.row_length)
-        lasts, missing = (
-            fragments.rows.searchsorted(short, "right") - 1,
-            self.row_length - filled[short],
-        )
+        lasts = fragments.rows.searchsorted(short, "right") - 1
+        missing, counts = self.row_length - filled[short], fragments.counts
         if member == _POSITIONS:  # the padding counts as one more document
-            counts = (
-                np.insert(fragments.counts, lasts + 1, missing) if len(short) else fragments.counts
-            )
+            counts = np.insert(counts, lasts + 1, missing) if len(short) else counts
             return Positions(counts, self.row_length), filled
         chunks = list(self._read_fragments(member, fragments, damage))
         dtype, shape = np.result_type(*(each.dtype for each in chunks)), cast(_Shape, field.shape)
@@ -205,11 +193,8 @@ class PackedRows(Samples):
             numbers = np.arange(len(fragments.rows))[places]
             # This rises with each row, and with each fragment of another part that comes between.
             chains = fragments.rows[places] + numbers - np.arange(len(numbers))
-            yield (
-                part,
-                numbers,
-                Runs(own, fragments.starts[places], fragments.counts[places], chains),
-            )
+            runs = Runs(own, fragments.starts[places], fragments.counts[places], chains)
+            yield part, numbers, runs
 
     def _read_fragments(
         self, name: str, fragments: Fragments, damage: Damage
@@ -240,19 +225,17 @@ class PackedRows(Samples):
         unique, firsts, which = np.unique(own, return_index=True, return_inverse=True)
         fetched = Fetched(_alone(part, name), unique)
         arrays = []
-        for place, length in enumerate(
-            self._lengths[fragments.documents[numbers[firsts]]].tolist()
-        ):
+        lengths = self._lengths[fragments.documents[numbers[firsts]]]
+        for place, length in enumerate(lengths.tolist()):
             array = np.zeros((length, *row), dtype)
             try:
-                if place not in fetched.damage:
-                    value = fetched.sample(place).get(name, ())
-                    value = np.asarray(value.float() if field.dtype == "bfloat16" else value)
-                    if value.shape != array.shape:
-                        raise _unequal(part, int(unique[place]), name, value.size, length)
-                    array[...] = value
-            except UndecodableError as error:
-                fetched.damage[place] = fetched.undecodable(place, error)
+                value = fetched.sound_sample(place).get(name, ())
+                value = np.asarray(value.float() if field.dtype == "bfloat16" else value)
+                if value.shape != array.shape:
+                    raise _unequal(part, int(unique[place]), name, value.size, length)
+                array[...] = value
+            except DamagedSampleError as error:
+                faults |= dict.fromkeys(np.flatnonzero(which == place).tolist(), error)
             except Skip:
                 raise UsageError(
                     "A decoder raised Skip, but rows are fixed before any document is read. Filter "
@@ -260,24 +243,18 @@ class PackedRows(Samples):
                 ) from None
             arrays.append(array)
         spans = zip(which, fragments.starts[numbers], fragments.counts[numbers], strict=True)
-        faults |= {
-            n: fetched.damage[at] for n, at in enumerate(which.tolist()) if at in fetched.damage
-        }
-        return TypedChunks(
-            numbers, [arrays[at][start:][:count] for at, start, count in spans], dtype
-        )
+        data = [arrays[at][start:][:count] for at, start, count in spans]
+        return TypedChunks(numbers, data, dtype)
 
     def _check_lengths(self) -> None:
         """Refuse now what the index shows: a field with more or fewer values than tokens."""
         for part, places, own in self._documents.locate(np.arange(len(self._lengths))):
+            lengths = self._lengths[places]
             for name in self._sliced.get(part.samples, ()):
                 _load_for_slices(part, name)
                 counts = array_lengths(part.store, part.fields[name], own)
-                if (wrong := np.flatnonzero(counts != self._lengths[places])).size:
-                    at = wrong[0]
-                    raise _unequal(
-                        part, own[at], name, max(counts[at], 0), self._lengths[places][at]
-                    )
+                for at in np.flatnonzero(counts != lengths):
+                    raise _unequal(part, own[at], name, max(counts[at], 0), lengths[at])
 
 
 class _RowTable:

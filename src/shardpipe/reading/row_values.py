@@ -17,7 +17,6 @@ class TypedChunks(NamedTuple):
 
 
 def take(data: list[Any], places: Ints) -> list[Any]:
-    """Return some entries of a list."""
     return list(map(data.__getitem__, places.tolist()))
 
 

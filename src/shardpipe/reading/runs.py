@@ -12,8 +12,6 @@ from shardpipe.reading.tars import stored_types
 
 
 class Runs(NamedTuple):
-    """Some runs of values."""
-
     rows: Ints  # of the index
     starts: Ints
     counts: Ints

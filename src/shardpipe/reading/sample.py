@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,32 +32,24 @@ class Sample(dict[str, Any]):
     batching: Mapping[str, Batching] = {}
 
 
+@dataclass(eq=False)
 class Context:
     """The occurrence of a sample, or the batch, that a function is working on.
 
     `epoch`, `progress` and `rng` are for users. The rest is for the pipeline and built-in stages.
     """
 
+    seed: int
+    #: The epoch, counted from 0.
+    epoch: int
+    #: The share of this epoch's steps that come before this sample's, from 0 to below 1.
+    progress: float
+    batching: dict[str, Batching]
+    allocate: Allocate = np.empty
     #: In a stream, gives the first sample rate that a feature transform met. See `stream.rates`.
     first_rate: Callable[[str, int], int] | None = None
     #: The time between frames, once a feature transform has run.
     hop_ms: float | None = None
-
-    def __init__(
-        self,
-        seed: int,
-        epoch: int,
-        progress: float,
-        batching: dict[str, Batching],
-        allocate: Allocate = np.empty,
-    ) -> None:
-        #: The epoch, counted from 0.
-        self.epoch = epoch
-        #: The share of this epoch's steps that come before this sample's, from 0 to below 1.
-        self.progress = progress
-        self.seed = seed
-        self.batching = batching
-        self.allocate = allocate
 
     @system.cached_property
     def met(self) -> dict[int, int]:

@@ -27,7 +27,6 @@ _OF_SEGMENTS = ("length", "start")
 
 
 def samples_of(store: Store) -> "Samples":
-    """Return the samples that a store's manifest describes."""
     return Segments(store, store.manifest.items) if store.manifest.items else Samples(store)
 
 
@@ -69,11 +68,9 @@ class Samples:
         return other
 
     def keys(self, positions: Ints) -> list[str]:
-        """Return the key of each position."""
         return self.index.keys(self.rows(positions))
 
     def values(self, positions: Ints, name: str) -> list[Any]:
-        """Return a column's value for each position."""
         return list(self.index.values(name).take(from_numpy(self.rows(positions))).to_pylist())
 
     @property
@@ -91,7 +88,6 @@ class Samples:
         return values
 
     def has_field(self, name: str) -> NDArray[np.bool_]:
-        """Tell for each position whether its sample has a field."""
         if name not in self.fields or self.fields[name].empty:
             return np.full(self.size, name in self.fields)
         if codecs.of(self.fields[name]).in_index:
@@ -176,10 +172,8 @@ class Segments(Samples):
         if member != self._field.member:
             return super().read(positions, member, damage)
         rows, starts = self.rows(positions), self._segments["start"][positions].astype(np.int64)
-        sizes, part = (
-            self.index[member_column(member, "size")][rows],
-            slice(starts, starts + self._length),
-        )
+        sizes = self.index[member_column(member, "size")][rows]
+        part = slice(starts, starts + self._length)
         ((skips, ends),) = codecs.of(self._whole).ranges(self._whole, sizes, rows=part)
         if ((starts < 0) | (ends > sizes)).any():
             raise DataError(f"{self.store.folder} has an item outside its array. Convert it again.")

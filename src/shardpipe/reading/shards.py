@@ -40,7 +40,6 @@ def is_shard_name(name: str) -> bool:
 
 
 def shards_in(folder: Location) -> list[Location]:
-    """List the tar files in a folder, by name."""
     return [folder / name for name in folder.files() if is_shard_name(name)]
 
 
@@ -65,20 +64,25 @@ def check_uncompressed(files: Sequence[Location]) -> None:
             raise compressed(file)
 
 
+def homes(file: Location) -> Iterator[tuple[Location, str]]:
+    """Yield each folder above a file, nearest first, with the file's path from there."""
+    path = file.name
+    while file.parent != file:
+        file = file.parent
+        yield file, path
+        path = f"{file.name}/{path}"
+
+
 def common_folder(files: Sequence[Location]) -> tuple[Location, list[str]] | None:
     """Return the deepest folder that holds all the files, and their paths from there."""
-    folder = files[0].parent
-    while True:
-        paths = list(itertools.takewhile(bool, (_relative(file, folder) for file in files)))
-        if len(paths) == len(files):
+    for folder, _ in homes(files[0]):
+        found = (next((p for home, p in homes(file) if home == folder), "") for file in files)
+        if len(paths := list(itertools.takewhile(bool, found))) == len(files):
             return folder, paths
-        if folder.parent == folder:
-            return None
-        folder = folder.parent
+    return None
 
 
 def require_common_folder(files: Sequence[Location]) -> tuple[Location, list[str]]:
-    """Return the `common_folder` of shards that share an index."""
     common = common_folder(files)
     if common is None:
         raise UsageError("Shards that share an index must be in one bucket or file system.")
@@ -88,11 +92,8 @@ def require_common_folder(files: Sequence[Location]) -> tuple[Location, list[str
 def open_shards(files: Sequence[Location], index: Location | None) -> list[Store]:
     """Open tar files through `index`, the manifest beside them, or an index made now."""
     if index is not None:
-        manifest = require_index(index)
-        return [_matched(files, index, manifest)]
-    if (stores := indexed_shards(files)) is not None:
-        return stores
-    return [_index_now(files)]
+        return [_matched(files, index, require_index(index))]
+    return indexed_shards(files) or [_index_now(files)]
 
 
 def indexed_shards(files: Sequence[Location]) -> list[Store] | None:
@@ -108,7 +109,6 @@ def indexed_shards(files: Sequence[Location]) -> list[Store] | None:
 
 
 def require_index(folder: Location, version: int | None = None) -> Manifest:
-    """Read the manifest in the folder that the user gave as `index`."""
     manifest = read_version(folder, version)
     if manifest is None:
         raise DataError(
@@ -147,9 +147,8 @@ def left_out(given: Sequence[Location], files: Sequence[Location]) -> bytes:
     folder, paths = require_common_folder(files)
     whole = set(given)  # if a folder is named, nothing in it is left out on purpose
     others = _tars_beside(folder, paths).keys() - paths
-    return (
-        msgspec.json.encode(sorted(p for p in others if (folder / p).parent not in whole)) + b"\n"
-    )
+    on_purpose = sorted(path for path in others if (folder / path).parent not in whole)
+    return msgspec.json.encode(on_purpose) + b"\n"
 
 
 def _tars_beside(folder: Location, paths: Sequence[str]) -> dict[str, Stat]:
@@ -189,16 +188,6 @@ def _was_appended_to(file: Location, shard: Shard) -> bool:
     with file.open() as stream:
         stream.seek(shard.end or 0)
         return stream.read(1) not in (b"\0", b"")
-
-
-def _relative(file: Location, folder: Location) -> str:
-    names = []
-    while file != folder:
-        if file.parent == file:
-            return ""
-        names.append(file.name)
-        file = file.parent
-    return "/".join(reversed(names))
 
 
 def _beside(folder: Location, paths: list[str]) -> Store | None:
@@ -255,9 +244,8 @@ def _index_now(files: Sequence[Location]) -> Store:
         )
     folder, paths = common
     with tempfile.TemporaryDirectory(prefix="shardpipe-") as scratch:
-        manifest, notes = adopt(
-            zip(paths, map(scan_file, files), strict=True), Path(scratch), label
-        )
+        scans = zip(paths, map(scan_file, files), strict=True)
+        manifest, notes = adopt(scans, Path(scratch), label)
         parts = [decode_table(Path(scratch, part.path).read_bytes()) for part in manifest.index]
     if count := notes[LINKS_LEFT_OUT]:
         raise DataError(

@@ -37,7 +37,6 @@ class Memory:
 
 
 def arrays_in(mapping: mmap.mmap, placement: Placement) -> Arrays:
-    """Return the arrays of a mapped file."""
     return {
         name: np.frombuffer(mapping, dtype, count, offset)
         for name, (offset, dtype, count) in placement.items()

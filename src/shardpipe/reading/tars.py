@@ -134,9 +134,8 @@ class TarStore(Store):
         else:
             present = np.flatnonzero(ranges.sizes >= 0)
             found = self._read(request, ranges.take(present), hashes[present], damage, present.item)
-            data = list(
-                map(dict(zip(present.tolist(), found, strict=True)).get, range(len(hashes)))
-            )
+            by_place = dict(zip(present.tolist(), found, strict=True))
+            data = list(map(by_place.get, range(len(hashes))))
         sizes = ranges.sizes.astype(np.int64)
         if (column := member_column(request.member, "type")) in self._further:
             types = self.index[column][request.rows]
@@ -164,9 +163,8 @@ class TarStore(Store):
             some = places[first : first + _CHECKED_AT_ONCE]
             data = self._read(request, members.take(some), hashes[some], damage, some.item)
             for place, member in zip(some.tolist(), data, strict=True):
-                targets[place][:] = memoryview(member)[slices.starts[place] :][
-                    : slices.sizes[place]
-                ]
+                start = slices.starts[place]
+                targets[place][:] = memoryview(member)[start : start + slices.sizes[place]]
                 if place not in damage:
                     record[rows[place]] = versions[place]
 
@@ -180,7 +178,9 @@ class TarStore(Store):
 
         table, edges = self.index.strings(column)
         first_hash = edges[request.rows].astype(np.int64)
-        bases, page_bytes = self._paging(request)
+        field = next(f for f in self.manifest.fields.values() if f.member == request.member)
+        types, bases = stored_types(self, request.rows, field)
+        page_bytes = dense.PAGE_VALUES * dense.value_bytes(types)  # 0 if the type is not known
         paged = (edges[1:][request.rows] > first_hash) & (slices.starts >= bases) & (page_bytes > 0)
         bases, page_bytes = offsets + bases, np.maximum(page_bytes, 1)
         high, ends = low + slices.sizes, offsets.astype(np.int64) + sizes
@@ -192,20 +192,9 @@ class TarStore(Store):
         end = np.where(paged, np.minimum(begin + page_bytes, ends[places]), ends[places])
         page_hashes = table.view("<u8")[(first_hash[places] // 8 + pages) * paged]
         hashes = np.where(paged, page_hashes, hashes[places])
-        files, low, high = (
-            files[places],
-            np.maximum(low[places], begin),
-            np.minimum(high[places], end),
-        )
-        return _Pages(
-            Ranges(files, low, high - low), Ranges(files, begin, end - begin), hashes, places
-        )
-
-    def _paging(self, request: Request) -> tuple[Ints, Ints]:
-        """Return where in each member its pages begin, and their size; 0 if that is not known."""
-        field = next(f for f in self.manifest.fields.values() if f.member == request.member)
-        types, headers = stored_types(self, request.rows, field)
-        return headers, dense.PAGE_VALUES * dense.value_bytes(types)
+        low, high = np.maximum(low[places], begin), np.minimum(high[places], end)
+        wanted = Ranges(files[places], low, high - low)
+        return _Pages(wanted, Ranges(wanted.files, begin, end - begin), hashes, places)
 
     def _spans(self, pages: _Pages, firsts: Ints) -> Chunks | None:
         """Read the pages from each of `firsts` to the next as one. None if any is damaged."""
@@ -283,7 +272,6 @@ def members_in(rows: pa.Table, names: Collection[str]) -> Iterator[list[Member]]
 
 
 def _mismatch(member: str, found: int, expected: int) -> str:
-    """Describe why a checksum failed."""
     if found < expected:
         return f"the shard is cut short, with {found:,} of the {expected:,} bytes of its {member!r}"
     return (

@@ -13,7 +13,7 @@ from shardpipe import codecs, system
 from shardpipe.codecs.files import npy
 from shardpipe.errors import UsageError
 from shardpipe.format.columns import stored_members
-from shardpipe.format.manifest import Field, Length
+from shardpipe.format.manifest import IDS, Field, Length
 from shardpipe.plan import spans
 from shardpipe.plan.draws import Ints, compact
 from shardpipe.reading.combining import check_compatible, classes_of, concatenated
@@ -50,13 +50,10 @@ class Part(NamedTuple):
         return stored_members(self.fields)
 
     def batching(self, name: str) -> Batching:
-        """Return how a field is batched."""
         field, decoder = self.fields[name], self.decoders.get(name)
         if decoder is None:
             if name == "labels" and field.dtype in ("int32", "int64") and field.layout == "pad":
-                is_text = (
-                    "input_ids" in self.samples.fields and self.samples.manifest.kind != "keyphrase"
-                )
+                is_text = IDS in self.samples.fields and self.samples.manifest.kind != "keyphrase"
                 return Batching("pad", IGNORED_LABEL if is_text else field.pad)
             return Batching(field.layout, field.pad)
         if decoder == "raw":
@@ -70,21 +67,19 @@ class View:
 
     def __init__(self, parts: Sequence[Part], positions: Ints | None = None) -> None:
         self.parts = list(parts)
+        self._samples = [part.samples for part in parts]
         self.edges = np.cumsum([0, *(part.samples.size for part in parts)])
         self.positions = None if positions is None else compact(positions, int(self.edges[-1]))
         self.size = int(self.edges[-1]) if positions is None else len(positions)
         self.manifest = parts[0].samples.manifest
-        fullest = max(
-            (part.samples for part in parts), key=lambda each: len(classes_of(each.manifest.info))
-        )
-        for part in parts if len(parts) > 1 else ():
-            check_compatible(fullest, part.samples)
+        fullest = max(self._samples, key=lambda each: len(classes_of(each.manifest.info)))
+        for each in self._samples if len(parts) > 1 else ():
+            check_compatible(fullest, each)
         if parts[0].source is None:
             self.check_one_unit("Reading them as one dataset", "Stream them apart, or use mix().")
+        class_facts = {n: v for n, v in fullest.manifest.info.items() if n in CLASS_FACTS}
         #: The first dataset's facts, with the longest list of classes.
-        self.info = self.manifest.info | {
-            n: fullest.manifest.info[n] for n in CLASS_FACTS if n in fullest.manifest.info
-        }
+        self.info = self.manifest.info | class_facts
 
     def __deepcopy__(self, _: object) -> Self:
         return self  # it never changes, and its index may be large
@@ -111,9 +106,8 @@ class View:
 
     def check_one_unit(self, what: str, remedy: str) -> None:
         """Refuse parts whose lengths are in different units."""
-        stores = {
-            (s.manifest.length and s.manifest.length.unit): s.store for s, *_ in self.parts[::-1]
-        }
+        lengths = ((each.manifest.length, each.store) for each in self._samples[::-1])
+        stores = {length and length.unit: store for length, store in lengths}
         if len(stores) > 1:
             (theirs, other), (ours, first) = list(stores.items())[-2:]
             raise UsageError(
@@ -123,22 +117,18 @@ class View:
 
     def mean_length(self) -> float:
         """Return the mean of `length`, or NaN if there is none."""
-        every = [part.samples for part in self.parts]
         if self.length is None or self.row_length:
             return self.row_length or math.nan
         if self.is_lazy and self.positions is None:
-            shards = (shard for each in every for shard in each.manifest.shards)
+            shards = (shard for each in self._samples for shard in each.manifest.shards)
             return math.fsum(shard.total_length or 0 for shard in shards) / self.size
         return float(np.nan_to_num(self.numbers(self.length.column)).clip(0).mean(dtype=np.float64))
 
     @system.cached_property
     def is_lazy(self) -> bool:
         """Whether the index is so large that only the rows that are needed get loaded."""
-        every = [part.samples for part in self.parts]
-        return (
-            any(s.is_lazy for s in every)
-            and sum(s.index_rows for s in every) > spans.MOST_UNSPANNED
-        )
+        rows = sum(each.index_rows for each in self._samples)
+        return rows > spans.MOST_UNSPANNED and any(each.is_lazy for each in self._samples)
 
     @property
     def rows_per_sample(self) -> float:
@@ -167,12 +157,8 @@ class View:
             return self.take(positions)
         held, places = np.unique(self.resolve(positions), return_inverse=True)
         parts, renumbered, first = [], [], 0
-        for part, edge, own in zip(
-            self.parts,
-            self.edges,
-            np.split(held, held.searchsorted(self.edges[1:-1])),
-            strict=False,
-        ):
+        by_part = np.split(held, held.searchsorted(self.edges[1:-1]))
+        for part, edge, own in zip(self.parts, self.edges, by_part, strict=False):
             is_lazy = part.samples.is_lazy
             parts.append(part._replace(samples=part.samples.take(own - edge)) if is_lazy else part)
             renumbered.append((np.arange(len(own)) if is_lazy else own - edge) + first)
@@ -181,37 +167,30 @@ class View:
 
     def at_hand(self, positions: Ints) -> tuple["View", Ints]:
         """Return a view from which some positions can be read, and their places in it."""
-        return (
-            (self.narrowed(positions), np.arange(len(positions)))
-            if self.is_lazy
-            else (self, positions)
-        )
+        if self.is_lazy:
+            return self.narrowed(positions), np.arange(len(positions))
+        return self, positions
 
     def eager(self) -> "View":
         """Return the same samples in a view that loads all its rows of the index at once."""
         if self.is_lazy and not self.is_large:
             return self.narrowed(np.arange(self.size))
-        if not any(part.samples.is_lazy for part in self.parts):
+        if not any(each.is_lazy for each in self._samples):
             return self
-        return View(
-            [part._replace(samples=part.samples.eager()) for part in self.parts], self.positions
-        )
+        return View([p._replace(samples=p.samples.eager()) for p in self.parts], self.positions)
 
     def resolve(self, positions: Ints) -> Ints:
         """Turn positions in this view into positions among the parts."""
         return positions if self.positions is None else self.positions[positions]
 
     def take(self, positions: Ints) -> "View":
-        """Return a view of these positions in this one."""
         return View(self.parts, self.resolve(positions))
 
     def in_storage_order(self) -> "View":
         """Return the same samples with neighbours in the shards next to each other."""
-        return (
-            self
-            if self.positions is None or self.ascends
-            else View(self.parts, np.sort(self.positions))
-        )
+        if self.positions is None or self.ascends:
+            return self
+        return View(self.parts, np.sort(self.positions))
 
     def locate(self, positions: Ints) -> Iterator[tuple[Part, Ints | slice, Ints]]:
         """Yield each part that has some of the positions, their places, and its own positions."""
@@ -230,26 +209,21 @@ class View:
         return indices
 
     def key(self, position: int) -> str:
-        """Return one position's key."""
         part, _, own = next(View.locate(*self.at_hand(np.array([position]))))
         return part.samples.keys(own)[0]
 
     def has_field(self, name: str) -> NDArray[np.bool_]:
-        """Tell for each position whether its sample has a field."""
         found = np.concatenate([part.samples.has_field(name) for part in self.parts])
         return found if self.positions is None else found[self.positions]
 
     @property
     def versions(self) -> list[int]:
-        """The version of each part."""
         return [version for part in self.parts for version in part.samples.versions]
 
     @system.cached_property
     def fingerprint(self) -> str:
         """A hash of the samples and their order, whichever fields are selected."""
-        digest = xxhash.xxh3_64(
-            "/".join(part.samples.manifest.fingerprint for part in self.parts).encode()
-        )
+        digest = xxhash.xxh3_64("/".join(s.manifest.fingerprint for s in self._samples).encode())
         positions = self.positions
         if positions is not None and not np.array_equal(positions, np.arange(self.edges[-1])):
             digest.update(np.ascontiguousarray(positions).data)
@@ -293,17 +267,15 @@ class View:
     @property
     def column_names(self) -> list[str]:
         """The key and the metadata columns."""
-        return list(
-            dict.fromkeys(name for part in self.parts for name in part.samples.public_names)
-        )
+        return list(dict.fromkeys(name for each in self._samples for name in each.public_names))
 
     def table(self, names: Sequence[str]) -> pa.Table:
         """Return some of the `column_names`, without loading the others."""
         if self.is_lazy and not self.is_large:
             return self.eager().table(names)
-        every = [part.samples for part in self.parts]
         tables = [
-            s.public_table([n for n in s.public_names if n in names] or ["key"]) for s in every
+            each.public_table([name for name in each.public_names if name in names] or ["key"])
+            for each in self._samples
         ]
         table = concatenated(tables).select(names)
         return table if self.positions is None else table.take(self.positions)
@@ -315,7 +287,6 @@ class View:
         return self.table([name])[name]
 
     def describe_columns(self) -> str:
-        """List the columns for a message."""
         schema = self.narrowed(np.arange(0)).table(self.column_names).schema
         return f"The columns are {', '.join(f'{each.name} ({each.type})' for each in schema)}."
 
@@ -324,13 +295,7 @@ class View:
         if self.is_lazy and not self.is_large:
             return self.eager().numbers(name)
         for part in self.parts:
-            types = {each.name: each.type for each in part.samples.index.schema}
-            usable = [
-                column
-                for column, kind in types.items()
-                if column[0] != "_" and (pa.types.is_integer(kind) or pa.types.is_floating(kind))
-            ]
-            if name not in usable:
+            if name not in (usable := part.samples.index.numeric):
                 raise UsageError(
                     f"{part.store.folder} has no column of numbers named {name!r}. Use one of "
                     f"{usable}."

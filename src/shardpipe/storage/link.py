@@ -61,7 +61,8 @@ class Link:
             key = os.getpid(), threading.get_ident()
             try:
                 # Removed while in use. If kept after an interrupt, it would give a stale answer.
-                connection, helper = self._connections.pop(key, None) or self._connect()
+                kept = self._connections.pop(key, None)
+                connection, helper = kept or self._connect()
                 result = self._ask(connection, helper, (operation, arguments), waiting_for)
             except (EOFError, OSError):
                 continue

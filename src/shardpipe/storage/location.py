@@ -35,7 +35,6 @@ class Ranges(NamedTuple):
     sizes: NDArray[np.integer]
 
     def take(self, places: NDArray[np.integer] | slice) -> "Ranges":
-        """Return some of the ranges."""
         return Ranges(self.files[places], self.offsets[places], self.sizes[places])
 
 

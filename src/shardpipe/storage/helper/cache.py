@@ -43,7 +43,6 @@ class Cache:
         self.size = size or min(room // (2 * neighbours), most_by_default)
 
     def path(self, content: str, start: int, stop: int) -> str:
-        """Return where a range is kept."""
         return f"{self._root}/{content}/{start}-{stop}"
 
     def ranges(self, content: str) -> list[tuple[int, int]]:

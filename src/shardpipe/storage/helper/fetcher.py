@@ -55,11 +55,8 @@ class Fetcher:
             if not all(span and self._is_here(content, span) for content, span in set(found)):
                 self._schedule(opening, files, ranges, self._urgent)
                 found = self._find(files, ranges)
-            jobs = [
-                self._jobs[c][span]
-                for c, span in dict.fromkeys(found)
-                if span and span in self._jobs[c]
-            ]
+            pending = (self._jobs[c].get(span) for c, span in dict.fromkeys(found) if span)
+            jobs = list(filter(None, pending))
         for job in (job for job in jobs if not job.outcome.running()):
             self._urgent.submit(self._run, job)  # the pool that comes to it first does it
         for job in jobs:

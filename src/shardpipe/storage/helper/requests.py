@@ -199,7 +199,6 @@ def _connect(address: Address, stall_seconds: float, writing: bool) -> Backend:
 
 
 def replaced(address: Address) -> StorageError:
-    """Return the error for an object that changed while it was in use."""
     return StorageError(
         f"{address} was replaced during the run. Write new data to another folder, or open the "
         "dataset again."
