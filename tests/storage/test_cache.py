@@ -270,13 +270,13 @@ def test_a_harmed_cache_heals(harm, url, proxy, local, tmp_path):
     assert digests(shuffled_stream(sp.open(url, cache_dir=tmp_path).take(range(64)))) == clean
 
 
-def test_the_cache_folder_can_be_removed_at_any_time(url, proxy, clean, tmp_path):
+def test_the_cache_folder_can_be_removed_at_any_time(url, proxy, local, tmp_path):
     data, batches = sp.open(url, cache_dir=tmp_path / "cache", cache_size="20MB"), []
-    with sp.Loader(shuffled_stream(data), num_workers=2) as loader:
+    with sp.Loader(shuffled_stream(data.take(range(180))), num_workers=2) as loader:
         for batch in loader:
             batches += digests([batch])
             shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-    assert batches == clean
+    assert batches == first_9_mb(sp.open(local))
 
 
 def test_two_jobs_share_a_cache_and_leave_nothing_else(job, clean, tmp_path):

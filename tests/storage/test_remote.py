@@ -236,10 +236,13 @@ def test_a_slow_upload_is_no_stall(minio, bucket, proxy, monkeypatch, tmp_path):
     assert sum(r.method == "PUT" and ".tar" in r.target for r in proxy.requests) == 1
 
 
-def test_a_store_that_is_away_is_waited_for_and_the_wait_is_logged(url, proxy, clean, cold, caplog):
+def test_a_store_that_is_away_is_waited_for_and_the_wait_is_logged(
+    url, proxy, clean, cold, caplog, monkeypatch
+):
+    monkeypatch.setattr("shardpipe.storage.link._FIRST_NOTICE_SECONDS", 1)
     data = cold(url)
     assert data[0]["number"] == 0  # so that the index is loaded and connections are open
-    timer = proxy.go_away(float(os.environ.get("SHARDPIPE_TEST_OUTAGE_SECONDS", 7)))
+    timer = proxy.go_away(float(os.environ.get("SHARDPIPE_TEST_OUTAGE_SECONDS", 2.5)))
     try:
         assert digests(shuffled_stream(data)) == clean
     finally:
