@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import shardpipe as sp
+from tests.helpers import plain
 from tests.tars import write_tar
 
 
@@ -35,6 +36,11 @@ def captioned_shard(file, numbers):
         members += [(f"{n:05d}.{member}", data) for member, data in own.items()]
     file.parent.mkdir(parents=True, exist_ok=True)
     return write_tar(file, members)
+
+
+def held(data, without=()):
+    kept = (each for each in data if each["__key__"] not in without)
+    return [plain({n: v for n, v in each.items() if n != "__index__"}) for each in kept]
 
 
 def delete(run_cli, url, keys, folder, how="--keep-bytes", **options):

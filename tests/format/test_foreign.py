@@ -33,6 +33,7 @@ def fields(sample):
     return {name: value for name, value in sample.items() if not name.startswith("__")}
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(MEMBERS, FORMATS, st.data())
 def test_the_walk_agrees_with_tarfile_and_notices_any_cut(content, format, draw):

@@ -11,15 +11,9 @@ import shardpipe as sp
 from shardpipe.format import index, pieces
 from tests.compatibility import SECOND
 from tests.corpora import contents
-from tests.growth_corpora import captioned_shard, clips, delete
-from tests.helpers import plain
+from tests.growth_corpora import captioned_shard, clips, delete, held
 from tests.tars import stock
 from tests.text_corpora import jsonl
-
-
-def held(data, without=()):
-    kept = (each for each in data if each["__key__"] not in without)
-    return [plain({n: v for n, v in each.items() if n != "__index__"}) for each in kept]
 
 
 def test_erasing_rewrites_only_the_shards_of_the_samples_and_ends_earlier_versions(

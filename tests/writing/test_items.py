@@ -80,7 +80,7 @@ def test_each_item_is_read_once_and_workers_share_even_one_shard(tmp_path, shard
     assert len(processes) > 1 and os.getpid() not in processes
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_rerun_gives_what_read_gives_by_now(tmp_path, workers):
     labels = dict.fromkeys(range(80), 0)  # which lacks the last item
 
@@ -136,6 +136,7 @@ def test_parts_in_other_processes_agree_and_only_read_imports_torch(tmp_path, dr
     assert sp.open(tmp_path / "out").index["draw"] == here.index["draw"]
 
 
+@pytest.mark.slow
 def test_a_write_in_the_background_and_the_main_thread_leave_each_other_s_draws_alone(tmp_path):
     write = functools.partial(sp.write, [[9, 9]] * 40, read=read_sized, workers=1, shard_size=9000)
     write(tmp_path / "main")
@@ -152,7 +153,7 @@ def test_a_write_in_the_background_and_the_main_thread_leave_each_other_s_draws_
     assert draws and draws == [reference.random() for _ in draws]
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("bad", "shard_size"), [(0, "1MB"), (70, "1MB"), (70, "20kB")])
 def test_an_exception_names_its_item_and_keeps_its_traceback(
     tmp_path, caplog, workers, bad, shard_size

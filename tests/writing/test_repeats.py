@@ -8,15 +8,6 @@ import torch
 
 import shardpipe as sp
 from tests.growth_corpora import captioned_shard, clips, delete
-from tests.media_corpora import class_folders
-
-
-def test_an_append_is_known_again_after_new_classes(tmp_path, run_cli):
-    for name, classes in {"one": ("cat",), "two": ("dog",), "three": ("ant",)}.items():
-        class_folders(tmp_path / name, classes, 1)
-    for name in ("one", "two", "three", "two", "one"):
-        run_cli("convert", "folder", tmp_path / name, tmp_path / "out", "--append")
-    assert sp.open(tmp_path / "out").index["label"].to_pylist() == [0, 1, 2]
 
 
 def test_an_append_is_known_again_after_new_columns(tmp_path):

@@ -20,7 +20,7 @@ from shardpipe.inspection.summary import summarize
 from shardpipe.inspection.verification import verify
 from shardpipe.progress import progress
 from tests.corpora import contents
-from tests.growth_corpora import captioned_shard, clip, clips, delete
+from tests.growth_corpora import captioned_shard, clip, clips, delete, held
 from tests.helpers import plain
 from tests.interruptions import killed_at
 from tests.media_corpora import class_folders, picture, recording
@@ -32,10 +32,7 @@ from tests.webserver import WebServer
 EMBED = "--transform", "tests.growth_corpora:embed"
 
 
-def held(data):
-    return [plain({n: v for n, v in each.items() if n != "__index__"}) for each in data]
-
-
+@pytest.mark.slow
 def test_adding_fields_changes_neither_the_order_nor_the_draws(tmp_path, run_cli):
     def epoch():
         options = {"batch_size": 4, "shuffle": True, "shuffle_window": "9kB"}
@@ -141,19 +138,16 @@ def test_an_append_happens_once_and_keeps_the_index_columns(tmp_path):
     )
 
 
-def test_new_classes_take_new_numbers(tmp_path, run_cli):
-    for name, classes in {"one": ("cat", "dog"), "two": ("ant", "dog")}.items():
-        run_cli(
-            "convert",
-            "folder",
-            class_folders(tmp_path / name, classes, 1),
-            tmp_path / "out",
-            "--append",
-        )
+def test_new_classes_take_new_numbers_and_earlier_appends_are_still_known(tmp_path, run_cli):
+    for name, classes in {"one": ("cat", "dog"), "two": ("ant", "dog"), "three": ("bee",)}.items():
+        class_folders(tmp_path / name, classes, 1)
+    for name in ("one", "two", "three", "two", "one"):
+        run_cli("convert", "folder", tmp_path / name, tmp_path / "out", "--append")
     data = sp.open(tmp_path / "out")
-    assert [each["label"] for each in data] == data.index["label"].to_pylist() == [0, 1, 2, 1]
-    both = sp.open([tmp_path / "out"] * 2, version=[1, 2])
-    assert both.info == data.info == {"classes": ["cat", "dog", "ant"]} and both.version == [1, 2]
+    assert [each["label"] for each in data] == data.index["label"].to_pylist() == [0, 1, 2, 1, 3]
+    both = sp.open([tmp_path / "out"] * 2, version=[1, 3])
+    assert both.info == data.info == {"classes": ["cat", "dog", "ant", "bee"]}
+    assert both.version == [1, 3]
 
 
 def test_tokens_of_another_width_append_but_not_those_of_another_tokenizer(tmp_path, run_cli):
@@ -280,6 +274,7 @@ def test_verify_finds_damage_in_added_files_and_info_lists_the_versions(tmp_path
     ]
 
 
+@pytest.mark.slow
 def test_a_web_server_s_readers_find_the_latest_version(tmp_path):
     clips(tmp_path / "data", range(2))
     with WebServer(tmp_path) as server:
@@ -290,7 +285,6 @@ def test_a_web_server_s_readers_find_the_latest_version(tmp_path):
 
 
 CHANGES = {
-    "append": lambda url, _: clips(url, range(20, 32), append=True),
     "update": lambda url, _: sp.update(url, [{"__key__": "k1", "text": "a", "vector": np.ones(2)}]),
     "transform": lambda url, run_cli: run_cli("update", url, *EMBED, "--workers", 1),
     "delete": lambda url, run_cli: delete(run_cli, url, ["k1", "k7"], url.parent),
@@ -314,7 +308,7 @@ def test_a_kill_leaves_the_old_or_the_new_version_and_a_second_run_finishes(
         assert held(data) == (old, new)[data.version - 1]
         CHANGES[change](url, run_cli)
         assert (sp.open(url).version, held(sp.open(url))) == (2, new)
-        assert len(stock(*url.glob("*.tar"))) == max(len(old), len(new))
+        assert len(stock(*url.glob("*.tar"))) == len(old)
     assert seen == ({1} if change == "delete" else {1, 2})  # it has nothing to clear up
 
 

@@ -150,7 +150,6 @@ def _from_numpy() -> Callable[[NDArray[Any]], "Tensor"]:
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
-    """Return a tensor or an array as an array."""
     try:
         return np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
     except (TypeError, RuntimeError) as error:

@@ -43,7 +43,6 @@ class Bundle(Record):
 
     @property
     def size(self) -> int:
-        """The bytes that it takes in a shard."""
         return packed_size(*map(len, self.with_lengths().values()))
 
     def spans(self) -> Iterator[tuple[str, int, Sizes, Sizes]]:
@@ -85,7 +84,6 @@ def value_bytes(codes: Any) -> Any:
 
 @functools.cache
 def dtype_of(code: int) -> np.dtype[Any]:
-    """Return the type that has a `type_code`."""
     return np.dtype(f"<{chr(code >> 8)}{value_bytes(code)}")
 
 

@@ -56,7 +56,6 @@ def with_rows(table: pa.Table, places: NDArray[Any], new: pa.Table) -> pa.Table:
 
 
 def encode_table(table: pa.Table) -> bytes:
-    """Return a table as Parquet."""
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
     return bytes(sink.getvalue())

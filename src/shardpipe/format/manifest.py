@@ -81,7 +81,6 @@ class TableFile(Struct, frozen=True, omit_defaults=True):
 
     @property
     def paths(self) -> list[str]:
-        """Its own file, and that of its pieces."""
         return [self.path, *([self.pieces.path] if self.pieces else [])]
 
 
@@ -132,7 +131,6 @@ class Manifest(Struct, kw_only=True):
 
     @property
     def version(self) -> int:
-        """The number of this version, from 1."""
         return len(self.history) + 1
 
     @property

@@ -76,12 +76,10 @@ class StoredTable:
 
     @property
     def identity(self) -> str:
-        """A hash of the content."""
         return xxh3_64_hexdigest(repr([(p.xxh3, p.patches, p.fills) for p in self._parts]).encode())
 
     @system.cached_property
     def schema(self) -> pa.Schema:
-        """The columns and their types."""
         if patches := self._parts[0].patches:
             schema = pq.read_schema(pa.BufferReader(self._read(patches[-1])))
             return schema.remove(schema.get_field_index(PLACE))

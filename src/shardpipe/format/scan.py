@@ -25,7 +25,7 @@ from shardpipe.format.columns import lifted
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import merge_field
 from shardpipe.format.tar import BLOCK
-from shardpipe.format.walk import HashedWalk, Walk, compression
+from shardpipe.format.walk import Walk, compression
 from shardpipe.storage import Location
 
 MAX_EXTENSIONS = 256
@@ -86,7 +86,7 @@ def scan(
 
     With `salvage`, a shard that is cut gives the whole samples before the cut.
     """
-    walk, samples = HashedWalk(read), _Samples(label, columns)
+    walk, samples = Walk(read, digest := xxhash.xxh3_64()), _Samples(label, columns)
     try:
         samples.gather(walk)
     except ValueError as error:
@@ -95,7 +95,7 @@ def scan(
             raise DataError(samples.result.fault) from None
         walk.end = samples.end_before_cut()
     result = samples.result
-    result.size, result.end, result.xxh3 = walk.size, walk.end, walk.digest.hexdigest()
+    result.size, result.end, result.xxh3 = walk.size, walk.end, digest.hexdigest()
     result.rows = index.encode_table(samples.table())
     return result
 

@@ -80,7 +80,6 @@ def continues(first: Manifest, folder: Location, version: Manifest) -> bool:
 
 
 def file_of(folder: Location, manifest: Manifest) -> Location:
-    """Return a version's manifest file."""
     return _file(folder, manifest, manifest.version)
 
 

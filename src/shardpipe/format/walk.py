@@ -49,10 +49,10 @@ def compression(start: bytes) -> str | None:
 class Walk:
     """The entries of an archive. `read` returns fewer bytes than asked for only at the end."""
 
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self.size = 0  # read so far
+    def __init__(self, read: Callable[[int], bytes], digest: xxhash.xxh3_64 | None = None) -> None:
+        self.size = 0  # read so far, all of which has gone into `digest`
         self.end = 0  # where the end marker starts, once it is reached
-        self._read = read
+        self._read, self._digest = read, digest
 
     def __iter__(self) -> Iterator[Entry]:
         extended: dict[bytes, bytes] = {}
@@ -101,29 +101,16 @@ class Walk:
                     f"it goes on after an end marker at byte {self.end:,}, as damaged or "
                     "concatenated archives do"
                 )
-            rest = self._read(1 << 20)
-            self.size += len(rest)
+            rest = self._take(1 << 20, or_fewer=True)
 
-    def _take(self, size: int) -> bytes:
+    def _take(self, size: int, *, or_fewer: bool = False) -> bytes:
         data = self._read(size)
         self.size += len(data)
-        if len(data) < size:
+        if self._digest:
+            self._digest.update(data)
+        if len(data) < size and not or_fewer:
             raise ValueError(f"it is cut short at byte {self.size:,}, before its end marker")
         return data
-
-
-class HashedWalk(Walk):
-    """A walk whose `digest`, at the end, is the shard's hash as a manifest has it."""
-
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self.digest = digest = xxhash.xxh3_64()
-
-        def hashed(size: int) -> bytes:
-            data = read(size)
-            digest.update(data)
-            return data
-
-        super().__init__(hashed)
 
 
 def _check(header: bytes, checksum: bytes) -> None:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
+import xxhash
 from msgspec import Struct
 
 from shardpipe.format.index import decode_table
 from shardpipe.format.manifest import Field, Shard
-from shardpipe.format.walk import HashedWalk
+from shardpipe.format.walk import Walk
 from shardpipe.reading.calls import one_thread
 from shardpipe.reading.tars import Member, members_in
 from shardpipe.storage import Location
@@ -80,7 +81,7 @@ class _Members:
 
     def walk(self, stream: BinaryIO, checksum: str) -> list[str]:
         """Check the payloads that tar's headers lead to, and return what is wrong with the file."""
-        walk = HashedWalk(stream.read)
+        walk = Walk(stream.read, digest := xxhash.xxh3_64())
         try:
             for entry in walk:
                 expected = self._unchecked.get(entry.offset)
@@ -90,7 +91,7 @@ class _Members:
             for row, member in self._unchecked.get(walk.size, ()):  # the payload after the fault
                 self._bad_header[row] = f"the tar header of its {member.name!r} is damaged"
             return [str(error)]
-        return [] if walk.digest.hexdigest() == checksum else ["its checksum is not the manifest's"]
+        return [] if digest.hexdigest() == checksum else ["its checksum is not the manifest's"]
 
     def check_the_rest(self, stream: BinaryIO) -> None:
         """Go by the index to the payloads that no header led to: they may be intact."""

@@ -29,17 +29,14 @@ _NAME = re.compile(rf"{FOLDED_NAME}|{versions.ADDED}/deleted-\w+\.json")
 
 
 def hashes(keys: Iterable[str]) -> Hashes:
-    """Hash keys as the record has them."""
     return np.fromiter((xxhash.xxh3_64_intdigest(key.encode()) for key in keys), np.uint64)
 
 
 def keys_of(folder: Location, manifest: Manifest) -> pa.ChunkedArray:
-    """Return the keys of one version."""
     return StoredTable(folder, manifest.index).read(["key"])["key"]
 
 
 def refuse(keys: pa.ChunkedArray, wrong: NDArray[np.bool_], cause: str) -> None:
-    """Raise if any of the keys that a user has given are `wrong`."""
     if wrong.any():
         raise DataError(
             f"{np.count_nonzero(wrong):,} of {len(keys):,} keys {cause}, such as "
@@ -48,12 +45,10 @@ def refuse(keys: pa.ChunkedArray, wrong: NDArray[np.bool_], cause: str) -> None:
 
 
 def hashes_of(folder: Location, manifest: Manifest) -> Hashes:
-    """Return the hash of each of a version's keys."""
     return hashes(key for chunk in keys_of(folder, manifest).chunks for key in chunk.to_pylist())
 
 
 def encode(deleted: Mapping[str, Iterable[int]]) -> bytes:
-    """Return an attachment's bytes."""
     texts = {path: [f"{n:016x}" for n in sorted(each)] for path, each in deleted.items()}
     return msgspec.json.encode(texts)
 

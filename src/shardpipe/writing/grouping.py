@@ -59,7 +59,6 @@ class Grouping:
             yield group
 
     def _wanted(self, records: list[Record]) -> int:
-        """Say how many more items the pilot should read."""
         source, left = self._source, _MOST_TRIED - self._tried
         room = self._settings.shard_bytes // 4 - self._bytes
         if not self._tried:

@@ -26,7 +26,6 @@ _BRIEF.maxstring = _BRIEF.maxother = 200
 
 
 def encoded(samples: Iterable[Any], columns: list[str]) -> Iterator[Item | DataError]:
-    """Encode samples as they come."""
     for position, sample in enumerate(samples):
         if not isinstance(sample, Mapping):
             raise DataError(
@@ -38,7 +37,6 @@ def encoded(samples: Iterable[Any], columns: list[str]) -> Iterator[Item | DataE
 
 
 def listed(items: Iterable[Any]) -> Iterator[Item]:
-    """Describe the items of a `read` function."""
     for position, item in enumerate(items):
         try:
             # Pickled now, since a generator may yield one dict again and again.

@@ -60,7 +60,6 @@ class Revision:
             yield path, TarWriter(file.write)
 
     def attach(self, kind: str, data: bytes) -> Attachment:
-        """Store an attachment."""
         self._own(path := f"{versions.ADDED}/{kind}-{secrets.token_hex(8)}.json").write(data)
         return Attachment(path, len(data), xxhash.xxh3_64_hexdigest(data))
 
@@ -76,7 +75,6 @@ class Revision:
         return replace(shard, path=path)
 
     def abandon(self) -> None:
-        """Remove what this attempt wrote."""
         for file in self._written:
             file.delete()
 

@@ -54,7 +54,6 @@ class Settings:
 
 
 def start_workers(engine: str, count: int | None, *, apart: bool = False) -> Workers:
-    """Return the workers of the engine with this name."""
     if engine == "local":
         return LocalWorkers(count, apart=apart)
     if engine != "ray":

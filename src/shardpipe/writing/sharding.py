@@ -140,7 +140,6 @@ def _shard_file(
 
 
 def read_whole(file: Location) -> Receipt:
-    """Return a finished group's receipt."""
     return msgspec.msgpack.decode(file.read(), type=Receipt)
 
 

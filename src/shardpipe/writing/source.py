@@ -55,7 +55,6 @@ class Used(NamedTuple):
     state: str
 
     def has_changed(self) -> bool:
-        """Tell whether the file may be another by now."""
         file = locate(self.url)
         return [self] != local_use(file) if file.path else self.state != repr(file.stat())
 

@@ -75,7 +75,6 @@ class _Run(NamedTuple):
 
 
 def shard_files(store: Store) -> list[File]:
-    """List a store's shards."""
     places = (store.shard_folder / shard.path for shard in store.manifest.shards)
     return [File(str(place), place) for place in places]
 

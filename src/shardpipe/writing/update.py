@@ -96,7 +96,6 @@ class Changer:
         self._recipe = ""  # with which the id of a transform's change begins
 
     def update(self, rows: Any) -> Summary:
-        """Store new values by key."""
         if isinstance(rows, Mapping):
             raise UsageError(
                 "update() takes an iterable of dicts, or a table. Put the dict in a list."

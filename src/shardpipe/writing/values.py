@@ -36,7 +36,6 @@ def is_single(kind: pa.DataType) -> bool:
 
 
 def item_of(row: Any, known: Mapping[str, Field]) -> Item:
-    """Make an item of one of `update`'s dicts."""
     if not isinstance(row, Mapping) or row.get("__key__") is None:
         raise DataError(f"update() needs dicts with '__key__', but got {row!r:.80}. Add the key.")
     try:

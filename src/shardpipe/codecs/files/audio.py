@@ -44,6 +44,7 @@ _UNKNOWN_WAV_SIZE = 0x7FFF0000
 _STREAMED_WAV = re.compile(rb"(?s)data\0{4}(?=.{8})(?![\w ]{4}...\0)")
 _SHORT = re.compile(r"(data|SSND|BODY|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)")
 _UNREADABLE = re.compile(rb"(?s)(?P<MP4>.{4}ftyp)|(?P<WebM>\x1aE\xdf\xa3)|(?P<AAC>\xff[\xf1\xf9])")
+_ANOTHER_MP3 = re.compile(rb"(?s)(TAG.{125})?(ID3[\2-\4]|\xff[\xe2-\xfb])")
 _CONTAINERS = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "OGG": "ogg", "MP3": "mp3"}
 _DEPTHS = dict.fromkeys(("PCM_U8", "PCM_S8", "PCM_16", "ULAW", "ALAW"), 16) | {"PCM_24": 24}
 
@@ -57,16 +58,11 @@ class AudioHeader(NamedTuple):
 
     @property
     def duration(self) -> float:
-        """The length in seconds."""
         return self.frames / self.sample_rate
 
     def columns(self) -> dict[str, float]:
         """Return what the index says about the recording."""
-        return {
-            "duration": self.duration,
-            "sample_rate": self.sample_rate,
-            "channels": self.channels,
-        }
+        return {name: getattr(self, name) for name in ("duration", "sample_rate", "channels")}
 
 
 class AudioForm(NamedTuple):
@@ -186,8 +182,6 @@ def encode(
 
     Floats can also be stored at a `depth` of 24 bits or, in WAV and unclipped, of 32.
     """
-    if container not in ("wav", "flac"):
-        raise ValueError(f"the audio container must be 'wav' or 'flac', not {container!r}")
     pcm = np.asarray(samples)
     if pcm.ndim not in (1, 2):
         raise ValueError(f"audio must be [N] or [channels, N], not {list(pcm.shape)}")
@@ -259,9 +253,7 @@ def _mp3_states_length(data: bytes | memoryview) -> bool:
         raise ValueError(
             f"it is cut: it holds {len(data):,} bytes, but its header gives {stated:,}"
         )
-    if flags & 2 and re.match(
-        rb"(?s)(TAG.{125})?(ID3[\2-\4]|\xff[\xe2-\xfb])", data[start + stated :]
-    ):
+    if flags & 2 and _ANOTHER_MP3.match(data[start + stated :]):
         raise ValueError("it goes on after the end that its header gives, as joined MP3 files do")
     return True
 

@@ -303,12 +303,8 @@ def _decode_other(data: bytes) -> NDArray[Any] | None:
     """OpenCV multiplies TIFF by its alpha, ignores a PPM's maximum, and fails on some GIFs."""
     with _opened(data) as image:
         kind, mode = image.format, image.mode
-    is_odd = (
-        mode == "F"
-        or kind == "AVIF"
-        or (kind == "TIFF" and "A" in mode)
-        or _ODD_MAXIMUM.match(data[:200])
-    )
+    is_odd = mode == "F" or kind == "AVIF" or (kind == "TIFF" and "A" in mode)
+    is_odd |= bool(_ODD_MAXIMUM.match(data[:200]))
     if not is_odd and (pixels := _imdecode(data, _rgb())) is not None:
         return pixels
     if mode == "F" or (mode, kind) == ("I", "TIFF"):
@@ -398,14 +394,13 @@ def _any_size(data: bytes | memoryview) -> tuple[int, int]:
         with Image.open(io.BytesIO(_unturned(data)), formats=_FORMATS) as image:
             return image.size
     except Image.DecompressionBombError:
-        raise ValueError("its header gives more pixels than Pillow's limit") from None
+        cause = "its header gives more pixels than Pillow's limit"
     except (OSError, SyntaxError, ValueError):
+        cause = "it is not a readable image" if len(data) else "it is empty"
         if named := _UNREADABLE.match(data):
-            raise ValueError(
-                f"it is {named.lastgroup}, which is not read here (JPEG and PNG are)"
-            ) from None
-        if data[:4] in (b"II*\0", b"MM\0*"):
-            raise ValueError(
+            cause = f"it is {named.lastgroup}, which is not read here (JPEG and PNG are)"
+        elif data[:4] in (b"II*\0", b"MM\0*"):
+            cause = (
                 "it is a damaged TIFF, or one of a kind that is not read here, such as of floats"
-            ) from None
-        raise ValueError("it is not a readable image" if len(data) else "it is empty") from None
+            )
+    raise ValueError(cause)
