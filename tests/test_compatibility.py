@@ -87,7 +87,7 @@ def test_every_feature_of_the_format_has_a_fixture():
         manifest.Manifest: manifests,
         manifest.Field: fields,
         manifest.Shard: [shard for each in manifests for shard in each["shards"]],
-        manifest.TableFile: [part for each in manifests for part in each["index"]],
+        manifest.TablePart: [part for each in manifests for part in each["index"]],
     }
     for kind, found in stored.items():
         used = {key for each in found for key, value in each.items() if value}

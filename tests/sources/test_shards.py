@@ -20,7 +20,7 @@ from shardpipe.format.encode import encode_sample
 from shardpipe.storage import locate
 from shardpipe.writing.conversion import convert
 from shardpipe.writing.settings import Settings
-from shardpipe.writing.source import Facts, Item, Segments, Source
+from shardpipe.writing.source import Facts, Item, SegmentList, Source
 from tests.helpers import numbered, plain
 from tests.tars import labelled, picture, sound, stock, tar_bytes, write_tar
 
@@ -143,7 +143,7 @@ def test_segments_and_optional_fields_are_kept(here, rewrite):
         record.fields["raw"] = replace(record.fields["raw"], optional=True)
         return [record]
 
-    pairs = Segments("features", 2, lambda: [pa.table({"row": [1, 0], "start": [3, 5]})])
+    pairs = SegmentList("features", 2, lambda: [pa.table({"row": [1, 0], "start": [3, 5]})])
     items = [Item(1, str(n), n) for n in range(2)]
     source = Source(
         name="pairs", items=items, read=read, facts=Facts(kind="features", segments=pairs)

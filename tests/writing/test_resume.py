@@ -19,7 +19,7 @@ from shardpipe.storage import locate
 from shardpipe.writing.conversion import convert
 from shardpipe.writing.engines import LocalWorkers
 from shardpipe.writing.settings import Settings
-from shardpipe.writing.source import Facts, Item, Segments, Source
+from shardpipe.writing.source import Facts, Item, SegmentList, Source
 from tests.corpora import contents, librispeech_tree
 from tests.helpers import eventually, is_running
 from tests.interruptions import before_step
@@ -133,7 +133,7 @@ def test_parts_of_another_source_or_options_do_not_join(tmp_path, expected, othe
 
 
 def segments(start):
-    return Segments("values", 2, lambda: [pa.table({"row": [0], "start": [start]})])
+    return SegmentList("values", 2, lambda: [pa.table({"row": [0], "start": [start]})])
 
 
 def reading(columns=None, **fields):

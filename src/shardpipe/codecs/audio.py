@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.codecs.base import Codec, Header, Recording, Stored, to_numpy, to_tensor
+from shardpipe.codecs.base import Codec, DecodedAudio, Header, Stored, to_numpy, to_tensor
 from shardpipe.codecs.field import Field, member_for
 from shardpipe.codecs.files import media
 
@@ -41,7 +41,7 @@ class Audio(Codec):
         from shardpipe.codecs.files import audio
 
         values, rate = audio.decode_stretch(data, part["rows"]) if part else audio.decode(data)
-        return Recording(to_tensor(values if values.ndim == 1 else values.mean(axis=0)), rate)
+        return DecodedAudio(to_tensor(values if values.ndim == 1 else values.mean(axis=0)), rate)
 
     def defers(self, data: Any) -> bool:
         return data[:4] in (b"fLaC", b"RIFF")  # MP3 and Ogg decoders carry state from the start

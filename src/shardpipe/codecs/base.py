@@ -30,7 +30,7 @@ class Header(NamedTuple):
     sample_rate: int | None = None
 
 
-class Recording(NamedTuple):
+class DecodedAudio(NamedTuple):
     """A decoded value that a sample gets as two fields."""
 
     samples: "Tensor"

@@ -12,7 +12,7 @@ import xxhash
 from msgspec.structs import replace
 
 from shardpipe.format import index
-from shardpipe.format.manifest import Field, Shard, TableFile
+from shardpipe.format.manifest import Field, Shard, TablePart
 from shardpipe.format.parts import encode_part
 
 
@@ -32,9 +32,9 @@ class Assembler:
         # A hash per column, so that where shards and parts end makes no difference.
         self._hashes: defaultdict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
 
-    def write(self, name: str, tables: Iterable[pa.Table], schema: pa.Schema) -> list[TableFile]:
+    def write(self, name: str, tables: Iterable[pa.Table], schema: pa.Schema) -> list[TablePart]:
         """Write the tables as `name-NNNNN.parquet`. No table is split between parts."""
-        parts: list[TableFile] = []
+        parts: list[TablePart] = []
         pending: list[pa.Table] = []
         rows = pages = 0
         for table in tables:
@@ -54,7 +54,7 @@ class Assembler:
             msgspec.json.encode([columns, (fields, *more)], order="sorted")
         )
 
-    def _write_part(self, name: str, number: int, tables: list[pa.Table]) -> TableFile:
+    def _write_part(self, name: str, number: int, tables: list[pa.Table]) -> TablePart:
         table = pa.concat_tables(tables).combine_chunks()
         self.with_nulls.update(name for name in table.column_names if table[name].null_count)
         for column in table.column_names:

@@ -68,7 +68,7 @@ class Fill(Struct, frozen=True, array_like=True):
     plus: int | None = None
 
 
-class TableFile(Struct, frozen=True, omit_defaults=True):
+class TablePart(Struct, frozen=True, omit_defaults=True):
     """One Parquet file of a table."""
 
     path: str
@@ -76,7 +76,7 @@ class TableFile(Struct, frozen=True, omit_defaults=True):
     bytes: _SmallSize
     xxh3: _Hash
     pieces: PiecesFile | None = None
-    patches: tuple["TableFile", ...] = ()  # rows that replace some of its own, in this order
+    patches: tuple["TablePart", ...] = ()  # rows that replace some of its own, in this order
     fills: tuple[Fill, ...] = ()
 
     @property
@@ -97,7 +97,7 @@ class Items(Struct, frozen=True):
 
     field: str
     length: Annotated[int, Meta(gt=0)]
-    parts: list[TableFile]
+    parts: list[TablePart]
 
 
 class Change(Struct, frozen=True):
@@ -121,7 +121,7 @@ class Manifest(Struct, kw_only=True):
     info: dict[str, Any] = {}
     options: dict[str, Any] = {}
     items: Items | None = None
-    index: list[TableFile]
+    index: list[TablePart]
     shards: list[Shard]
     attachments: list[Attachment] = []
     added: list[Shard] = []  # tar files with members that updates wrote
@@ -139,7 +139,7 @@ class Manifest(Struct, kw_only=True):
         return self.origin or self.fingerprint
 
     @property
-    def parts(self) -> list[TableFile]:
+    def parts(self) -> list[TablePart]:
         """The parts of the index, and then those of the segments."""
         return self.index + (self.items.parts if self.items else [])
 
@@ -237,7 +237,7 @@ def with_paths(manifest: Manifest, paths: Mapping[str, str]) -> Manifest:
 
 
 def features(
-    fields: Mapping[str, Field], items: Items | None, index: Sequence[TableFile] = ()
+    fields: Mapping[str, Field], items: Items | None, index: Sequence[TablePart] = ()
 ) -> list[str]:
     """List what a reader must know for these fields, segments and parts of the index."""
     varied = any(field.partial or field.mixed for field in fields.values())

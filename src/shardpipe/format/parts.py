@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from shardpipe import system
 from shardpipe.errors import DataError
 from shardpipe.format import index, pieces
-from shardpipe.format.manifest import Fill, PiecesFile, TableFile
+from shardpipe.format.manifest import Fill, PiecesFile, TablePart
 from shardpipe.storage import Location
 from shardpipe.storage.location import RangeReader, Ranges
 
@@ -27,10 +27,10 @@ _PIECES_AT_ONCE = 256
 
 def encode_part(
     stem: str, table: pa.Table, *, pieced: bool = True
-) -> tuple[TableFile, dict[str, bytes]]:
+) -> tuple[TablePart, dict[str, bytes]]:
     """Return one part of a table, and its files by their paths. A large index part has pieces."""
     data = index.encode_table(table)
-    part = TableFile(f"{stem}.parquet", table.num_rows, len(data), xxh3_64_hexdigest(data))
+    part = TablePart(f"{stem}.parquet", table.num_rows, len(data), xxh3_64_hexdigest(data))
     if not pieced or table.num_rows < pieces.PIECED_ROWS or "key" not in table.column_names:
         return part, {part.path: data}
     copy, checksum = pieces.encode(table, _lengths(table))
@@ -38,7 +38,7 @@ def encode_part(
     return part, dict(zip(part.paths, (data, copy), strict=True))
 
 
-def has_pieces(parts: Sequence[TableFile]) -> bool | None:
+def has_pieces(parts: Sequence[TablePart]) -> bool | None:
     """Tell whether an index's large parts have pieces; None if no part is large."""
     large = [part for part in parts if part.pieces or part.rows >= pieces.PIECED_ROWS]
     return all(part.pieces for part in large) if large else None
@@ -66,7 +66,7 @@ def _lengths(table: pa.Table) -> NDArray[np.int64]:
 class StoredTable:
     """A table whose parts are checked against the manifest each time they are read."""
 
-    def __init__(self, folder: Location, parts: Sequence[TableFile]) -> None:
+    def __init__(self, folder: Location, parts: Sequence[TablePart]) -> None:
         self.rows = sum(part.rows for part in parts)
         self._folder = folder
         self._parts = parts
@@ -157,7 +157,7 @@ class StoredTable:
         return [name for name in own if name in wanted] or own[:1]
 
     def _patched(
-        self, part: TableFile, table: pa.Table, places: NDArray[Any], columns: Sequence[str]
+        self, part: TablePart, table: pa.Table, places: NDArray[Any], columns: Sequence[str]
     ) -> pa.Table:
         """Return a part's rows at some places, which ascend, as its patches have changed them."""
         if not part.patches:
@@ -172,7 +172,7 @@ class StoredTable:
             table = index.with_rows(table, places.searchsorted(replaced[found]), new)
         return table
 
-    def _decode(self, part: TableFile, columns: Sequence[str]) -> pa.Table:
+    def _decode(self, part: TablePart, columns: Sequence[str]) -> pa.Table:
         try:
             table = index.decode_table(self._read(part), columns).select(columns)
         except (pa.ArrowException, KeyError, OSError) as error:
@@ -210,7 +210,7 @@ class StoredTable:
             raise self._damaged(path, "a checksum is not the manifest's")
         return data
 
-    def _read(self, part: TableFile) -> bytes:
+    def _read(self, part: TablePart) -> bytes:
         # As a range, so that a remote part is fetched once per node, however often it is read.
         reader = self._folder.reader([part.path], [part.xxh3])
         whole = Ranges(*np.array([[0], [0], [part.bytes]]))

@@ -30,7 +30,7 @@ _KINDS: dict[bytes, Kind] = {
 }
 
 
-class Entry(NamedTuple):
+class TarEntry(NamedTuple):
     """One member of an archive."""
 
     name: str
@@ -54,7 +54,7 @@ class Walk:
         self.end = 0  # where the end marker starts, once it is reached
         self._read, self._digest = read, digest
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[TarEntry]:
         extended: dict[bytes, bytes] = {}
         while (header := self._take(BLOCK)) != _ZEROS:
             start = self.size - BLOCK
@@ -91,7 +91,7 @@ class Walk:
             path = _text(extended.get(b"path") or name)
             kind = "folder" if path.endswith("/") else _KINDS.get(flag, "other")
             link = "" if kind == "file" else _text(extended.get(b"linkpath") or target)
-            yield Entry(path, kind, start + BLOCK, data, link)
+            yield TarEntry(path, kind, start + BLOCK, data, link)
             extended = {}
         self.end = self.size - BLOCK
         rest = self._take(BLOCK)

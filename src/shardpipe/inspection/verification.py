@@ -14,7 +14,7 @@ from msgspec import Struct
 from shardpipe.errors import DataError, StorageError
 from shardpipe.format.columns import stored_members
 from shardpipe.format.index import MEMBER_COLUMNS, encode_table, member_column, to_numpy
-from shardpipe.format.manifest import Manifest, TableFile, read_attachment
+from shardpipe.format.manifest import Manifest, TablePart, read_attachment
 from shardpipe.format.parts import StoredTable
 from shardpipe.format.versions import read_version
 from shardpipe.inspection.shard_check import DamagedFile, ShardTask, check_shard
@@ -175,7 +175,7 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
 
 
 def _read_part(
-    folder: Location, part: TableFile, columns: list[str], damaged: list[DamagedFile]
+    folder: Location, part: TablePart, columns: list[str], damaged: list[DamagedFile]
 ) -> pa.Table | None:
     file = folder / part.path
     if (status := file.stat()) is None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardpipe import codecs
-from shardpipe.codecs.base import Header, Recording
+from shardpipe.codecs.base import DecodedAudio, Header
 from shardpipe.codecs.field import Field
 from shardpipe.codecs.files import image
 from shardpipe.codecs.files.media import is_pil, rate_key
@@ -72,7 +72,7 @@ class Encoded:
             value = codecs.of(self.field).decode(self.data, self.field, **part)
         except _BAD_DATA as error:
             raise _undecodable(self.field, str(error)) from None
-        return value.samples if type(value) is Recording else value
+        return value.samples if type(value) is DecodedAudio else value
 
     @property
     def header(self) -> Header:
@@ -131,7 +131,7 @@ def decode_fields(
             raise
         except _BAD_DATA as error:
             raise _undecodable(field, str(error)) from None
-        if type(value) is Recording:
+        if type(value) is DecodedAudio:
             value, sample[rate_key(name)] = value
         sample[name] = value
     if (photo := fields.get("image")) is None or "image" not in sample:
@@ -207,7 +207,7 @@ def _bytes(data: bytes, field: Field) -> bytes:
     return file
 
 
-def _raw(data: bytes, field: Field) -> torch.Tensor | Recording:
+def _raw(data: bytes, field: Field) -> torch.Tensor | DecodedAudio:
     try:
         image.read_size(data)
     except ValueError:
@@ -216,7 +216,7 @@ def _raw(data: bytes, field: Field) -> torch.Tensor | Recording:
         from shardpipe.codecs.files import audio  # at the top, it would delay a first batch
 
         samples, rate = audio.decode(data)
-        return Recording(torch.from_numpy(np.atleast_2d(samples)), rate)
+        return DecodedAudio(torch.from_numpy(np.atleast_2d(samples)), rate)
     return torch.from_numpy(image.decode_raw(data)).permute(2, 0, 1)
 
 

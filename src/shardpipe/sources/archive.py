@@ -17,7 +17,7 @@ from shardpipe.tables.files import blaming
 from shardpipe.writing.scratch import append, scratch_file
 
 
-class Member(NamedTuple):
+class Archived(NamedTuple):
     """One file of the archive."""
 
     size: int
@@ -42,9 +42,9 @@ def spool(
     archive: Location,
     wanted: Callable[[str], bool],
     progress: contextlib.AbstractContextManager[Callable[[int], object]],
-) -> Iterator[dict[str, Member]]:
+) -> Iterator[dict[str, Archived]]:
     """Read the whole archive, check it, and keep the wanted members until the block ends."""
-    members: dict[str, Member] = {}
+    members: dict[str, Archived] = {}
     cause = f"{archive} is cut, damaged or no .tar.gz file"
     with scratch_file() as (scratch, home):
         with (
@@ -57,7 +57,7 @@ def spool(
                 name, target = posixpath.normpath(entry.name), posixpath.normpath(entry.target)
                 if wanted(name) and entry.kind == "file":
                     version = xxhash.xxh3_64_hexdigest(entry.data)
-                    members[name] = Member(len(entry.data), version, home, scratch.tell())
+                    members[name] = Archived(len(entry.data), version, home, scratch.tell())
                     append(scratch, entry.data, "the archive")
                 elif wanted(name) and entry.kind == "hard link" and target in members:
                     members[name] = members[target]

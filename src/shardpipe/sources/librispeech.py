@@ -19,7 +19,7 @@ from shardpipe.errors import DataError
 from shardpipe.format.manifest import Field
 from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES, packed_size
-from shardpipe.sources.archive import Member, spool
+from shardpipe.sources.archive import Archived, spool
 from shardpipe.sources.media.entries import media_facts, speech_fields
 from shardpipe.sources.openslr import MD5
 from shardpipe.storage import Location, Stat
@@ -34,7 +34,7 @@ _CHAPTER = re.compile(r"(.*/|)\d+/\d+/")
 _KEY = re.compile(r"\d{1,18}-\d{1,18}-[\w-]+", re.ASCII)
 _SUBSET_NAME = re.compile(r"\w[\w .+=@()-]{0,199}")
 
-_Entry = Stat | Member
+_Entry = Stat | Archived
 _Folders = dict[str, dict[str, _Entry]]  # files by name, in folders whose names end in a slash
 #: Subsets by name, which stay readable until the next group is asked for.
 Groups = Generator[dict[str, Source], None, None]
@@ -88,7 +88,7 @@ class _Utterance(NamedTuple):
 
     def portable(self) -> Self:
         entry = self.entry
-        return self._replace(entry=entry.portable()) if isinstance(entry, Member) else self
+        return self._replace(entry=entry.portable()) if isinstance(entry, Archived) else self
 
 
 def _load(origin: Location, path: str, entry: _Entry, limit: int) -> bytes:
@@ -96,7 +96,9 @@ def _load(origin: Location, path: str, entry: _Entry, limit: int) -> bytes:
     if entry.size > limit:
         raise ValueError(f"it is larger than the limit of {limit >> 20:,} MiB")
     return (
-        entry.read() if isinstance(entry, Member) else files.read_file(origin / path, entry, limit)
+        entry.read()
+        if isinstance(entry, Archived)
+        else files.read_file(origin / path, entry, limit)
     )
 
 
@@ -176,7 +178,7 @@ def _source(origin: Location, name: str, folders: _Folders, container: str) -> S
         flacs = {each[: -len(_FLAC)]: each for each in content if each.lower().endswith(_FLAC)}
         for transcript in sorted(each for each in content if each.lower().endswith(_TRANSCRIPT)):
             path, entry = folder + transcript, content[transcript]
-            described = f"{path} in {origin}" if isinstance(entry, Member) else str(origin / path)
+            described = f"{path} in {origin}" if isinstance(entry, Archived) else str(origin / path)
             with files.blaming(f"Cannot use {described}", "Correct the file."):
                 data = _load(origin, path, entry, MAX_TRANSCRIPT_BYTES)
             for number, line in files.numbered_lines(files.decode_text(data, described)):

@@ -33,7 +33,7 @@ from shardpipe.sources.pairs import AMBIGUOUS, SKIPPED, read_pairs
 from shardpipe.storage import Location
 from shardpipe.tables import compressed
 from shardpipe.tables.files import broken_links, changed_meanwhile, is_litter, such_as, watch
-from shardpipe.writing.source import Facts, Item, Segments, Source, Work, encoded_item
+from shardpipe.writing.source import Facts, Item, SegmentList, Source, Work, encoded_item
 
 FEATURES = "features"
 _SUFFIXES = (".pkl", ".pickle", ".pk", ".p", ".pt", ".pth")
@@ -117,7 +117,7 @@ def _add_segments(
         why = "".join(f" {error}" for error in [*bad, *pairs.errors][:1])
         raise DataError(f"{file} holds no usable pairs. Check the index.{why}")
     source.items = pairs.errors
-    source.facts.segments = Segments(FEATURES, size, pairs.tables)
+    source.facts.segments = SegmentList(FEATURES, size, pairs.tables)
     source.facts.options = {"segment_size": size}
     source.notes["pairs left out with their skipped arrays"] = pairs.of_skipped
     return stamps

@@ -31,7 +31,7 @@ from shardpipe.storage import Location, locate
 from shardpipe.writing.scratch import scratch_file
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import Source
-from shardpipe.writing.stored import File, RecordTransform, shard_files, stored_source
+from shardpipe.writing.stored import RecordTransform, ShardFile, shard_files, stored_source
 
 
 @contextlib.contextmanager
@@ -45,7 +45,7 @@ def open_source(
 ) -> Iterator[Source]:
     """Survey what the user typed as SRC. Its scratch files last until the block ends."""
     with contextlib.ExitStack() as stack:
-        inputs: list[tuple[Store, list[File]]] = []
+        inputs: list[tuple[Store, list[ShardFile]]] = []
         notes: Counter[str] = Counter()
         for found in _find(src, index, out):
             if isinstance(found, Store):
@@ -114,7 +114,7 @@ def _survey(
     stack: contextlib.ExitStack,
     settings: Settings,
     notes: Counter[str],
-) -> tuple[Store, list[File]]:
+) -> tuple[Store, list[ShardFile]]:
     """Index shards that have no index, unpacking those that cannot be read in place."""
     stored = [each for each in given if isinstance(each, Location)]
     shards.check_finished(stored)
@@ -124,7 +124,7 @@ def _survey(
     plain = [isinstance(each, Location) and not _is_compressed(each) for each in given]
     in_place = [each for each in itertools.compress(given, plain) if isinstance(each, Location)]
     scanned = settings.workers.map(scan_file, in_place)
-    files: list[File] = []
+    files: list[ShardFile] = []
 
     def scans(advance: Callable[[int], object]) -> Iterator[tuple[str, Scan]]:
         for number, each in enumerate(given):
@@ -132,13 +132,13 @@ def _survey(
                 label = "the pipe: command"
                 if len(given) > 1:
                     label += f" for shard {number + 1}"
-                files.append(File(f"The output of {label}", spool, scratch.tell(), True))
+                files.append(ShardFile(f"The output of {label}", spool, scratch.tell(), True))
                 scan = unpack_output(each, label, scratch)
             elif plain[number]:
-                files.append(File(str(each), each))
+                files.append(ShardFile(str(each), each))
                 scan = next(scanned)
             else:
-                files.append(File(str(each), spool, scratch.tell(), True))
+                files.append(ShardFile(str(each), spool, scratch.tell(), True))
                 with each.open() as stream:
                     scan = unpack(stream, str(each), scratch)
             advance(scan.size)

@@ -37,7 +37,7 @@ class _Report(NamedTuple):
 _Board = system.SharedValue[tuple[dict[int, Position], dict[int, _Report]]]
 
 
-class Link:
+class WorkerLink:
     """A stream's connection with its copies in workers."""
 
     def __init__(
@@ -51,8 +51,8 @@ class Link:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if system.is_spawning() and (board := _attach()):
-            return Link, (self._cursors, self._name, board)
-        return Link, (self._cursors,)
+            return WorkerLink, (self._cursors, self._name, board)
+        return WorkerLink, (self._cursors,)
 
     def begin_in_worker(self, fetcher: object, *, is_counted: bool) -> Pass:
         """Begin a worker's pass. Each `iter(DataLoader)` gives the worker a new `fetcher`."""

@@ -24,7 +24,7 @@ from shardpipe.stream.cursor import Cursor, Cursors, Pass
 from shardpipe.stream.meter import Meter
 from shardpipe.stream.pipeline import Pipeline
 from shardpipe.stream.ranks import Place
-from shardpipe.stream.relay import Link
+from shardpipe.stream.relay import WorkerLink
 from shardpipe.stream.resumable import Resumable
 from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.stages import Stages
@@ -174,7 +174,7 @@ class Stream(Resumable, IterableDataset[Any]):
         self._schedule = schedule
         self._pipeline = Pipeline(schedule, stages, whole_number("max_errors", max_errors, 0))
         self._cursors = Cursors(Cursor(schedule, Position()))
-        self._link = Link(self._cursors)
+        self._link = WorkerLink(self._cursors)
         self._home = calls.Home()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from shardpipe.reading.calls import mark_generators
 from shardpipe.reading.sample import CURRENT, LIST, STACK
 from shardpipe.vision.boxes import box_fields, boxes_of
 from shardpipe.vision.overlays import (
-    Overlay,
+    Layer,
     Swap,
     after_move,
     checked_swap,
@@ -206,7 +206,7 @@ def _is_mirrored(corners: torch.Tensor | None) -> bool:
     )
 
 
-def _sent(name: str, overlay: Overlay, size: Sequence[int], box_count: int) -> Any:
+def _sent(name: str, overlay: Layer, size: Sequence[int], box_count: int) -> Any:
     """Return a copy of an overlay as the `tv_tensor` that torchvision moves correctly."""
     from torchvision import tv_tensors
 
@@ -238,7 +238,7 @@ def _exact_dtype(name: str, mask: NDArray[Any]) -> Any:
 
 
 def _received(
-    name: str, overlay: Overlay, moved: Any, kept: NDArray[Any], size: Sequence[int], seen: Any
+    name: str, overlay: Layer, moved: Any, kept: NDArray[Any], size: Sequence[int], seen: Any
 ) -> Any:
     """Return what the transform made of an overlay, in the form that the sample had it."""
     kind, value, per_box, *_ = overlay

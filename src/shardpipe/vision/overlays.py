@@ -40,7 +40,7 @@ class OnImage(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
 
-class Overlay(NamedTuple):
+class Layer(NamedTuple):
     """A field that moves with the image, such as a mask."""
 
     kind: Kind
@@ -68,7 +68,7 @@ class Overlay(NamedTuple):
         return tensor
 
 
-def overlays_of(sample: Mapping[str, Any], size: Sequence[int] | None = None) -> dict[str, Overlay]:
+def overlays_of(sample: Mapping[str, Any], size: Sequence[int] | None = None) -> dict[str, Layer]:
     """Return a sample's overlays by name. With a `size`, check that they fit such an image."""
     found = {}
     for name, value in sample.items():
@@ -80,13 +80,13 @@ def overlays_of(sample: Mapping[str, Any], size: Sequence[int] | None = None) ->
                 tensor = tensor.permute(2, 0, 1)
             per_box = "boxes" in sample and _is_per_box(name, kind, tensor, len(sample["boxes"]))
             listed = _is_listed(name, kind, tensor, sample)
-            found[name] = Overlay(kind, tensor, per_box, listed, value)
+            found[name] = Layer(kind, tensor, per_box, listed, value)
             if size:
                 _check_fit(name, found[name], size)
     return found
 
 
-def movable(sample: Mapping[str, Any], size: Sequence[int]) -> dict[str, Overlay]:
+def movable(sample: Mapping[str, Any], size: Sequence[int]) -> dict[str, Layer]:
     """As `overlays_of`, but refuse a field that a geometric transform would leave behind."""
     found = overlays_of(sample, size)
     for name, value in sample.items():
@@ -148,7 +148,7 @@ def moved(
 def after_move(
     sample: Mapping[str, Any],
     fields: Mapping[str, Any],
-    overlays: Mapping[str, Overlay],
+    overlays: Mapping[str, Layer],
     layout: Batching | None,
 ) -> dict[str, Any]:
     """Return the result of a geometric transform. `layout` says how to batch its images."""
@@ -175,7 +175,7 @@ def checked_swap(swap: Any) -> Pairs | None:
     raise UsageError(f"swap is {swap!r}. Give 'coco', or separate pairs such as [(1, 2), (3, 4)].")
 
 
-def swapped(name: str, overlay: Overlay, points: NDArray[Any], swap: Swap) -> NDArray[Any]:
+def swapped(name: str, overlay: Layer, points: NDArray[Any], swap: Swap) -> NDArray[Any]:
     """Return an overlay's `points` in the order of a mirror image, where left is right."""
     count = overlay.value.shape[-2] if overlay.value.ndim > 1 + overlay.per_box else 1
     pairs = checked_swap(getattr(overlay.value, "swap", None) if swap is None else swap)
@@ -277,7 +277,7 @@ def _is_listed(name: str, kind: Kind, value: torch.Tensor, sample: Mapping[str, 
     return kind == "boxes" or (kind == "mask" and _holds_instances(name, value) and value.ndim > 2)
 
 
-def _check_fit(name: str, overlay: Overlay, size: Sequence[int]) -> None:
+def _check_fit(name: str, overlay: Layer, size: Sequence[int]) -> None:
     kind, value = overlay.kind, overlay.value
     if kind == "points" and value.shape[-1:] not in ((2,), (3,)):
         raise UsageError(f"{name!r} is {list(value.shape)}. Reshape it to [n, K, 2] or [n, K, 3].")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardpipe.format import index, versions
 from shardpipe.format.columns import completed
-from shardpipe.format.manifest import Attachment, Fill, Manifest, Shard, TableFile
+from shardpipe.format.manifest import Attachment, Fill, Manifest, Shard, TablePart
 from shardpipe.format.parts import PLACE, StoredTable, encode_part, has_pieces
 from shardpipe.format.tar import TarWriter
 from shardpipe.storage import Location
@@ -33,10 +33,10 @@ class Revision:
         self.staged: dict[str, str] = {}
         self._written: list[Location] = []  # to be removed unless the attempt is committed
 
-    def read(self, part: TableFile) -> pa.Table:
+    def read(self, part: TablePart) -> pa.Table:
         return StoredTable(self.folder, [part]).read()
 
-    def write(self, table: pa.Table, kind: str = "index") -> TableFile:
+    def write(self, table: pa.Table, kind: str = "index") -> TablePart:
         """Store one part of a table."""
         stem = f"{versions.ADDED}/{kind}-{secrets.token_hex(8)}"
         # Index pieces would change the shuffle order of a large dataset that version 0.1 wrote.
@@ -80,11 +80,11 @@ class Revision:
 
     def patched(
         self,
-        part: TableFile,
+        part: TablePart,
         table: pa.Table,
         places: NDArray[np.int64],
         fills: Sequence[Fill] = (),
-    ) -> TableFile:
+    ) -> TablePart:
         """Store a part that has become `table`: its rows at `places` are new, and so may be columns.
 
         A patch joins those before it that are no larger, so a part has few, and each row is

@@ -83,7 +83,7 @@ class Read(list[Found]):
     """The payload of an item that has been read already."""
 
 
-class Segments(NamedTuple):
+class SegmentList(NamedTuple):
     """Segments of an array field that take the place of whole samples."""
 
     field: str
@@ -99,7 +99,7 @@ class Facts:
     options: dict[str, Any] = field(default_factory=dict)  # all that shapes the records; no paths
     info: dict[str, Any] = field(default_factory=dict)  # becomes `Dataset.info`
     length: Length | None = None  # inferred from the records if not given
-    segments: Segments | None = None
+    segments: SegmentList | None = None
     attachments: dict[str, bytes] = field(default_factory=dict)  # named as `ATTACHMENT_NAME` says
     across_rules: Callable[[Record, str], Record] = pictures.remeasured  # see `conform`
 

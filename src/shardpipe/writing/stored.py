@@ -29,7 +29,7 @@ from shardpipe.reading.view import CLASS_FACTS, Part, View
 from shardpipe.storage import Location
 from shardpipe.writing import deleted, repeats
 from shardpipe.writing.append import ADDED_FIELDS
-from shardpipe.writing.source import Facts, Found, Item, Note, Segments, Source, Work
+from shardpipe.writing.source import Facts, Found, Item, Note, SegmentList, Source, Work
 
 _RUN_BYTES = 4 << 20
 _SHARD = "_shard"
@@ -44,7 +44,7 @@ class RecordTransform(Protocol):
     def __call__(self, record: Record, position: int) -> list[Record]: ...
 
 
-class File(NamedTuple):
+class ShardFile(NamedTuple):
     """Where a shard's plain bytes are."""
 
     label: str
@@ -63,7 +63,7 @@ class _Sample(NamedTuple):
 class _Run(NamedTuple):
     """Neighbouring samples of one shard."""
 
-    file: File
+    file: ShardFile
     fields: Mapping[str, Field]
     unwanted: frozenset[str]  # fields to take out of the members and columns that are copied
     position: int
@@ -74,16 +74,16 @@ class _Run(NamedTuple):
         return self._replace(payloads=list(_payloads(self))) if self.file.spooled else self
 
 
-def shard_files(store: Store) -> list[File]:
+def shard_files(store: Store) -> list[ShardFile]:
     places = (store.shard_folder / shard.path for shard in store.manifest.shards)
-    return [File(str(place), place) for place in places]
+    return [ShardFile(str(place), place) for place in places]
 
 
 def stored_source(
     view: View,
     shard_bytes: int,
     transform: RecordTransform | None = None,
-    files: Sequence[list[File]] = (),
+    files: Sequence[list[ShardFile]] = (),
     *,
     prune: bool = False,
 ) -> Source:
@@ -109,7 +109,9 @@ def stored_source(
     if first.length and (transform is None or first.length.unit == "seconds"):
         facts.length = first.length
     if first.items:
-        facts.segments = Segments(first.items.field, first.items.length, lambda: _segments(stores))
+        facts.segments = SegmentList(
+            first.items.field, first.items.length, lambda: _segments(stores)
+        )
     known = _folded_fields(view.parts[0].fields)
     fit = functools.partial(conform, known=known, across_rules=pictures.redrawn)
     total = sum(shard.bytes for each in manifests for shard in each.shards)
@@ -152,7 +154,9 @@ def _attachments(stores: list[Store]) -> dict[str, bytes]:
     } | ({deleted.FOLDED_NAME: deleted.encode({"": gone})} if gone else {})
 
 
-def _runs(view: View, files: Sequence[list[File]], run_bytes: int, prune: bool) -> Iterator[_Run]:
+def _runs(
+    view: View, files: Sequence[list[ShardFile]], run_bytes: int, prune: bool
+) -> Iterator[_Run]:
     position = 0
     for number, rows in _index_rows(view):
         part = view.parts[number]

@@ -44,7 +44,7 @@ class Sdb(NamedTuple):
     bare_opus: bool
 
 
-class Entry(NamedTuple):
+class SdbEntry(NamedTuple):
     """Where one sample lies in the file."""
 
     position: int
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
     limit: int  # where the next entry in the file starts
 
 
-def read_index(file: Location, status: Stat) -> tuple[Sdb, list[Entry]]:
+def read_index(file: Location, status: Stat) -> tuple[Sdb, list[SdbEntry]]:
     """Read the schema and the index, but no entry."""
     try:
         with file.open() as stream:
@@ -61,7 +61,7 @@ def read_index(file: Location, status: Stat) -> tuple[Sdb, list[Entry]]:
         raise DataError(f"{file} {error}. Copy or build the SDB again.") from None
 
 
-def survey(sdb: Sdb, entries: list[Entry]) -> list[Clip | DataError]:
+def survey(sdb: Sdb, entries: list[SdbEntry]) -> list[Clip | DataError]:
     """Read the transcripts and the audio headers of some entries."""
     found: list[Clip | DataError] = []
     with sdb.file.open() as stream:
@@ -79,7 +79,7 @@ def to_ogg(bare: bytes) -> bytes:
     return opus.wrap(_packets(bare), _opus_header(bare))
 
 
-def _read_index(file: Location, status: Stat, stream: BinaryIO) -> tuple[Sdb, list[Entry]]:
+def _read_index(file: Location, status: Stat, stream: BinaryIO) -> tuple[Sdb, list[SdbEntry]]:
     def check(end: int, what: str) -> None:
         if end > status.size:
             raise ValueError(
@@ -121,7 +121,7 @@ def _read_index(file: Location, status: Stat, stream: BinaryIO) -> tuple[Sdb, li
     if ordered[0] != first:
         raise ValueError(f"is damaged: its index lacks the sample at byte {first:,}")
     limits = ordered[np.searchsorted(ordered, starts, "right")]
-    return sdb, list(map(Entry, range(count), starts.tolist(), limits.tolist()))
+    return sdb, list(map(SdbEntry, range(count), starts.tolist(), limits.tolist()))
 
 
 def _read_schema(file: Location, status: Stat, metadata: bytes) -> Sdb:
@@ -141,7 +141,7 @@ def _read_schema(file: Location, status: Stat, metadata: bytes) -> Sdb:
     return Sdb(file, status.version, len(schema), speech, find("transcript", "text/plain"), bare)
 
 
-def _survey(sdb: Sdb, stream: BinaryIO, entry: Entry, place: str) -> Clip:
+def _survey(sdb: Sdb, stream: BinaryIO, entry: SdbEntry, place: str) -> Clip:
     stream.seek(entry.start)
     end = entry.start + 4 + int.from_bytes(stream.read(4))
     if end != entry.limit:

@@ -50,7 +50,7 @@ class Named(NamedTuple):
         return _USUAL | {name for name in self if name}
 
 
-class Home(NamedTuple):
+class TableHome(NamedTuple):
     """What differs between the tables of one source."""
 
     root: Location  # where relative paths start
@@ -69,7 +69,7 @@ class Roles:
     fields: dict[str, str]  # the other columns, by the field that each becomes
     indexed: list[str]
 
-    def entry(self, place: str, row: Mapping[str, Any], home: Home) -> Entry | DataError:
+    def entry(self, place: str, row: Mapping[str, Any], home: TableHome) -> Entry | DataError:
         """Return the sample that a row describes, or what is wrong with the row."""
         named, root = self.named, home.root
         try:

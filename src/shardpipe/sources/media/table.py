@@ -14,7 +14,7 @@ from shardpipe.format.tar import MEMBER_OVERHEAD
 from shardpipe.sources import splits
 from shardpipe.sources.classes import Classes
 from shardpipe.sources.media import columns
-from shardpipe.sources.media.columns import Home, Named, Roles
+from shardpipe.sources.media.columns import Named, Roles, TableHome
 from shardpipe.sources.media.cuts import SEEKABLE
 from shardpipe.sources.media.entries import gathered, media_facts, read_entries
 from shardpipe.storage import Location
@@ -60,7 +60,7 @@ def table_sources(
     sources = {}
     for split, each in tables.items():
         homes = [
-            Home(root or _root(t, roles), t.class_names(roles.named.label or "")) for t in each
+            TableHome(root or _root(t, roles), t.class_names(roles.named.label or "")) for t in each
         ]
         items = (
             _stretches(each, shard_bytes // 32)
@@ -175,7 +175,7 @@ def _stretches(tables: list[TableFile], size: int) -> list[Item]:
     ]
 
 
-def _read(roles: Roles, homes: list[Home], payload: tuple[Any, ...]) -> Iterator[Found]:
+def _read(roles: Roles, homes: list[TableHome], payload: tuple[Any, ...]) -> Iterator[Found]:
     number, *what = payload
     rows: Iterable[tuple[str, Any]]
     if roles.embedded:

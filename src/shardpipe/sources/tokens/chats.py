@@ -15,7 +15,7 @@ from shardpipe.extras import require
 from shardpipe.format.manifest import IDS
 from shardpipe.reading.sample import IGNORED_LABEL
 from shardpipe.sources.tokenizer import Tokenizer
-from shardpipe.sources.tokens.turns import Chat, Span, find_turns
+from shardpipe.sources.tokens.turns import Chat, TurnSpan, find_turns
 
 #: Placeholder for a special token in a message. It is all digits, which template filters keep.
 _TYPED = "7319046528{:07d}8256409137"
@@ -123,8 +123,8 @@ def _hidden(tokenizer: Tokenizer, value: Any) -> Any:
 
 
 def _revealed(
-    tokenizer: Tokenizer, text: str, turns: list[Span]
-) -> tuple[str, list[Span], list[int]]:
+    tokenizer: Tokenizer, text: str, turns: list[TurnSpan]
+) -> tuple[str, list[TurnSpan], list[int]]:
     """Put the typed tokens back. Return the text, the turns in it, and where those tokens end."""
     parts = _ANY_TYPED.split(text)
     if len(parts) == 1:
@@ -133,7 +133,7 @@ def _revealed(
     parts[1::2] = (tokenizer.engine.id_to_token(int(each)) or "" for each in parts[1::2])
     new = np.cumsum(list(map(len, parts)))
     moved = np.interp(np.array(turns).reshape(-1, 3), [0, *old], [0, *new]).round().astype(int)
-    return "".join(parts), list(map(Span._make, moved.tolist())), new[1::2].tolist()
+    return "".join(parts), list(map(TurnSpan._make, moved.tolist())), new[1::2].tolist()
 
 
 def _encoded(

@@ -20,7 +20,7 @@ _ANY_OWN, _ANY_OTHER = (re.compile(each.replace("{:07d}", r"(\d{7})")) for each 
 Chat = list[dict[str, Any]]
 
 
-class Span(NamedTuple):
+class TurnSpan(NamedTuple):
     """The characters of one turn, and the end of the template's own text after it."""
 
     start: int
@@ -28,7 +28,7 @@ class Span(NamedTuple):
     limit: int
 
 
-def find_turns(render: Callable[[Chat], str], chat: Chat) -> tuple[str, list[Span], bool]:
+def find_turns(render: Callable[[Chat], str], chat: Chat) -> tuple[str, list[TurnSpan], bool]:
     """Return the text, the turns to train on, and whether the template changed any message."""
     text = render(chat)
     if any(isinstance(m.get("content"), list) and repr(m["content"]) in text for m in chat):
@@ -62,14 +62,14 @@ def find_turns(render: Callable[[Chat], str], chat: Chat) -> tuple[str, list[Spa
                 )
             changed |= _words(message) not in gaps[place][:stop]
             if message.get("weight", 1) != 0:
-                turns.append(Span(at + start, at + stop, at + limit))
+                turns.append(TurnSpan(at + start, at + stop, at + limit))
         at += len(gaps[place])
     if missing:
         raise _lost(min(missing))
     return text, turns, changed
 
 
-def _in_gap(gap: str, frame: str, chat: Chat) -> Iterator[tuple[int, Span]]:
+def _in_gap(gap: str, frame: str, chat: Chat) -> Iterator[tuple[int, TurnSpan]]:
     """Yield a gap's turns. All text that is not in its frame, such as tool calls, is theirs."""
     head, *rest = _ANY_OWN.split(frame)
     at = len(commonprefix([gap, head]))
@@ -82,7 +82,7 @@ def _in_gap(gap: str, frame: str, chat: Chat) -> Iterator[tuple[int, Span]]:
             limit = stop + len(following)
         else:
             raise _lost(number)
-        yield number, Span(at, stop, limit)
+        yield number, TurnSpan(at, stop, limit)
         at = limit
 
 
