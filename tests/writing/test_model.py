@@ -170,7 +170,6 @@ class History(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_waiting_for_the_disk")
 @pytest.mark.parametrize(("where", "histories"), [("disk", 20), ("small parts", 12), ("bucket", 4)])
 def test_a_dataset_holds_what_a_list_of_dicts_would(
     tmp_path, request, monkeypatch, run_cli, where, histories

@@ -19,8 +19,6 @@ from tests.corpora import contents
 from tests.interruptions import before_step, killed_at
 from tests.tars import stock
 
-pytestmark = pytest.mark.usefixtures("no_waiting_for_the_disk")
-
 
 def write(word, out, **options):
     """Write a shard for each letter."""

@@ -24,8 +24,6 @@ from tests.corpora import contents, librispeech_tree
 from tests.helpers import eventually, is_running
 from tests.interruptions import before_step
 
-pytestmark = pytest.mark.usefixtures("no_waiting_for_the_disk")
-
 
 def read_word(word):
     sample = {"text": word, "values": np.arange(4, dtype=np.int32)}

@@ -294,7 +294,7 @@ CHANGES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_kill_leaves_the_old_or_the_new_version_and_a_second_run_finishes(
-    tmp_path, run_cli, no_waiting_for_the_disk, change
+    tmp_path, run_cli, change
 ):
     old, url = held(clips(tmp_path / "old")), tmp_path / "data"
     CHANGES[change](shutil.copytree(tmp_path / "old", url), run_cli)
