@@ -8,9 +8,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from shardpipe.cli.common import plural, say, spaced_names
+from shardpipe.cli.common import option, plural, say, spaced_names
 from shardpipe.cli.report import AsJson, Datasets, IndexFolder, print_result, table
 from shardpipe.errors import UsageError
 
@@ -44,31 +42,26 @@ def bench(
     index: IndexFolder = None,
     transform: Annotated[
         str | None,
-        typer.Option(
-            metavar="MODULE:NAME",
-            help="A function, an object or a class without arguments, from an installed module or "
+        option(
+            "MODULE:NAME",
+            "A function, an object or a class without arguments, from an installed module or "
             "the working directory.  [default: LogMel for audio, Resize((300, 300)) for images, "
             "the bert_kpe recipe for keyphrases]",
         ),
     ] = None,
     batch_size: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help="Samples in a batch.  [default: 32; 8 for keyphrases]"
-        ),
+        int | None, option("N", "Samples in a batch.  [default: 32; 8 for keyphrases]", min=1)
     ] = None,
     workers: Annotated[
         str | None,
-        typer.Option(
-            metavar="A,B",
-            help="The worker counts to try.  [default: 0,1,2,4,... up to the cores, at most 32]",
+        option(
+            "A,B", "The worker counts to try.  [default: 0,1,2,4,... up to the cores, at most 32]"
         ),
     ] = None,
     seconds: Annotated[
         float,
-        typer.Option(
-            metavar="S",
-            help="How long to measure all counts together. Starting up and slow batches add to it.",
+        option(
+            "S", "How long to measure all counts together. Starting up and slow batches add to it."
         ),
     ] = 10,
     as_json: AsJson = False,

@@ -2,42 +2,47 @@
 
 from typing import Annotated
 
-import typer
-
-from shardpipe.cli.common import Columns, WorkerCount, byte_amount, column_names, plural, say
+from shardpipe.cli.common import (
+    Columns,
+    WorkerCount,
+    argument,
+    byte_amount,
+    column_names,
+    flag,
+    option,
+    plural,
+    say,
+)
 from shardpipe.progress import progress
 
 
 def index(
     shards: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="SHARDS...", help="Tar files, their folder, or a pattern; paths or URLs."
-        ),
+        list[str], argument("SHARDS...", "Tar files, their folder, or a pattern; paths or URLs.")
     ],
     out: Annotated[
         str | None,
-        typer.Option(
-            metavar="DIR",
-            help="Where the index goes. Give it to other commands as --index DIR.  "
+        option(
+            "DIR",
+            "Where the index goes. Give it to other commands as --index DIR.  "
             "[default: beside the shards]",
         ),
     ] = None,
     workers: WorkerCount = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an existing index, with all its versions.")
+        bool, flag("--overwrite", "Replace an existing index, with all its versions.")
     ] = False,
     columns: Columns = None,
     max_errors: Annotated[
         int,
-        typer.Option(
-            min=0,
-            metavar="N",
-            help="Keep the complete samples of up to N truncated shards, and say how many bytes "
+        option(
+            "N",
+            "Keep the complete samples of up to N truncated shards, and say how many bytes "
             "are lost.",
+            min=0,
         ),
     ] = 0,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Print only errors.")] = False,
+    quiet: Annotated[bool, flag("--quiet", "Print only errors.")] = False,
 ) -> None:
     """Index anyone's uncompressed tar shards, without rewriting them.
 

@@ -5,9 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from shardpipe.cli.common import byte_amount, length_amount, plural
+from shardpipe.cli.common import byte_amount, flag, length_amount, plural
 from shardpipe.cli.report import AsJson, Datasets, IndexFolder, Version, print_result, table
 
 if TYPE_CHECKING:
@@ -49,9 +47,7 @@ def info(
     index: IndexFolder = None,
     as_json: AsJson = False,
     version: Version = None,
-    versions: Annotated[
-        bool, typer.Option("--versions", help="List the versions instead.")
-    ] = False,
+    versions: Annotated[bool, flag("--versions", "List the versions instead.")] = False,
 ) -> None:
     """Show what a dataset holds, and how to stream it.
 

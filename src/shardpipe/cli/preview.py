@@ -2,43 +2,35 @@
 
 from typing import Annotated
 
-import typer
-
-from shardpipe.cli.common import byte_amount, plural, say
+from shardpipe.cli.common import argument, byte_amount, flag, option, plural, say
 from shardpipe.cli.report import IndexFolder, Version
 
 
 def preview(
     dataset: Annotated[
-        str,
-        typer.Argument(metavar="DATASET", help="A dataset, tar shards or a pattern; path or URL."),
+        str, argument("DATASET", "A dataset, tar shards or a pattern; path or URL.")
     ],
-    out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "preview.html",
+    out: Annotated[str, option("FILE", "The page to write.")] = "preview.html",
     samples: Annotated[
-        int,
-        typer.Option(
-            min=1, max=1000, metavar="N", help="How many, spread evenly over the dataset."
-        ),
+        int, option("N", "How many, spread evenly over the dataset.", min=1, max=1000)
     ] = 12,
     index: IndexFolder = None,
     version: Version = None,
     pack: Annotated[
         int | None,
-        typer.Option(
-            min=1,
-            metavar="N",
-            help="Also show packed rows of N tokens, with their documents and the tokens that have "
+        option(
+            "N",
+            "Also show packed rows of N tokens, with their documents and the tokens that have "
             "no loss.  [default: 512 for a dense dataset]",
+            min=1,
         ),
     ] = None,
-    whole: Annotated[
-        bool, typer.Option("--whole", help="Fit whole documents into those rows.")
-    ] = False,
+    whole: Annotated[bool, flag("--whole", "Fit whole documents into those rows.")] = False,
     transform: Annotated[
         str | None,
-        typer.Option(
-            metavar="MODULE:NAME",
-            help="Show each sample after this transform or list of them, as in `shardpipe bench`. "
+        option(
+            "MODULE:NAME",
+            "Show each sample after this transform or list of them, as in `shardpipe bench`. "
             "Its random numbers are the same in every run. No packed rows are shown.",
         ),
     ] = None,

@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-import typer
-
-from shardpipe.cli.common import WorkerCount, spaced_names
+from shardpipe.cli.common import WorkerCount, argument, flag, option, spaced_names
 from shardpipe.cli.convert.job import Engine, Job, Quiet, TrustPickle
 from shardpipe.cli.report import IndexFolder
 from shardpipe.errors import UsageError
@@ -12,62 +10,44 @@ from shardpipe.progress import progress
 
 
 def update(
-    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="The dataset's folder or URL.")],
+    dataset: Annotated[str, argument("DATASET", "The dataset's folder or URL.")],
     rows: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[TABLE]...", help="Parquet, CSV or JSON Lines with a `key` column."
-        ),
+        list[str] | None, argument("[TABLE]...", "Parquet, CSV or JSON Lines with a `key` column.")
     ] = None,
     transform: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:NAME", help="Store the fields that this adds or changes."),
+        str | None, option("MODULE:NAME", "Store the fields that this adds or changes.")
     ] = None,
-    delete: Annotated[
-        str | None, typer.Option(metavar="TABLE", help="Delete the samples with these keys.")
-    ] = None,
+    delete: Annotated[str | None, option("TABLE", "Delete the samples with these keys.")] = None,
     delete_where: Annotated[
-        str | None,
-        typer.Option(
-            metavar="COLUMN=VALUE", help="Delete the samples with this value in the index."
-        ),
+        str | None, option("COLUMN=VALUE", "Delete the samples with this value in the index.")
     ] = None,
     erase: Annotated[
         bool,
-        typer.Option(
-            "--erase", help="Remove deleted samples from the files. Earlier versions stop opening."
-        ),
+        flag("--erase", "Remove deleted samples from the files. Earlier versions stop opening."),
     ] = False,
     keep_bytes: Annotated[
         bool,
-        typer.Option(
-            "--keep-bytes", help="Leave deleted samples in the shards, where tar readers see them."
-        ),
+        flag("--keep-bytes", "Leave deleted samples in the shards, where tar readers see them."),
     ] = False,
     fields: Annotated[
         str,
-        typer.Option(
-            metavar="A,B",
+        option(
+            "A,B",
+            "Give --transform only these fields, separated by commas or spaces.",
             show_default=False,
-            help="Give --transform only these fields, separated by commas or spaces.",
         ),
     ] = "",
     trust_pickle: TrustPickle = False,
     index: IndexFolder = None,
-    shard_size: Annotated[
-        str, typer.Option(metavar="SIZE", help="About how much input each task reads.")
-    ] = "256MB",
+    shard_size: Annotated[str, option("SIZE", "About how much input each task reads.")] = "256MB",
     workers: WorkerCount = None,
     engine: Engine = "local",
     part: Annotated[
         str | None,
-        typer.Option(
-            metavar="I/N",
-            help="Compute only part I of N, counted from 0. The last to finish commits.",
-        ),
+        option("I/N", "Compute only part I of N, counted from 0. The last to finish commits."),
     ] = None,
     max_errors: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Leave up to N damaged samples as they are.")
+        int, option("N", "Leave up to N damaged samples as they are.", min=0)
     ] = 0,
     quiet: Quiet = False,
 ) -> None:

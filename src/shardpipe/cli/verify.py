@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardpipe.cli.common import WorkerCount, byte_amount, plural
+from shardpipe.cli.common import WorkerCount, byte_amount, flag, plural
 from shardpipe.cli.report import AsJson, Datasets, IndexFolder, Version, print_result
 from shardpipe.progress import progress
 
@@ -30,16 +30,16 @@ def verify(
     index: IndexFolder = None,
     decode: Annotated[
         bool,
-        typer.Option(
+        flag(
             "--decode",
-            help="Also decode every field, optional ones too. This finds files that were broken "
+            "Also decode every field, optional ones too. This finds files that were broken "
             "before they were packed. Pickles are not loaded.",
         ),
     ] = False,
     workers: WorkerCount = None,
     version: Version = None,
     as_json: AsJson = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Print only damage and errors.")] = False,
+    quiet: Annotated[bool, flag("--quiet", "Print only damage and errors.")] = False,
 ) -> None:
     """Check every checksum and tar header, and list the damage.
 

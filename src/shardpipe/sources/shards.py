@@ -7,17 +7,20 @@ each expansion of its braces, and is neither stored nor printed. A dataset keeps
 
 import contextlib
 import itertools
+import signal
+import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from shardpipe import codecs
 from shardpipe.codecs.field import MAX_EXTENSION
 from shardpipe.errors import DataError, UsageError
 from shardpipe.format.adopt import adopt
 from shardpipe.format.manifest import Field
-from shardpipe.format.scan import Scan, scan_file
+from shardpipe.format.scan import Scan, scan, scan_file
 from shardpipe.format.tar import BLOCK
 from shardpipe.format.walk import compression
 from shardpipe.progress import progress
@@ -26,12 +29,14 @@ from shardpipe.reading.store import Store
 from shardpipe.reading.tars import open_store
 from shardpipe.reading.view import View
 from shardpipe.sources.splits import merged
-from shardpipe.sources.unpacking import unpack, unpack_output
 from shardpipe.storage import Location, locate
-from shardpipe.writing.scratch import scratch_file
+from shardpipe.tables.compressed import plain
+from shardpipe.writing.scratch import append, scratch_file
 from shardpipe.writing.settings import Settings
 from shardpipe.writing.source import Source
 from shardpipe.writing.stored import RecordTransform, ShardFile, shard_files, stored_source
+
+_BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 
 
 @contextlib.contextmanager
@@ -121,8 +126,8 @@ def _survey(
     shards.total_size(stored)  # names a missing one before any is read
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardpipe-")))
     scratch, spool = stack.enter_context(scratch_file())
-    plain = [isinstance(each, Location) and not _is_compressed(each) for each in given]
-    in_place = [each for each in itertools.compress(given, plain) if isinstance(each, Location)]
+    is_plain = [isinstance(each, Location) and not _is_compressed(each) for each in given]
+    in_place = [each for each in itertools.compress(given, is_plain) if isinstance(each, Location)]
     scanned = settings.workers.map(scan_file, in_place)
     files: list[ShardFile] = []
 
@@ -133,23 +138,55 @@ def _survey(
                 if len(given) > 1:
                     label += f" for shard {number + 1}"
                 files.append(ShardFile(f"The output of {label}", spool, scratch.tell(), True))
-                scan = unpack_output(each, label, scratch)
-            elif plain[number]:
+                found = _unpack_output(each, label, scratch)
+            elif is_plain[number]:
                 files.append(ShardFile(str(each), each))
-                scan = next(scanned)
+                found = next(scanned)
             else:
                 files.append(ShardFile(str(each), spool, scratch.tell(), True))
                 with each.open() as stream:
-                    scan = unpack(stream, str(each), scratch)
-            advance(scan.size)
-            yield str(number), scan
+                    found = _unpack(stream, str(each), scratch)
+            advance(found.size)
+            yield str(number), found
         next(scanned, None)  # lets the workers go
 
     label = "The output of pipe:" if isinstance(given[0], str) else str(given[0])
     with progress("Reading", None, quiet=settings.quiet) as advance:
-        manifest, found = adopt(scans(advance), folder, label)
-    notes += found
+        manifest, own = adopt(scans(advance), folder, label)
+    notes += own
     return open_store(locate(folder), manifest), files
+
+
+def _unpack(stream: IO[bytes], label: str, scratch: IO[bytes]) -> Scan:
+    """Scan a shard, compressed or not, and append its plain bytes to `scratch`."""
+    source = plain(stream, label)
+
+    def read(size: int) -> bytes:
+        append(scratch, data := source.read(size), label)
+        return data
+
+    return scan(read, label)
+
+
+def _unpack_output(command: str, label: str, scratch: IO[bytes]) -> Scan:
+    """Unpack a shell command's output. The command may hold credentials, so it is never shown."""
+    with subprocess.Popen(command, shell=True, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        try:
+            result = _unpack(process.stdout, f"The output of {label}", scratch)
+        except BaseException as error:
+            process.stdout.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            if not isinstance(error, DataError) or process.returncode in (None, 0, *_BROKEN_PIPE):
+                process.kill()
+                raise
+    if process.returncode:
+        raise DataError(
+            f"{label.capitalize()} ended with status {process.returncode}. Run it on its own to see "
+            "why."
+        )
+    return result
 
 
 def _is_compressed(file: Location) -> bool:

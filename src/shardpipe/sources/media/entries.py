@@ -14,6 +14,7 @@ from shardpipe.format.record import Record
 from shardpipe.format.tar import MAX_MEMBER_BYTES
 from shardpipe.sources.media.cuts import Cut, Recording
 from shardpipe.storage import Location, Stat
+from shardpipe.tables.contract import sound
 from shardpipe.tables.files import own_fault, read_file
 from shardpipe.writing.source import Facts, Found, Note, Used, local_use
 
@@ -85,12 +86,9 @@ def read_entries(entries: Iterable[Entry | DataError], columns: Collection[str])
     with contextlib.ExitStack() as stack:
         reader = _Reader(stack)
         for entry in entries:
-            if isinstance(entry, DataError):
-                yield entry
-                continue
             try:
-                yield reader.record(entry, columns)
-                if entry.values.get("text") == "":
+                yield reader.record(good := sound(entry), columns)
+                if good.values.get("text") == "":
                     yield Note("samples with an empty text")
             except DataError as error:
                 yield error
