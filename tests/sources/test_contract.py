@@ -248,27 +248,35 @@ def samples(out):
 
 @pytest.mark.slow
 @sources()
-def test_any_workers_and_parts_give_the_same_bytes(convert):
+def test_any_workers_and_parts_give_the_same_bytes_even_from_a_copy(corpus, convert, tmp_path):
     convert("whole")
     convert("two", "--workers", 2)
     assert "this part is done" in convert("parts", "--part", "1/2")
-    convert("parts", "--part", "0/2")
+    if corpus.command[0] != "kaldi":  # whose lists may name files anywhere
+        shutil.copytree("in", "copy")
+        corpus.command[:] = [str(each).replace(f"{tmp_path}/in", "copy") for each in corpus.command]
+    assert "written in" in convert("parts", "--part", "0/2")
 
     assert contents("parts") == contents("two") == contents("whole")
 
 
 @pytest.mark.slow
 @sources()
-def test_a_rerun_is_already_there_and_another_dataset_needs_overwrite(corpus, convert):
+def test_a_rerun_adds_nothing_and_other_samples_need_overwrite_or_append(corpus, convert):
     convert("out")
     before, old = contents("out"), samples("out")
     assert "already there" in convert("out")
+    convert("grown", "--append")
 
     corpus.edit()
     assert "--overwrite" in convert("out", status=1)
     assert contents("out") == before
     convert("out", "--overwrite")
-    assert samples("out") != old
+    assert (new := samples("out")) != old
+
+    assert "samples appended" in convert("grown", "--append")
+    assert "already there" in convert("grown", "--append")
+    assert samples("grown") == old + new
 
 
 @sources()
@@ -283,16 +291,6 @@ def test_a_rerun_keeps_a_shard_only_if_it_would_write_the_same(corpus, convert):
     assert contents("out") == contents("fresh")
 
 
-@pytest.mark.slow
-@sources(but=[kaldi, kaldi_commands])  # whose lists may name files anywhere
-def test_a_part_may_read_a_copy_of_the_source(corpus, convert, tmp_path):
-    convert("out", "--part", "0/2")
-    shutil.copytree("in", "copy")
-    corpus.command[:] = [str(each).replace(f"{tmp_path}/in", "copy") for each in corpus.command]
-
-    assert "written in" in convert("out", "--part", "1/2")
-
-
 @sources(but=[binary_tokens])  # which has no faults of single samples
 def test_a_bad_sample_is_an_error_unless_max_errors_allows_it(corpus, convert):
     corpus.spoil()
@@ -301,19 +299,6 @@ def test_a_bad_sample_is_an_error_unless_max_errors_allows_it(corpus, convert):
 
     messages = convert("out", "--max-errors", 1)
     assert messages.count("Skipped: ") == 1 and "bad samples skipped: 1" in messages
-
-
-@pytest.mark.slow
-@sources()
-def test_an_append_adds_its_samples_once(corpus, convert):
-    convert("out", "--append")
-    old = samples("out")
-    corpus.edit()
-    convert("new")
-
-    assert "samples appended" in convert("out", "--append")
-    assert "already there" in convert("out", "--append")
-    assert samples("out") == old + samples("new")
 
 
 @pytest.mark.slow

@@ -168,7 +168,9 @@ def opus_case(frames, rate, channels):
     return bare_opus(packets, frames, rate, channels), delay, reference(ogg)[0]
 
 
-@pytest.mark.parametrize("rate", [8000, 12000, 16000, 24000, 48000])
+@pytest.mark.parametrize(
+    "rate", [8000, 12000, *(pytest.param(n, marks=pytest.mark.slow) for n in (16000, 24000, 48000))]
+)
 def test_bare_opus_becomes_ogg_of_the_stated_length_without_encoding(rate, convert, tmp_path):
     lengths = [1, rate // 50, rate // 3 + 1, rate, rate + 1, 2 * rate + 777]
     cases = [opus_case(frames, rate, 1 + n % 2) for n, frames in enumerate(lengths)]

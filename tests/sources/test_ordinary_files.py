@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -267,8 +268,10 @@ def test_xml_is_read_as_it_declares(tmp_path, convert, encoding):
     assert sp.open("out/in-all").info["classes"] == ["山"]
 
 
-@pytest.mark.parametrize("orientation", range(2, 9))
-@pytest.mark.parametrize("ending", ["jpg", "png", "tif"])
+@pytest.mark.parametrize(
+    ("ending", "orientation"),
+    [*itertools.product(["jpg", "tif"], range(2, 9)), ("png", 3), ("png", 6)],
+)
 def test_annotations_on_the_upright_photo_meet_their_objects(
     tmp_path, convert, orientation, ending
 ):

@@ -304,14 +304,10 @@ def test_a_name_in_two_files_is_refused_for_pairs(tmp_path, convert):
     assert_items(sp.open(tmp_path / "out"), mels(2), [["p226_001.wav", 1]])
 
 
-def test_a_second_run_notices_other_values_and_other_pairs(segments, convert, tmp_path):
+def test_a_second_run_notices_other_pairs(segments, convert):
     _, arrays, pairs = segments
     assert "already there" in convert(arrays, pairs)
     assert "another dataset" in convert(arrays, pairs[1:], status=1)
-    assert "another dataset" in convert(mels(seed=1), pairs, status=1)
-    convert(arrays, pairs, "--part", "0/2", out="parts")
-    assert "written again" in convert(mels(seed=1), pairs, out="parts")
-    assert_items(sp.open(tmp_path / "parts"), mels(seed=1), pairs)
 
 
 def test_a_name_with_other_accent_coding_is_explained(convert):

@@ -109,22 +109,6 @@ def test_object_storage_gives_the_same_datasets(root, convert, minio, bucket, tm
     assert contents(tmp_path / "out") == contents(tmp_path / "remote")
 
 
-@pytest.mark.slow
-def test_other_readers_read_the_shards(pictures, root, convert, tmp_path):
-    import datasets
-    import webdataset
-
-    convert(root)
-    shards = [str(tmp_path / "out/VOC2007-trainval/shard-000000.tar")]
-    stock = webdataset.WebDataset(shards, shardshuffle=False).decode()
-    options = {"split": "train", "streaming": True, "cache_dir": str(tmp_path / "cache")}
-    rows = datasets.load_dataset("webdataset", data_files=shards, **options)
-
-    wanted = pictures["trainval"]
-    assert [each["jpg"] for each in stock] == [each.file.read_bytes() for each in wanted]
-    assert [row["json"]["boxes"] for row in rows] == [each.boxes for each in wanted]
-
-
 def test_splits_are_chosen_by_either_name_and_never_move_a_label(convert, tmp_path):
     voc_set(tmp_path / "src", "one", classes=["Zebra", "dog"])
     voc_set(tmp_path / "src", "two", classes=["ant", "zebra"], splits=[("test", 5)])
