@@ -24,7 +24,7 @@ from tests.doc_pages import features
 from tests.helpers import numbered
 from tests.project import ROOT
 from tests.text_corpora import PAGES, jsonl, word_piece_tokenizer
-from tests.webserver import WebServer
+from tests.webserver import WebServer, _Handler
 
 SIZES = {
     "speech": 12,
@@ -253,6 +253,22 @@ def test_verify_goes_on_past_a_damaged_index_part(tmp_path, monkeypatch):
     for shard in (shards[0], shards[-1]):
         overwrite(shard, 512)
     assert damage(tmp_path) == {parts[0].name: [], shards[0].name: [], shards[-1].name: [key]}
+
+
+def test_verify_tells_denied_pieces_from_missing_ones(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1-plan-2/pieces", tmp_path / "data")
+    name = "index-00001.pieces"
+
+    class Denying(_Handler):
+        def do_GET(self):
+            return self.answer(403) if self.file.name == name else super().do_GET()
+
+    with WebServer(tmp_path, Denying) as server:
+        out, err = run("verify", f"http://127.0.0.1:{server.server_port}/data", status=1)
+    assert not out and f"{name}: access was denied (403)" in err
+
+    (folder / name).unlink()
+    assert damage(folder, "--workers", 1) == {name: []}
 
 
 def test_verify_checks_the_stored_tokenizer(tmp_path):

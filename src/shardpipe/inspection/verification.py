@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from shardpipe.errors import DataError, StorageError
+from shardpipe.errors import DataError
 from shardpipe.format.columns import stored_members
 from shardpipe.format.index import MEMBER_COLUMNS, encode_table, member_column, to_numpy
 from shardpipe.format.manifest import Manifest, TablePart, read_attachment
@@ -56,13 +56,10 @@ def verify(
 ) -> Verdict:
     """Check the index parts here, and the shards in worker processes."""
     targets = _targets(urls, index, version) or _opened(urls, index, decode=decode)
-    named = [s for store, paths in targets for s in store.manifest.shards if s.path in paths]
-    samples, shard_count = sum(shard.samples for shard in named), len(named)
-    sizes = [
-        s.bytes
-        for store, paths in targets
-        for s in (*(s for s in store.manifest.shards if s.path in paths), *store.manifest.added)
-    ]
+    named, sizes = [], []
+    for store, paths in targets:
+        named += (own := [shard for shard in store.manifest.shards if shard.path in paths])
+        sizes += [shard.bytes for shard in (*own, *store.manifest.added)]
     if decode:
         import shardpipe.reading.codecs  # noqa: F401  # once, for all forked workers
 
@@ -75,7 +72,8 @@ def verify(
             damaged += [found] if found else []
             advance(each)
     damaged.sort(key=lambda each: each.file)
-    return Verdict(not damaged, samples, shard_count, size, decode, damaged)
+    samples = sum(shard.samples for shard in named)
+    return Verdict(not damaged, samples, len(named), size, decode, damaged)
 
 
 def _targets(urls: Sequence[str], index: str | None, version: int | None) -> list[_Target]:
@@ -130,14 +128,9 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
     columns = ["key", *(member_column(each, what) for each in members for what in MEMBER_COLUMNS)]
     for part in manifest.items.parts if manifest.items else ():
         _read_part(store.folder, part, ["row", "start"], damaged)
-    for part in (part for part in manifest.index if part.pieces):
-        try:
-            for _ in StoredTable(store.folder, [part]).scan_rows(np.arange(part.rows), ["key"]):
-                pass
-        except (DataError, StorageError) as error:
-            if isinstance(error, StorageError) and error.is_temporary:
-                raise
-            file = str(store.folder / part.paths[-1])
+    for part in manifest.index:
+        if part.pieces and not _has_sound_pieces(store.folder, part):
+            file = str(store.folder / part.pieces.path)
             damaged.append(DamagedFile(file, "it is missing, or a checksum is wrong", []))
     for attachment in manifest.attachments:
         try:
@@ -172,6 +165,16 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
     for number, shard in enumerate(manifest.added):
         own = encode_table(pa.concat_tables(elsewhere.pop(number))) if number in elsewhere else None
         yield ShardTask(store.folder / shard.path, shard, fields, own, decode, number)
+
+
+def _has_sound_pieces(folder: Location, part: TablePart) -> bool:
+    if (folder / part.paths[-1]).stat() is None:
+        return False
+    try:
+        deque(StoredTable(folder, [part]).scan_rows(np.arange(part.rows), ["key"]), maxlen=0)
+    except DataError:
+        return False
+    return True
 
 
 def _read_part(
