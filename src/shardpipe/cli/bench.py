@@ -87,15 +87,7 @@ def bench(
     from shardpipe.inspection.throughput import measure
 
     with _stdout_to_stderr():
-        result = measure(
-            datasets,
-            index,
-            transform=transform,
-            batch_size=batch_size,
-            workers=counts,
-            seconds=seconds,
-            announce=_announce,
-        )
+        result = measure(datasets, index, transform, batch_size, counts, seconds, _announce)
     print_result(result, _lines(result), as_json=as_json)
 
 
@@ -129,10 +121,8 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 def _lines(result: "Measurement") -> Iterator[str]:
     settings = result.settings
-    yield (
-        f"{plural(result.samples, 'sample')} in batches of {settings.batch_size:,}, on "
-        f"{plural(result.cores, 'core')}, with {result.transform or 'no transform'}"
-    )
+    batches = f"{plural(result.samples, 'sample')} in batches of {settings.batch_size:,}"
+    yield f"{batches}, on {plural(result.cores, 'core')}, with {result.transform or 'no transform'}"
     yield f"Kernels for FLAC, log-mel and JPEG crops: {result.kernels}"
     rows = [["workers", "samples/s", "first batch", *result.runs[0].stages]]
     for run in result.runs:

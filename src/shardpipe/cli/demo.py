@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardpipe.cli.common import say
+from shardpipe.cli.common import choice, option, say
 from shardpipe.cli.convert import app as convert
 from shardpipe.cli.convert import librispeech
 from shardpipe.cli.convert.job import Job
@@ -26,14 +26,10 @@ def demo(
     ] = None,
     source: Annotated[
         str | None,
-        typer.Option(
-            metavar="SRC",
-            help="Train on every subset of this LibriSpeech tree, in place of made-up tones.",
-        ),
+        option("SRC", "Train on every subset of this LibriSpeech tree, in place of made-up tones."),
     ] = None,
     kind: Annotated[
-        Literal["speech", "detection", "images", "text"],
-        typer.Option(case_sensitive=False, help="The kind of corpus and model."),
+        Literal["speech", "detection", "images", "text"], choice("The kind of corpus and model.")
     ] = "speech",
 ) -> None:
     """Make a small corpus, convert it, and train a tiny model on it.

@@ -77,9 +77,7 @@ def index(
     notes += merged(shard.path for shard in manifest.shards)
     if not quiet:
         size = byte_amount(sum(shard.bytes for shard in manifest.shards))
-        say(
-            f"{folder}: indexed {plural(manifest.samples, 'sample')}, {size} in "
-            f"{plural(len(files), 'shard')}, with the fields {list(manifest.fields)}"
-        )
+        amount = f"{plural(manifest.samples, 'sample')}, {size} in {plural(len(files), 'shard')}"
+        say(f"{folder}: indexed {amount}, with the fields {list(manifest.fields)}")
     for what, count in sorted(notes.items()) if not quiet or max_errors else ():
         say(f"  {what}: {count:,}")

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from shardpipe.cli.common import argument, flag, option
+
 Datasets = Annotated[
     list[str],
-    typer.Argument(
-        metavar="DATASET...", help="Datasets, tar files or patterns of either; paths or URLs."
-    ),
+    argument("DATASET...", "Datasets, tar files or patterns of either; paths or URLs."),
 ]
 IndexFolder = Annotated[
     str | None,
@@ -20,10 +20,8 @@ IndexFolder = Annotated[
         help="Where `shardpipe index --out` put the index. Later versions are stored there too.",
     ),
 ]
-Version = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Which version.  [default: the latest]")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object with the keys below.")]
+Version = Annotated[int | None, option("N", "Which version.  [default: the latest]", min=1)]
+AsJson = Annotated[bool, flag("--json", "Print one JSON object with the keys below.")]
 
 
 def print_result(result: object, lines: Iterable[str], *, as_json: bool) -> None:

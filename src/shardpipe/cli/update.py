@@ -30,13 +30,9 @@ def update(
         flag("--keep-bytes", "Leave deleted samples in the shards, where tar readers see them."),
     ] = False,
     fields: Annotated[
-        str,
-        option(
-            "A,B",
-            "Give --transform only these fields, separated by commas or spaces.",
-            show_default=False,
-        ),
-    ] = "",
+        str | None,
+        option("A,B", "Give --transform only these fields, separated by commas or spaces."),
+    ] = None,
     trust_pickle: TrustPickle = False,
     index: IndexFolder = None,
     shard_size: Annotated[str, option("SIZE", "About how much input each task reads.")] = "256MB",

@@ -57,12 +57,10 @@ def verify(
     Example:
       shardpipe verify s3://corpus/train --decode
     """
-    from shardpipe.inspection import verification
+    from shardpipe.inspection.verification import verify as check
 
     bar = functools.partial(progress, quiet=quiet)
-    verdict = verification.verify(
-        datasets, index, version, decode=decode, workers=workers, progress=bar
-    )
+    verdict = check(datasets, index, version, decode=decode, workers=workers, progress=bar)
     print_result(verdict, [] if quiet and verdict.ok else _lines(verdict), as_json=as_json)
     if not verdict.ok:
         raise typer.Exit(1)
@@ -72,14 +70,9 @@ def _lines(verdict: "Verdict") -> Iterator[str]:
     for file in verdict.damaged:
         yield f"{file.file}: {file.cause}"
         yield from (f"  sample {sample.key!r}: {sample.cause}" for sample in file.samples)
-    checked = (
-        f"Checked{' and decoded' if verdict.decoded else ''} {plural(verdict.samples, 'sample')}, "
-        f"{byte_amount(verdict.bytes)} in {plural(verdict.shards, 'shard')}"
-    )
-    if verdict.ok:
-        yield f"{checked}: no damage."
-    else:
-        yield (
-            f"{checked}: damage in {plural(len(verdict.damaged), 'file')}. Copy what is listed "
-            "again, or convert the source again."
-        )
+    done = "Checked and decoded" if verdict.decoded else "Checked"
+    size = f"{byte_amount(verdict.bytes)} in {plural(verdict.shards, 'shard')}"
+    remedy = "Copy what is listed again, or convert the source again."
+    damage = f"damage in {plural(len(verdict.damaged), 'file')}. {remedy}"
+    found = "no damage." if verdict.ok else damage
+    yield f"{done} {plural(verdict.samples, 'sample')}, {size}: {found}"

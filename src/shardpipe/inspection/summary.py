@@ -140,15 +140,12 @@ def _packing(view: View, tokens: int) -> list[Packing]:
         return []
     lengths = view.numbers("length")[:_DOCUMENTS_FITTED].astype(np.int64)
     lengths = lengths[lengths.cumsum() - lengths < _TOKENS_FITTED]
-    return [
-        Packing(
-            length,
-            -(-tokens // length),
-            float(lengths.sum() / length / FittedRows(lengths, length).size),
-            float((lengths > length).mean()),
-        )
-        for length in (_ROW_LENGTHS if lengths.any() else ())
-    ]
+    packings = []
+    for length in _ROW_LENGTHS if lengths.any() else ():
+        fill = float(lengths.sum() / length / FittedRows(lengths, length).size)
+        longer = float((lengths > length).mean())
+        packings.append(Packing(length, -(-tokens // length), fill, longer))
+    return packings
 
 
 def _one(store: Store, samples: int) -> OneDataset:
@@ -168,10 +165,8 @@ def _fields(view: View) -> dict[str, FieldSummary]:
     for part in view.parts:
         for name, field in part.store.manifest.fields.items():
             shape, layout = part.samples.fields[name].shape, view.batching.get(name, field).layout
-            own = FieldSummary(
-                field.codec, field.dtype, shape, layout, field.optional, field.partial
-            )
-            known = fields.setdefault(name, own)
+            facts = field.codec, field.dtype, shape, layout, field.optional, field.partial
+            known = fields.setdefault(name, FieldSummary(*facts))
             if known.shape is None or shape is None or len(known.shape) != len(shape):
                 known.shape = None
             else:

@@ -69,7 +69,6 @@ class Measurement(Struct):
 def measure(
     urls: Sequence[str],
     index: str | None,
-    *,
     transform: str | None,
     batch_size: int | None,
     workers: Sequence[int] | None,

@@ -170,9 +170,7 @@ class PowerSpectrogram(_OfAudio):
 
 @dataclass(frozen=True)
 class TensorFlowMFCC(Sized):
-    """Replace `audio` or a `PowerSpectrogram` by TensorFlow's MFCCs.
-
-    The `features` have the shape `[T, n_mfcc]`.
+    """Replace `audio` or a `PowerSpectrogram` by TensorFlow's MFCCs, as `features` `[T, n_mfcc]`.
 
     Args:
         n_mfcc: The number of coefficients.

@@ -103,9 +103,7 @@ class Alphabet:
         return list(map(self._numbers.__getitem__, symbols))
 
     def decode(self, labels: Iterable[int]) -> str:
-        """Return the text that labels stand for.
-
-        Blanks are left out, and repeats are kept.
+        """Return the text that labels stand for, without blanks but with repeats.
 
         Args:
             labels: Label numbers, as a list or a tensor.

@@ -6,6 +6,7 @@ after 5 s if a request is being retried, and every 20 s in any case.
 """
 
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -102,15 +103,12 @@ class Link:
             return helper.connect(), helper
 
     def _start(self) -> _Helper:
+        module_path = os.pathsep.join(filter(None, sys.path))
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "shardpipe.storage.helper", str(os.getpid())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            env={
-                **os.environ,
-                "OPENBLAS_NUM_THREADS": "1",
-                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            },
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": module_path},
             start_new_session=True,  # so that it survives a signal to the group and cleans up
         )
         system.finalize_here(self, _stop, process)
@@ -126,17 +124,12 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-_latest: tuple[dict[str, str], Link] | None = None
-
-
 def current_link() -> Link:
     """Return the link to a helper whose environment has the current credentials."""
-    global _latest
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(_RELEVANT) or name.upper().endswith("_PROXY")
-    }
-    if _latest is None or _latest[0] != environment:
-        _latest = environment, Link()
-    return _latest[1]
+    names = (n for n in os.environ if n.startswith(_RELEVANT) or n.upper().endswith("_PROXY"))
+    return _link_for(frozenset((name, os.environ.get(name)) for name in names))
+
+
+@functools.lru_cache(maxsize=1)
+def _link_for(environment: object) -> Link:
+    return Link()

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, cast
 
 from shardpipe import system
 from shardpipe.errors import StorageError
@@ -50,8 +50,7 @@ class RemoteLocation(Location):
         return replace(self, _address=self._address.join(relative))
 
     def stat(self) -> Stat | None:
-        status: Stat | None = self._call("stat")
-        return status
+        return cast(Stat | None, self._call("stat"))
 
     def is_beyond_signature(self) -> bool:
         try:
@@ -71,12 +70,10 @@ class RemoteLocation(Location):
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self) -> bytes:
-        data: bytes = self._call("read")
-        return data
+        return cast(bytes, self._call("read"))
 
     def open(self) -> BinaryIO:
-        status = self.stat()
-        if status is None:
+        if (status := self.stat()) is None:
             raise StorageError(f"Cannot read {self}: it was not found (404). Check the URL.")
         file = _RemoteFile(lambda span: self._call("read", span, status), status.size)
         return io.BufferedReader(file, 1 << 16)

@@ -52,9 +52,7 @@ def box_fields(
 
 @dataclass(frozen=True, kw_only=True)
 class DropBoxes:
-    """Remove crowd, difficult and empty boxes.
-
-    Their labels, flags, masks and keypoints are removed too.
+    """Remove crowd, difficult and empty boxes, with their labels, flags, masks and keypoints.
 
     Args:
         crowds: Whether to remove boxes marked `iscrowd`.

@@ -53,9 +53,8 @@ def shade(
     """Fill `out` with `(toned / 255 - mean) / std` of uint8 `[B, 3, H, W]`, on any device."""
     brightness, contrast, saturation = np.array(tones).T[:, :, None]
     gain = contrast / 255 / np.array(std)
-    factors = np.stack(
-        [gain * saturation, gain * (1 - saturation), gain * brightness - np.divide(mean, std)]
-    )
+    shift = gain * brightness - np.divide(mean, std)
+    factors = np.stack([gain * saturation, gain * (1 - saturation), shift])
     own, brightest, offset = torch.from_numpy(factors).to(out, non_blocking=True)[..., None, None]
     step = 1 if out.is_cpu else len(out)  # on the CPU, one image at a time stays in the cache
     for part in (slice(start, start + step) for start in range(0, len(out), step)):

@@ -54,9 +54,7 @@ class Draws(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Augmentation(ABC):
-    """The base class of the augmentations.
-
-    An augmentation is a transform that is applied with the chance `p`.
+    """The base class of the augmentations, which are transforms that apply with the chance `p`.
 
     Each has a `stage`. The stages "sample" and "signal" act on mono `audio`, and "spectrogram"
     and "features" act on one sample's `features`, `[T, bins]`.

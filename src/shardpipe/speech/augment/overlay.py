@@ -72,9 +72,7 @@ def _decoded(data: Dataset, position: int, rate: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Overlay(Augmentation):
-    """Mix noise from a dataset into `audio`.
-
-    The audio keeps its peak level.
+    """Mix noise from a dataset into `audio`, which keeps its peak level.
 
     The clips play back to back in a loop, resampled to the audio's rate. Each sample draws its
     start uniformly over their duration. A clip is decoded whole when any of it is needed, and each

@@ -15,15 +15,8 @@ from torch import Tensor
 from shardpipe.codecs.files.opus import RATES as OPUS_RATES
 from shardpipe.errors import UsageError
 from shardpipe.reading.sample import context
-from shardpipe.speech.augment.base import (
-    Augmentation,
-    Draws,
-    Ranged,
-    plain_number,
-    ranged,
-    resized,
-    shown,
-)
+from shardpipe.speech.augment import base
+from shardpipe.speech.augment.base import Augmentation, Draws, Ranged, ranged, shown
 from shardpipe.speech.waveform import audio_of, resample
 
 #: The level of a peak of 1.
@@ -46,9 +39,7 @@ def with_peak(audio: Tensor, peak: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Reverb(Augmentation):
-    """Add echoes to `audio`.
-
-    They come from five comb filters. The audio keeps its peak level.
+    """Add echoes from five comb filters to `audio`, which keeps its peak level.
 
     Args:
         delay: The time between the echoes of the shortest filter, in ms.
@@ -134,9 +125,7 @@ def opus(audio: Tensor, rate: int, bitrate: int) -> bytes:
 
 @dataclass(frozen=True)
 class Volume(Augmentation):
-    """Scale `audio` to a peak level.
-
-    The result is clipped to ±1.
+    """Scale `audio` to a peak level, and clip it to ±1.
 
     Args:
         dbfs: The level, in dB. The default is a peak of 1.
@@ -153,9 +142,7 @@ class Volume(Augmentation):
 
 @dataclass(frozen=True)
 class SpeedPerturb:
-    """Change the speed of `audio` at random.
-
-    Tempo and pitch change together.
+    """Change the speed of `audio` at random, and so its tempo and pitch together.
 
     Args:
         factors: The speeds to choose from, each equally likely. A factor above 1 is faster.
@@ -167,10 +154,10 @@ class SpeedPerturb:
         given: Any = self.factors
         if np.ndim(given) != 1 or not len(given):
             raise UsageError(f"factors is {shown(given)}. Give a list, such as (0.9, 1.0, 1.1).")
-        factors = tuple(plain_number("A speed factor", each, 0.1, 10) for each in given)
+        factors = tuple(base.plain_number("A speed factor", each, 0.1, 10) for each in given)
         object.__setattr__(self, "factors", factors)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         audio, rate = audio_of(sample, self)
         factor = self.factors[int(context().rng.integers(len(self.factors)))]
-        return resized(sample, "audio", resample(audio, round(rate * factor), rate))
+        return base.resized(sample, "audio", resample(audio, round(rate * factor), rate))

@@ -25,9 +25,7 @@ def _bilinear(values: Tensor, frames: int, bins: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Pitch(Augmentation):
-    """Stretch a spectrogram's frequency axis.
-
-    The top is then cropped, or filled with zeros.
+    """Stretch a spectrogram's frequency axis, and crop the top or fill it with zeros.
 
     Args:
         pitch: The factor. Above 1, the pitch rises.

@@ -92,9 +92,7 @@ class TimeMask(_InDomain):
 
 @dataclass(frozen=True)
 class Dropout(_InDomain):
-    """Set random values to zero.
-
-    The others are not rescaled.
+    """Set random values to zero, without rescaling the others.
 
     Args:
         rate: The chance that a value is set to zero.

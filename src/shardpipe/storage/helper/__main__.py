@@ -68,9 +68,8 @@ class _Server:
             if settings not in self._fetchers:
                 if settings.folder is None:
                     folder = self._scratch / f"cache-{settings.size}"
-                    cache = Cache(
-                        folder, settings.size, _TEMPORARY_CACHE_BYTES, system.ranks_on_node()
-                    )
+                    ranks = system.ranks_on_node()
+                    cache = Cache(folder, settings.size, _TEMPORARY_CACHE_BYTES, ranks)
                     self._temporary.append(cache)
                 else:
                     cache = Cache(Path(settings.folder), settings.size)

@@ -28,7 +28,7 @@ _ALIASES = {
 }
 _THROTTLED = ("Throttling", "ThrottlingException", "TooManyRequestsException")
 _SEARCHES, _SEARCH_PAUSE = 3, 1.5
-_PATIENT_METADATA_SECONDS = 3  # botocore waits 1 s
+_PATIENT_SECONDS = 3  # for the metadata service, which botocore gives 1 s
 
 
 def configure(
@@ -39,10 +39,8 @@ def configure(
     A certificate authority is added to the `client` options.
     """
     given |= given.pop("client_kwargs", {})
-    names = (name.lower().removeprefix("aws_") for name in given)
-    options = {
-        _ALIASES.get(n, n): v for n, v in zip(names, given.values(), strict=True) if v is not None
-    }
+    pairs = ((name.lower().removeprefix("aws_"), value) for name, value in given.items())
+    options = {_ALIASES.get(name, name): value for name, value in pairs if value is not None}
     profile = options.pop("profile", None)
     if "access_key_id" in options:
         # Given as options, obstore would add AWS_SESSION_TOKEN from the environment to them.
@@ -112,9 +110,7 @@ class Signer:
             if self._is_due:
                 session = _session(self._profile)
                 if self._searches:
-                    session.set_config_variable(
-                        "metadata_service_timeout", _PATIENT_METADATA_SECONDS
-                    )
+                    session.set_config_variable("metadata_service_timeout", _PATIENT_SECONDS)
                 self._credentials = session.get_credentials()
                 self._searches, self._is_due = self._searches + 1, False
             self._used.search, self._used.signed = self._searches, bool(self._credentials)
@@ -160,8 +156,7 @@ def _failing() -> Iterator[None]:
         cause = f"the request for AWS credentials was answered with {code}"
         raise Failure(cause, passing=passing, hint="Check the profile's role.") from None
     except kinds.BotoCoreError as error:
-        passing = isinstance(
-            error, kinds.CredentialRetrievalError | kinds.ConnectionError | kinds.HTTPClientError
-        )
+        temporary = kinds.CredentialRetrievalError, kinds.ConnectionError, kinds.HTTPClientError
+        passing = isinstance(error, temporary)
         cause = f"AWS credentials could not be obtained: {error}"
         raise Failure(cause, passing=passing, hint="Check the profile, or sign in again.") from None

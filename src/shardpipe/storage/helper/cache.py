@@ -92,12 +92,9 @@ class Cache:
             size = max(self._scan() // 2, _LEAST_SHRUNK)
             if size < self.size == size_before:  # once, however many writes failed together
                 self.size = size
-                log.warning(
-                    "The disk of %s is full, so the cache shrinks to %s bytes. Choose a larger "
-                    "disk with cache_dir, or a smaller cache_size.",
-                    self._root,
-                    f"{size:,}",
-                )
+                remedy = "Choose a larger disk with cache_dir, or a smaller cache_size."
+                message = "The disk of %s is full, so the cache shrinks to %s bytes. %s"
+                log.warning(message, self._root, f"{size:,}", remedy)
                 with contextlib.suppress(OSError):  # there may be no room even for the count
                     self._reserve(0)
 

@@ -56,12 +56,11 @@ class FileSystem:
         return [data], version
 
     def upload(self, path: str, file: str) -> None:
-        name = self._name(path)
-        self._system.makedirs(name.rpartition("/")[0], exist_ok=True)
-        # Not every file system shows a file only once it is whole.
-        staged = f"{name.rpartition('/')[0]}/.{name.rpartition('/')[2]}.{os.getpid()}.tmp"
+        folder, _, name = self._name(path).rpartition("/")
+        self._system.makedirs(folder, exist_ok=True)
+        staged = f"{folder}/.{name}.{os.getpid()}.tmp"  # not all show a file only once it is whole
         self._system.put_file(file, staged)
-        self._system.mv(staged, name)
+        self._system.mv(staged, self._name(path))
 
     def write_new(self, path: str, data: bytes) -> bool:
         raise NotImplementedError("this kind of store cannot create a file atomically")
@@ -107,13 +106,8 @@ class Hub(FileSystem):
         from huggingface_hub import hf_hub_url
 
         file = self._system.resolve_path(self._name(path))  # asks once for each repository
-        url = hf_hub_url(
-            file.repo_id,
-            file.path_in_repo,
-            repo_type=file.repo_type,
-            revision=file.revision,
-            endpoint=self._system.endpoint,
-        )
+        where = {"repo_type": file.repo_type, "revision": file.revision}
+        url = hf_hub_url(file.repo_id, file.path_in_repo, endpoint=self._system.endpoint, **where)
         return urlsplit(url).path.lstrip("/") if file.path_in_repo else ""
 
 

@@ -24,15 +24,8 @@ import urllib3
 from urllib3.response import BaseHTTPResponse
 
 from shardpipe.storage.address import Address
-from shardpipe.storage.helper.backends import (
-    END,
-    Failure,
-    RangesIgnored,
-    Span,
-    Version,
-    answered,
-    timestamp,
-)
+from shardpipe.storage.helper import backends
+from shardpipe.storage.helper.backends import END, Failure, RangesIgnored, Span, Version
 from shardpipe.storage.location import Stat
 
 _MOST_REDIRECTS = 10
@@ -40,6 +33,7 @@ _FRESH_SECONDS = 30  # for how long `stat` trusts a look-up. Reading a whole fil
 _CONNECTIONS = 64
 _CHUNK = 1 << 20
 _OPTIONS = {"headers", "user_agent", "proxy_url", "root_certificate", "allow_invalid_certificates"}
+_NAME_THEM = "Name the files, as in shard-{000..099}.tar, or use a bucket's own URL, such as s3://."
 _URL_SYNTAX = "/%:@!$&'()*+,;=~"
 
 
@@ -159,7 +153,7 @@ class Web:
                 return response, _Target(url, etag, time.monotonic(), content)
             _release(response)
             if not (location := response.get_redirect_location()):
-                raise answered(response.status, headers=response.headers)
+                raise backends.answered(response.status, headers=response.headers)
             url = urljoin(url, location)
         raise Failure("it redirects too often")
 
@@ -179,10 +173,7 @@ class Web:
         return urllib3.ProxyManager(parts.url, proxy_headers=login, **options)
 
     def files(self, path: str, recursive: bool) -> dict[str, Stat]:
-        hint = (
-            "Name the files, as in shard-{000..099}.tar, or use a bucket's own URL, such as s3://."
-        )
-        raise Failure("HTTP has no listing", hint=hint)
+        raise Failure("HTTP has no listing", hint=_NAME_THEM)
 
     def folders(self, path: str) -> list[str]:
         return []
@@ -199,7 +190,7 @@ def _version(response: BaseHTTPResponse, etag: str) -> Version:
     # A 416 need not say the size. It answers `stat` only for an empty file.
     unstated = {200: headers.get("Content-Length", END), 416: 0}.get(response.status, END)
     size = whole[1] if whole else unstated
-    modified = timestamp(headers.get("Last-Modified", ""))
+    modified = backends.timestamp(headers.get("Last-Modified", ""))
     etag = etag or headers.get("ETag") or str(float(modified))
     return Version(Stat(int(size), etag.strip('"')), modified)
 
