@@ -175,10 +175,8 @@ def _correct_counters(_trainer: Any, _module: Any, checkpoint: dict[str, Any]) -
             # Under max_epochs, a Loader's state is loaded only if some epoch is unfinished.
             ready = done + (counts["processed"] < done)
             counts.update(ready=ready, processed=done, completed=done)
-        total = batches["total"]
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += (
-            total["ready"] - total["completed"]
-        )
+        total, epoch_loop = batches["total"], loop["epoch_loop.state_dict"]
+        epoch_loop["_batches_that_stepped"] += total["ready"] - total["completed"]
         total.update(dict.fromkeys(total, total["ready"]))
         batches.update(current=dict.fromkeys(total, 0), is_last_batch=False)
     elif batches["current"]["ready"] in set(steps) - {0}:  # the run stopped within the epoch

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from shardpipe.plan import mixing
 from shardpipe.plan.batches import FixedBatches, Sizing
 from shardpipe.plan.buckets import make_buckets
-from shardpipe.plan.mixing import Blend, Draw
+from shardpipe.plan.mixing import Blend, Draw, Weighting
 from shardpipe.plan.order import shuffled, without
 from shardpipe.plan.spans import Spans
-from shardpipe.plan.weighting import Weighting
 
 
 @pytest.mark.slow

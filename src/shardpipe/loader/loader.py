@@ -30,10 +30,7 @@ class Loader(Resumable):
 
     It yields the same batches as `DataLoader(stream, batch_size=None)`, but faster, and moves to
     the next epoch as it delivers the last batch. A batch that you keep is never overwritten.
-
-    After a `break`, a shuffled Loader goes on where it was, and an unshuffled one starts its epoch
-    again. A look at one batch, as with `next(iter(loader))`, does not use it up: the next loop gets
-    that batch too. Repeated looks at a shuffled Loader give batches 0, 0, 1, 2 and so on.
+    docs/distributed.md says where a loop starts after a `break`, or after a look at one batch.
 
     Workers stay alive across epochs. They end with `close()` or a `with` block, when the Loader is
     deleted, or when an epoch is left early.
@@ -45,10 +42,9 @@ class Loader(Resumable):
             is this rank's share of the cores, less one if that is over 4, and at most 16. It is
             worked out again when the workers start.
         device: Where to move the batches' tensors. CUDA copies run on a side stream, from pinned
-            memory, or from ordinary memory with a warning if pinning fails. The next batch's copy
-            may start early, so the GPU can hold one more batch. "cuda" is the current GPU. If that
-            is GPU 0, it is the local rank's GPU instead, unless the process has more memory
-            allocated on GPU 0; it then stays there and warns. "cuda:0" always means GPU 0.
+            memory, or from ordinary memory with a warning if pinning fails. docs/streaming.md says
+            which GPU "cuda" is, but a process that has more memory allocated on GPU 0 than on its
+            local rank's GPU stays on GPU 0, and warns.
         keep_on_cpu: Keys of the batch not to move, such as the lengths for `pack_padded_sequence`.
             A `device_transform` gets them on the CPU too.
         device_transform: A function from batch to batch, or a list of them. It runs after the move,
@@ -96,12 +92,8 @@ class Loader(Resumable):
         if multiprocessing_context not in (None, "fork", "spawn", "forkserver"):
             raise UsageError("multiprocessing_context must be 'fork', 'spawn' or 'forkserver'.")
         self.dataset = stream
-        self.num_workers = (
-            ranks.default_workers()
-            if num_workers is None
-            else whole_number("num_workers", num_workers, 0)
-        )
-        self._default_workers = self.num_workers if num_workers is None else None
+        self._default_workers = ranks.default_workers() if num_workers is None else None
+        self.num_workers = self._default_workers or whole_number("num_workers", num_workers, 0)
         if timeout is not None:
             check_timeout(timeout, self.num_workers)
         prefetch = whole_number("prefetch", prefetch, 1, 64)
@@ -249,12 +241,11 @@ class Loader(Resumable):
     def _on_device(self, result: BatchResult, lane: Lane, step: int) -> BatchResult:
         # `with_copies` gave a function that finishes the copy.
         batch = result.batch if self._device is None else result.batch()
+        fillers = result.fillers
         for stage in self._device_stages:
             seed = stage.is_users and self._home.is_here
             with calls.generators_kept() if seed else contextlib.nullcontext():
-                batch = self._pipeline.apply(
-                    stage, batch, lane, step, {}, result.fillers, seed=seed
-                )
+                batch = self._pipeline.apply(stage, batch, lane, step, {}, fillers, seed=seed)
         return result._replace(batch=batch)
 
 

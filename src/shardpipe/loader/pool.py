@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import multiprocessing.connection
 import numbers
 import os
@@ -63,9 +62,7 @@ os.register_at_fork(
 
 
 def check_timeout(timeout: Any, workers: int) -> None:
-    if isinstance(timeout, bool) or not (
-        isinstance(timeout, numbers.Real) and 0 < float(timeout) <= math.inf
-    ):
+    if isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
         raise UsageError(f"timeout is {timeout!r}. Give a positive number of seconds, or None.")
     if not workers:
         raise UsageError(
@@ -85,10 +82,9 @@ class _Worker:
         self.process = context.Process(target=serve, args=arguments, daemon=True)
         with theirs, system.starting_workers():
             self.process.start()
+        is_forked = context.get_start_method() == "fork"
         #: The likely cause if the worker ends before its first answer.
-        self.advice = ""
-        if context.get_start_method() != "fork":
-            self.advice = system.main_guard_advice(context)
+        self.advice = "" if is_forked else system.main_guard_advice(context)
         self.free: list[SlotReader] = []
         self._slots_made = 0
         self.events = select.poll()
@@ -232,19 +228,15 @@ class Pool:
         return results
 
     def _wait_for(self, worker: _Worker) -> None:
-        wait, pid = None, worker.process.pid
+        wait, board, pid = None, self._board, worker.process.pid
         while not worker.events.poll(TICK_SECONDS * 1000):
             if not self.close.alive:  # another thread has closed the pool
                 raise WorkerError("The Loader's workers were stopped.")
             for each in self._workers:
                 if not each.process.is_alive():
                     raise _died(each)
-            wait = wait or Wait(
-                self._schedule.view, self._board.entry(worker.number), self._timeout
-            )
-            wait.tick(
-                f"Worker {worker.number} (process {pid})", lambda: self._board.ask_for_stack(pid)
-            )
+            wait = wait or Wait(self._schedule.view, board.entry(worker.number), self._timeout)
+            wait.tick(f"Worker {worker.number} (process {pid})", lambda: board.ask_for_stack(pid))
 
 
 def _died(worker: _Worker) -> WorkerError:

@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,10 +15,9 @@ from shardpipe.errors import StateError
 from shardpipe.plan.batches import Batches, BucketBatches, FixedBatches, GreedyBatches, Sizing
 from shardpipe.plan.buckets import Buckets, Lengths, capacity, group_buckets, make_buckets
 from shardpipe.plan.draws import Ints, derive, permutations, permute
-from shardpipe.plan.mixing import Blend, Draw
+from shardpipe.plan.mixing import Blend, Draw, Weighting
 from shardpipe.plan.order import Listed, Order, Shuffle, latest, shuffled
 from shardpipe.plan.state import MAX_RESIZES, History, Position, Sources, malformed
-from shardpipe.plan.weighting import Weighting
 
 _STEPS_AT_ONCE = 64
 _SLOW_TO_PLAN = 100_000  # samples
@@ -56,9 +56,8 @@ class Epoch:
         start = step - step % _STEPS_AT_ONCE
         chunk = self._chunks.get(rank)
         if chunk is None or chunk[0] != start:
-            slots, sizes = self.batches.span(
-                rank, start, min(start + _STEPS_AT_ONCE, self.batches.steps)
-            )
+            stop = min(start + _STEPS_AT_ONCE, self.batches.steps)
+            slots, sizes = self.batches.span(rank, start, stop)
             chunk = start, slots, self._positions(slots), [0, *sizes.cumsum().tolist()]
             self._chunks = latest(self._chunks, rank, chunk, self.batches.sizing.lanes)
         own = slice(*chunk[3][step - start : step - start + 2])
@@ -135,28 +134,21 @@ class Epoch:
         return slots if self._drawn is None else self._drawn.gather(slots)
 
 
+@dataclass(eq=False)
 class Planner:
-    """Plans for one dataset or mixture, seed and way of shuffling.
+    """Plans for one dataset or mixture, seed and way of shuffling."""
 
-    `shuffles` has an entry per source, or is None for no shuffle.
-    """
+    size: int  # of the view, which a `blend` replaces by that of its epochs
+    _seed: int
+    _shuffles: Sequence[Shuffle] | None  # one for each source; None for no shuffle
+    _lengths: Callable[[str], Lengths]
+    blend: Blend | Weighting | None = None
+    _groups: Callable[[str], Ints] | None = None
 
-    def __init__(
-        self,
-        size: int,
-        seed: int,
-        shuffles: Sequence[Shuffle] | None,
-        lengths: Callable[[str], Lengths],
-        blend: Blend | Weighting | None = None,
-        groups: Callable[[str], Ints] | None = None,
-    ) -> None:
-        self.size = blend.epoch_size if blend else size
-        self._seed = seed
-        self._shuffles = shuffles
-        self._groups = groups
-        self._lengths = lengths
-        self.blend = blend
-        self.in_order = shuffles is None and blend is None  # if so, all epochs are the same
+    def __post_init__(self) -> None:
+        self.size = self.blend.epoch_size if self.blend else self.size
+        #: Whether all epochs are the same.
+        self.in_order = self._shuffles is None and self.blend is None
         self._buckets: dict[Sizing, Buckets] = {}
         self._steps: dict[Sizing, int] = {}
         self._epochs: dict[tuple[int, Sizing, History, Sources], Epoch | None] = {}
@@ -231,9 +223,8 @@ class Planner:
         plan = self._epochs.get(key)
         if plan is None:
             plan = self._plan(*key)
-            later = {
-                other: each for other, each in [*self._epochs.items()] if other[0] == epoch + 1
-            }
+            known = list(self._epochs.items())  # at once, since `plan_ahead` may add one
+            later = {other: each for other, each in known if other[0] == epoch + 1}
             self._epochs = {**later, key: plan}
         return plan
 
@@ -276,6 +267,12 @@ class Planner:
         epoch = self.epoch(position.epoch, sizing, position.history, position.sources)
         return epoch.first * sizing.lanes, epoch.stop * sizing.lanes
 
+    def check_step(self, position: Position) -> None:
+        """Refuse a saved position whose step is outside its epoch."""
+        first, stop = self.bounds(position)
+        if not first <= position.step <= stop:
+            raise malformed(f"its step is {position.step:,}, outside {first:,} to {stop:,}")
+
     def _plan(self, epoch: int, sizing: Sizing, history: History, sources: Sources) -> Epoch:
         original = history[0][0] if history else sizing
         drawn = None
@@ -294,9 +291,8 @@ class Planner:
             if taken > batches.steps:
                 raise malformed(f"it counts {taken:,} steps where there are {batches.steps:,}")
             order, steps = batches.rest(taken, self.size), None
-        return Epoch(
-            self._batches(order, sizing, drawn, steps), self.steps(sizing), self.size, drawn
-        )
+        batches = self._batches(order, sizing, drawn, steps)
+        return Epoch(batches, self.steps(sizing), self.size, drawn)
 
     def _batches(
         self, order: Order, sizing: Sizing, drawn: Order | None, steps: int | None

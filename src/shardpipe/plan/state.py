@@ -82,9 +82,8 @@ def dump_state(identity: Identity, position: Position) -> dict[str, Any]:
             sizing[2] = int(sizing[2])
         if sizing[-2:] == [1, None]:  # no lanes and no group
             del sizing[-2:]
-    is_new = (
-        identity.virtual_ranks or identity.spans or position.sources or any(s[6:] for s in sizings)
-    )
+    has_lanes_or_group = any(sizing[6:] for sizing in sizings)
+    is_new = identity.virtual_ranks or identity.spans or position.sources or has_lanes_or_group
     return {"plan_version": PLAN_VERSION if is_new else 1, **parts[0], **parts[1]}
 
 
@@ -120,9 +119,8 @@ def parse_state(state: object, identity: Identity, *, strict: bool = True) -> Po
     if between:
         remedy = "or pass strict=False to go on from the state's epoch."
     if saved.version != identity.version and saved.data != identity.data:
-        was, now = (
-            list(v) if isinstance(v, tuple) else v for v in (saved.version, identity.version)
-        )
+        versions = saved.version, identity.version
+        was, now = (list(each) if isinstance(each, tuple) else each for each in versions)
         raise StateError(
             f"The state is from version {was} of its data, and this stream has version {now}. Open "
             f"the data with version={was}, {remedy}"

@@ -36,9 +36,8 @@ def _as_text(table: pa.Table, name: str) -> pa.Table:
 def check_compatible(first: Samples, other: Samples) -> None:
     """Refuse two datasets that differ in their classes, tokenizers, segments or row lengths."""
     if first.row_length != other.row_length:
-        ours, theirs = (
-            f"rows of {s.row_length:,}" if s.row_length else "documents" for s in (first, other)
-        )
+        lengths = first.row_length, other.row_length
+        ours, theirs = (f"rows of {length:,}" if length else "documents" for length in lengths)
         raise UsageError(
             f"{first.store.folder} gives {ours} and {other.store.folder} gives {theirs}, so they "
             "cannot be read together. Pack both to the same length."

@@ -50,10 +50,8 @@ class Fetched:
         sample.batching = self._view.batching
         if part.source is not None:
             sample["__source__"] = part.source
-        payloads = self._payloads
-        decode_fields(
-            part.fields, lambda member: payloads[member][place], sample, part.decoders, lazy
-        )
+        payloads, decoders = self._payloads, part.decoders
+        decode_fields(part.fields, lambda member: payloads[member][place], sample, decoders, lazy)
         return sample
 
     def sound_sample(self, place: int) -> Sample:
@@ -73,10 +71,8 @@ class Fetched:
 
     def columns(self, run: slice, arrays: Iterable[str]) -> dict[str, Any]:
         """Return the keys, indices and these `View.plain_arrays` of a run of samples."""
-        columns: dict[str, Any] = {
-            "__key__": self.keys[run],
-            "__index__": self._indices[run].copy(),
-        }
+        indices = self._indices[run].copy()
+        columns: dict[str, Any] = {"__key__": self.keys[run], "__index__": indices}
         first = self._parts[0]
         if first.source is not None:
             columns["__source__"] = [part.source for part in self._parts[run]]
@@ -111,9 +107,8 @@ class Fetched:
             payloads, sizes = samples.read(own, member, damage)
             if npy.row_shape(field) is not None and not field.partial:
                 if field.mixed:
-                    payloads = [
-                        d if n in damage else npy.widened(d, field) for n, d in enumerate(payloads)
-                    ]
+                    numbered = enumerate(payloads)
+                    payloads = [d if n in damage else npy.widened(d, field) for n, d in numbered]
                     sizes = np.fromiter(map(len, payloads), np.int64, len(own))
                 lengths = self._lengths.setdefault(member, np.empty(self._count, np.int64))
                 lengths[places] = (sizes - npy.HEADER_BYTES) // npy.row_bytes(field)

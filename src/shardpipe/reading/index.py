@@ -88,9 +88,8 @@ class Index:
         sizes = edges[1:][rows] - starts + 1
         ends = sizes.cumsum()
         # Gathered and decoded at once, with a byte that UTF-8 never has after each key.
-        joined = data.take(
-            np.repeat(starts - ends + sizes, sizes) + np.arange(ends[-1]), mode="clip"
-        )
+        places = np.repeat(starts - ends + sizes, sizes) + np.arange(ends[-1])
+        joined = data.take(places, mode="clip")
         joined[ends - 1] = 0xFF
         keys: list[str] = joined.tobytes().decode(errors="surrogateescape").split("\udcff")
         return keys[:-1]
@@ -128,9 +127,8 @@ class Index:
 
     def _read(self, wanted: list[str]) -> dict[str, NDArray[Any]]:
         arrays: dict[str, NDArray[Any]] = {}
-        strings: dict[str, tuple[bytearray, list[Ints]]] = {
-            name: (bytearray(), []) for name in wanted if name == "key" or index.is_pages(name)
-        }
+        texts = (name for name in wanted if name == "key" or index.is_pages(name))
+        strings = {name: (bytearray(), list[Ints]()) for name in texts}
         start = 0
         for part in self.table.scan(wanted):
             if self.table.rows and not part.num_rows:

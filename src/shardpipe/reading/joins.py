@@ -49,9 +49,8 @@ def joined(view: View, given: Any, on: str, missing: str) -> View:
         )
     own = on if all(on in store.index.schema.names for store in stores) else "key"
     if own != on:
-        keys = pc.replace_substring_regex(
-            keys.cast(pa.large_string()), rf"\.({'|'.join(KINDS)})$", ""
-        )
+        extension = rf"\.({'|'.join(KINDS)})$"
+        keys = pc.replace_substring_regex(keys.cast(pa.large_string()), extension, "")
     values = pa.concat_tables(t for store in stores for t in store.index.table.scan([own]))[own]
     edges = np.cumsum([store.index.table.rows for store in stores])[:-1]
     found = np.split(keyed.matches(values, keys), edges)
@@ -73,8 +72,7 @@ def joined(view: View, given: Any, on: str, missing: str) -> View:
         index = _Widened(store.index.table, more)
         samples = samples_of(open_store(store.folder, manifest, store.shard_folder, index))
         decoders = {name: each for name, each in part.decoders.items() if name not in fields}
-        parts.append(
-            part._replace(samples=samples, fields={**part.fields, **fields}, decoders=decoders)
-        )
+        selected = {**part.fields, **fields}
+        parts.append(part._replace(samples=samples, fields=selected, decoders=decoders))
     result = View(parts, view.positions)
     return result if has_row.all() else result.take(np.flatnonzero(has_row))

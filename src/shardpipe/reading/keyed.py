@@ -44,9 +44,8 @@ def load(
         else:
             files = _files(given)
             table, label = _read(files, names, _is_text(stores), alone), str(files[0])
-        table = pa.table(
-            [c.cast(arrow.plain_type(c.type)) for c in table.columns], table.column_names
-        )
+        plain = [column.cast(arrow.plain_type(column.type)) for column in table.columns]
+        table = pa.table(plain, table.column_names)
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise DataError(
             f"The table's values do not fit into columns: {error}. Correct it."
@@ -66,9 +65,8 @@ def load(
 
 def dicts(given: Any, table: pa.Table, key: str) -> Iterator[dict[str, Any]]:
     """Yield the rows of what `load` has read, with `__key__` for the column that is now `key`."""
-    rows: Iterator[Any] = (
-        r for b in table.to_batches(256) for _, r in arrow.records("The table", 0, b)
-    )
+    batches = table.to_batches(256)
+    rows: Iterator[Any] = (row for b in batches for _, row in arrow.records("The table", 0, b))
     files = [] if hasattr(given, "__arrow_c_stream__") else _files(given)
     if files and all(file.name.lower().endswith(lines.ALL_SUFFIXES) for file in files):
         # Arrow has given every object the keys of all the others.
@@ -91,9 +89,8 @@ def matches(values: pa.ChunkedArray, keys: pa.ChunkedArray) -> NDArray[np.int64]
     used = np.zeros(len(keys) + 1, bool)
     used[found] = True
     unused = keys.filter(pa.array(~used[:-1]))
-    if len(unused) and len(
-        again := values.filter(pc.is_in(values, unused, skip_nulls=True)).unique()
-    ):
+    again = values.filter(pc.is_in(values, unused, skip_nulls=True)).unique() if len(unused) else []
+    if len(again):
         raise DataError(
             f"{len(again):,} keys are in several rows of the table, such as {again[0].as_py()!r}. "
             "Keep one row for each."

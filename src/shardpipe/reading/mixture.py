@@ -148,9 +148,11 @@ def weighted(data: Dataset, weights: Any, *, epoch_size: int | None = None) -> M
     return Mixture(((data, 1.0),), size, values, xxhash.xxh3_64_hexdigest(values.data))
 
 
-def weights_of(mixture: Mixture) -> NDArray[np.float64] | None:
-    """Return the weight of each sample, if `weighted` made the mixture."""
-    return mixture._weights  # noqa: SLF001
+def sources_of(data: Dataset | Mixture) -> tuple[list[View], NDArray[np.float64] | None]:
+    """Return each source as the user gave it, and the samples' weights if it is `weighted`."""
+    if isinstance(data, Mixture):
+        return [view_of(each) for each, _ in data.sources], data._weights  # noqa: SLF001
+    return [view_of(data)], None
 
 
 class Joined(View):

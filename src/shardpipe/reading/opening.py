@@ -214,9 +214,8 @@ def _dataset_or_shards(
             raise UsageError(f"{place} is a tar file. Open its folder to choose a version.")
         return [place]
     folder = folder_of(place)
-    manifest = (
-        read_version(folder, version) if index is None else shards.require_index(index, version)
-    )
+    read = read_version if index is None else shards.require_index
+    manifest = read(index or folder, version)
     if manifest is not None:
         shards.check_fresh(folder, manifest.shards)
         if version is None:

@@ -105,9 +105,8 @@ class TarStore(Store):
     def _members(self, request: Request) -> tuple[Ranges, NDArray[np.uint64]]:
         """Return where the members are, and their checksums. The size of a missing one is -1."""
         rows, member, _ = request
-        offsets, sizes, hashes = (
-            self.index[member_column(member, w)][rows] for w in MEMBER_COLUMNS
-        )
+        index = self.index
+        offsets, sizes, hashes = (index[member_column(member, w)][rows] for w in MEMBER_COLUMNS)
         return Ranges(self._files(rows, member), offsets, sizes), hashes
 
     def _read(
@@ -212,12 +211,10 @@ class TarStore(Store):
     def _each_page(self, request: Request, pages: _Pages, damage: Damage) -> list[bytes]:
         """Read each page alone and only once, and find those that are damaged."""
         wanted, checked, hashes, places = pages
-        _, firsts, copies = np.unique(
-            np.stack(checked, axis=1), return_index=True, return_inverse=True, axis=0
-        )
-        data = self._read(
-            request, checked.take(firsts), hashes[firsts], damage, lambda n: places[copies == n]
-        )
+        ranges = np.stack(checked, axis=1)
+        _, firsts, copies = np.unique(ranges, return_index=True, return_inverse=True, axis=0)
+        distinct = checked.take(firsts)
+        data = self._read(request, distinct, hashes[firsts], damage, lambda n: places[copies == n])
         holders = map(data.__getitem__, copies.tolist())
         return list(map(_cut, holders, _within(wanted, checked.offsets)))
 

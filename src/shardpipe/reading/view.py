@@ -13,7 +13,7 @@ from shardpipe import codecs, system
 from shardpipe.codecs.files import npy
 from shardpipe.errors import UsageError
 from shardpipe.format.columns import stored_members
-from shardpipe.format.manifest import IDS, Field, Length
+from shardpipe.format.manifest import IDS, Field
 from shardpipe.plan import spans
 from shardpipe.plan.draws import Ints, compact
 from shardpipe.reading.combining import check_compatible, classes_of, concatenated
@@ -72,6 +72,10 @@ class View:
         self.positions = None if positions is None else compact(positions, int(self.edges[-1]))
         self.size = int(self.edges[-1]) if positions is None else len(positions)
         self.manifest = parts[0].samples.manifest
+        #: What `max_batch_length` counts by default.
+        self.length = self.manifest.length
+        #: The tokens in each sample, if the samples are packed rows, and otherwise 0.
+        self.row_length = parts[0].samples.row_length
         fullest = max(self._samples, key=lambda each: len(classes_of(each.manifest.info)))
         for each in self._samples if len(parts) > 1 else ():
             check_compatible(fullest, each)
@@ -93,16 +97,6 @@ class View:
     def indexes(self) -> list[Index]:
         """Every index that reading uses."""
         return [index for part in self.parts for index in part.samples.indexes]
-
-    @property
-    def row_length(self) -> int:
-        """The tokens in each sample, if the samples are packed rows, and otherwise 0."""
-        return self.parts[0].samples.row_length
-
-    @property
-    def length(self) -> Length | None:
-        """What `max_batch_length` counts by default."""
-        return self.manifest.length
 
     def check_one_unit(self, what: str, remedy: str) -> None:
         """Refuse parts whose lengths are in different units."""

@@ -5,19 +5,17 @@ import functools
 import numpy as np
 import pyarrow as pa
 import xxhash
-from numpy.typing import NDArray
 
 from shardpipe.errors import UsageError
 from shardpipe.format import index
 from shardpipe.plan.draws import Ints
-from shardpipe.plan.mixing import Blend
+from shardpipe.plan.mixing import Blend, Weighting
 from shardpipe.plan.order import BLOCK_BYTES, DEFAULT_WINDOW_BYTES, Shuffle, cut_blocks
 from shardpipe.plan.planner import Planner
 from shardpipe.plan.spans import Spans
 from shardpipe.plan.state import Identity
-from shardpipe.plan.weighting import Weighting
-from shardpipe.reading.dataset import Dataset, view_of
-from shardpipe.reading.mixture import Joined, Mixture, weights_of
+from shardpipe.reading.dataset import Dataset
+from shardpipe.reading.mixture import Joined, Mixture, sources_of
 from shardpipe.reading.view import View
 from shardpipe.storage.sizes import parse_size
 
@@ -47,13 +45,6 @@ def groups_of(view: View, name: str) -> Ints:
             f"{MAX_GROUPS:,}. Join a column with fewer, such as rounded ones."
         )
     return groups.astype("<u2")
-
-
-def sources_of(data: Dataset | Mixture) -> tuple[list[View], NDArray[np.float64] | None]:
-    """Return each source as the user gave it, and the samples' weights if it is `weighted`."""
-    if isinstance(data, Mixture):
-        return [view_of(each) for each, _ in data.sources], weights_of(data)
-    return [view_of(data)], None
 
 
 def arrange(

@@ -1,7 +1,7 @@
 """`Collate`: turn samples into a batch. A field's layout never depends on what a batch holds."""
 
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +32,8 @@ class Collate:
     fixed shape are stacked. Sequences are padded batch-first, and their lengths are added as
     `FIELD_lengths`. The dataset, or the built-in transform that made a field, decides whether it
     is a sequence. An array that your own transform adds is stacked, and a field decoded as "raw"
-    becomes a list. So the layout never depends on what one batch happens to hold.
-
-    If the stream has no `transform`, arrays are read for the whole batch at once, which is several
-    times faster for small samples.
+    becomes a list. So the layout never depends on what one batch happens to hold. It is fastest
+    in a stream without a `transform`; see docs/streaming.md.
 
     Args:
         pad: Fields to pad along their first axis, each with the value to pad with.
@@ -67,11 +65,10 @@ class Collate:
         stack: Iterable[str] = (),
         drop: Iterable[str] = (),
     ) -> None:
-        if not isinstance(pad, Mapping | None) or not all(
-            isinstance(value, numbers.Real) for value in (pad or {}).values()
-        ):
+        pad = {} if pad is None else pad
+        if not isinstance(pad, Mapping) or not all(isinstance(v, Real) for v in pad.values()):
             raise UsageError('pad maps fields to numbers, as in Collate(pad={"labels": -100}).')
-        self._chosen = {name: Batching("pad", value) for name, value in (pad or {}).items()}
+        self._chosen = {name: Batching("pad", value) for name, value in pad.items()}
         for names, batching in ((lists, LIST), (stack, STACK)):
             self._chosen |= dict.fromkeys([names] if isinstance(names, str) else names, batching)
         self._drop = frozenset([drop] if isinstance(drop, str) else drop)

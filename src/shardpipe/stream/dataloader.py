@@ -43,9 +43,8 @@ def check_callers(*, batched: bool, world_size: int) -> tuple[object, bool]:
 
 def check_set_epoch(cursor: Cursor, epoch: int) -> None:
     """Raise if Accelerate, which sets its own epoch before each loop, would undo a position."""
-    if not any(
-        name == _ACCELERATE and f.f_code.co_name == "__iter__" for name, f in system.callers()
-    ):
+    callers = ((module, frame.f_code.co_name) for module, frame in system.callers())
+    if (_ACCELERATE, "__iter__") not in callers:
         return
     if latest := cursor.latest:  # a look asks for two batches, since Accelerate reads ahead
         repeats = latest.start.epoch == epoch and latest.asked > 2 and not latest.has_ended

@@ -25,6 +25,9 @@ class _Steps(NamedTuple):
     stop: int
     beyond: int  # how many steps after `stop` are included too, for prefetching
 
+    def include(self, lane: Lane, step: int) -> bool:
+        return self.start <= step < self.stop and self.lane == lane
+
 
 class _Excerpt(NamedTuple):
     steps: _Steps
@@ -47,12 +50,11 @@ class Excerpts:
 
     def reach(self, lane: Lane, step: int, beyond: int) -> None:
         """Make sure that the rows of a step are loaded, and those of the `beyond` steps after it."""
-        if not self._schedule.view.is_lazy or (
-            self._current and _has(self._current.steps, lane, step)
-        ):
+        is_loaded = self._current and self._current.steps.include(lane, step)
+        if is_loaded or not self._schedule.view.is_lazy:
             return
         following, self._current, self._next = self._next, None, None
-        if following and self._owner == os.getpid() and _has(following[0], lane, step):
+        if following and self._owner == os.getpid() and following[0].include(lane, step):
             following[1].join()
             self._current = next(iter(following[2]), None)
         if self._current is None:
@@ -90,7 +92,3 @@ class Excerpts:
         view = self._schedule.view.narrowed(positions)
         view.load()
         return _Excerpt(steps, positions, view)
-
-
-def _has(steps: _Steps, lane: Lane, step: int) -> bool:
-    return steps.start <= step < steps.stop and steps.lane == lane

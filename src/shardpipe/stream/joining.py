@@ -31,9 +31,8 @@ def join(name: str, values: Any, pad: float | None) -> tuple[Any, Any]:
     if isinstance(first, numbers.Number | np.bool_):
         array = np.array(values) if all(np.isscalar(each) for each in values) else np.array(None)
         return array if array.dtype.kind in "biufc" else values, None
-    if isinstance(first, torch.Tensor | np.ndarray) or (
-        pad is not None and isinstance(first, list)
-    ):
+    is_padded_list = pad is not None and isinstance(first, list)
+    if is_padded_list or isinstance(first, torch.Tensor | np.ndarray):
         return _join_tensors(name, [_as_tensor(name, each) for each in values], pad)
     return values, None
 

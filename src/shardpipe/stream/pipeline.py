@@ -88,9 +88,8 @@ class Pipeline:
             self._excerpts.reach(lane, some[0], max(together * steps.step, 3 * announced))
             if self._lookahead:
                 self._lookahead.before(lane, positions)
-            fetched = Fetched(
-                *self._excerpts.find(positions), allocate if stages.keeps_columns else np.empty
-            )
+            fetch_into = allocate if stages.keeps_columns else np.empty
+            fetched = Fetched(*self._excerpts.find(positions), fetch_into)
             meter.lap("read")
             start = 0
             for step, each in zip(some, planned, strict=True):
@@ -134,9 +133,8 @@ class Pipeline:
         context = Context(key, lane.epoch, lane.progress(step), batching, allocate)
         context.first_rate = self.stages.first_rates
         was_marked = stage is not self.stages.collate and filler_marks.is_marked(batch)
-        result = calls.call(
-            stage.function, batch, context, seed=seed and stage.is_users, describe=describe
-        )
+        seed = seed and stage.is_users
+        result = calls.call(stage.function, batch, context, seed=seed, describe=describe)
         if result is None and stage.option == "batch_transform":
             raise TransformError(f"{describe()}: it returned None. Return the batch.")
         if was_marked and result is not batch:

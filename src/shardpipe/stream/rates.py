@@ -13,9 +13,8 @@ from shardpipe.codecs.files.media import rate_key
 from shardpipe.errors import UsageError
 from shardpipe.reading.calls import is_users
 from shardpipe.reading.dataset import Dataset
-from shardpipe.reading.mixture import Mixture
+from shardpipe.reading.mixture import Mixture, sources_of
 from shardpipe.reading.view import View
-from shardpipe.stream.arrangement import sources_of
 from shardpipe.stream.collate import Collate, Unjoined
 
 if TYPE_CHECKING:

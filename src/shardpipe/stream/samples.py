@@ -77,12 +77,8 @@ class SampleMaker:
         if all(sample is not None for sample in samples):
             return BatchSamples(samples, fetched.keys[run], marks, [], [], intact=True)
 
-        members = [
-            None
-            if sample is None
-            else _Occurrence(sample, fetched.keys[run.start + n], positions[n], seeds[n], marks[n])
-            for n, sample in enumerate(samples)
-        ]
+        occurrences = map(_Occurrence, samples, fetched.keys[run], positions, seeds, marks)
+        members = [None if each.sample is None else each for each in occurrences]
         fillers = iter(self._fillers([each for each in members if each], len(members), damage))
         batch = [each for member in members if (each := member or next(fillers, None))]
         for each in batch if self.stages.keeps_columns else ():
@@ -119,15 +115,13 @@ class SampleMaker:
         try:
             if not stages.sample_context:
                 return decode_and_transform()
+            work = "The transform" if stages.transforms else "Decoding"
             return calls.call(
                 decode_and_transform,
                 None,
                 Context(seed, self.lane.epoch, self.lane.progress(self.step), self.batching),
                 seed=stages.seed_samples,
-                describe=lambda: (
-                    f"{'The transform' if stages.transforms else 'Decoding'} failed on sample "
-                    f"{fetched.keys[place]!r}"
-                ),
+                describe=lambda: f"{work} failed on sample {fetched.keys[place]!r}",
                 on_sample=True,
             )
         except UndecodableError as error:

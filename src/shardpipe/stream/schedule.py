@@ -19,15 +19,7 @@ from shardpipe.plan.draws import derive
 from shardpipe.plan.mixing import Blend
 from shardpipe.plan.planner import Epoch, check_whole_step
 from shardpipe.plan.progress import Progress
-from shardpipe.plan.state import (
-    ENDED,
-    History,
-    Position,
-    Sources,
-    dump_state,
-    malformed,
-    parse_state,
-)
+from shardpipe.plan.state import ENDED, History, Position, Sources, dump_state, parse_state
 from shardpipe.reading.view import View
 from shardpipe.stream.arrangement import Arrangement, groups_of
 from shardpipe.stream.ranks import Place
@@ -128,9 +120,8 @@ class Schedule:
         position = self.planner.resize(position, sizing)
         ranks = range(rank * sizing.lanes, (rank + 1) * sizing.lanes)
         bounds = self.planner.bounds(position)
-        return position, Lane(
-            position.epoch, sizing, position.history, position.sources, ranks, *bounds
-        )
+        lane = Lane(position.epoch, sizing, position.history, position.sources, ranks, *bounds)
+        return position, lane
 
     def plan(self, lane: Lane) -> Epoch:
         return self.planner.epoch(lane.epoch, lane.sizing, lane.history, lane.sources)
@@ -150,9 +141,8 @@ class Schedule:
     def seek(self, current: Position, epoch: int, step: int | None) -> Position | None:
         """Return the position after a call of `set_epoch`, or None if the call changes nothing."""
         epoch = whole_number("epoch", epoch, 0)
-        if current.sources and any(
-            s.drawn < 0 for s in self._progress.saved(current.sources, epoch)
-        ):
+        sources = self._progress.saved(current.sources, epoch) if current.sources else ()
+        if any(each.drawn < 0 for each in sources):
             raise UsageError(
                 f"Epoch {epoch} lies before the mixture was changed, and the loaded state is in epoch "
                 f"{current.epoch}. Continue from that epoch, as in range(loader.epoch, epochs)."
@@ -187,9 +177,8 @@ class Schedule:
         position = parse_state(state, self.identity, strict=strict)
         epoch = state["epoch"] + bool(state.get(ENDED))
         begun = position.has_begun and not state.get(ENDED)
-        position = replace(
-            position, sources=self._progress.restored(position.sources, epoch, begun)
-        )
+        sources = self._progress.restored(position.sources, epoch, begun)
+        position = replace(position, sources=sources)
         for sizing in position.sizings:
             if sizing.budget is not None:
                 _budget_column(self.view, sizing.budget, sizing.length)
@@ -207,9 +196,7 @@ class Schedule:
                 "Join the same table as when it was saved, or start afresh with set_epoch()."
             )
         if position.sizing is not None:
-            first, stop = self.planner.bounds(position)
-            if not first <= position.step <= stop:
-                raise malformed(f"its step is {position.step:,}, outside {first:,} to {stop:,}")
+            self.planner.check_step(position)
             if position.step % position.sizing.lanes:
                 check_whole_step(position, self.sizing)
         return position
@@ -229,9 +216,8 @@ def _origin() -> str:
 
 def _budget_column(view: View, budget: Any, length: str | None) -> str:
     """Return the column that `max_batch_length` counts, having checked every sample against it."""
-    if isinstance(budget, bool) or not (
-        isinstance(budget, numbers.Real) and 0 < float(budget) < math.inf
-    ):
+    is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
+    if not (is_number and 0 < float(budget) < math.inf):
         raise UsageError(f"max_batch_length is {budget!r}. Give a positive number.")
     column = length or (view.length and view.length.column)
     if not column:
@@ -240,9 +226,8 @@ def _budget_column(view: View, budget: Any, length: str | None) -> str:
             "data.index with length=, or use batch_size."
         )
     if view.length and column == view.length.column:
-        view.check_one_unit(
-            "max_batch_length", "Use batch_size, or name a column that all have in length=."
-        )
+        remedy = "Use batch_size, or name a column that all have in length=."
+        view.check_one_unit("max_batch_length", remedy)
     lengths, budget = view.numbers(column), float(budget)
     if not lengths.min() >= 0:
         place = int(np.flatnonzero(~(lengths >= 0))[0])

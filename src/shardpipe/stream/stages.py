@@ -46,9 +46,8 @@ class Stages:
     ) -> None:
         self.transforms = list(transforms)
         self.first_rates = FirstRates()
-        decoders = [
-            each for part in view.parts for each in part.decoders.values() if callable(each)
-        ]
+        chosen = (each for part in view.parts for each in part.decoders.values())
+        decoders = list(filter(callable, chosen))
         #: Whether each sample needs a `Context`.
         self.sample_context = bool(transforms or decoders)
         #: Whether the global generators must be seeded for each sample.
@@ -56,9 +55,8 @@ class Stages:
 
         #: Whether the collate takes `Unjoined`. A user's function takes a list of samples.
         self.takes_columns = isinstance(collate, Collate) and not calls.is_users(collate.__call__)
-        self.collate = (
-            BatchStage("collate_fn", collate, 0, not self.takes_columns) if collate else None
-        )
+        is_users_collate = not self.takes_columns
+        self.collate = BatchStage("collate_fn", collate, 0, is_users_collate) if collate else None
         self.on_host = batch_stages("batch_transform", batch_transforms, _FIRST_OF_STREAM)
         self.on_device = batch_stages("device_transform", device_transforms, 2 * _FIRST_OF_STREAM)
         later = [*self.on_host, *self.on_device]

@@ -16,9 +16,9 @@ from shardpipe.plan.batches import Sizing, Split
 from shardpipe.plan.state import Position
 from shardpipe.reading import calls
 from shardpipe.reading.dataset import Dataset
-from shardpipe.reading.mixture import Mixture
+from shardpipe.reading.mixture import Mixture, sources_of
 from shardpipe.stream import dataloader, rates
-from shardpipe.stream.arrangement import arrange, sources_of
+from shardpipe.stream.arrangement import arrange
 from shardpipe.stream.collate import Collate
 from shardpipe.stream.cursor import Cursor, Cursors, Pass
 from shardpipe.stream.meter import Meter
@@ -40,9 +40,8 @@ class Stream(Resumable, IterableDataset[Any]):
     batches, though a `DataLoader`'s workers put a batch's tensors under 16 KiB in one storage per
     type. With neither `batch_size` nor `max_batch_length`, the stream yields single samples.
 
-    Each loop takes the next epoch; `Loader` describes what follows a `break`. A stream and its
-    Loader have one position. If it has several Loaders, each has its own, and the stream's
-    `set_epoch`, `state_dict`, `load_state_dict` and `indices` raise.
+    Each loop takes the next epoch, as docs/distributed.md describes. If it has several Loaders, the
+    stream's `set_epoch`, `state_dict`, `load_state_dict` and `indices` raise.
 
     With the default collate, a batch is a dict of the samples' fields. It also has `__key__`,
     `__index__` (each sample's position in the opened dataset) and `__filler__`, which is true for
@@ -239,9 +238,8 @@ class Stream(Resumable, IterableDataset[Any]):
             return self._iterate(None, is_counted=is_counted)
         # Begin now and not at the first batch, because a worker may never be asked for one.
         batches = self._iterate(self._link.begin_in_worker(fetcher, is_counted=is_counted))
-        return (
-            map(dataloader.pool_small, batches) if self._pipeline.stages.takes_columns else batches
-        )
+        is_built_in = self._pipeline.stages.takes_columns
+        return map(dataloader.pool_small, batches) if is_built_in else batches
 
     def _cursor_for(self, method: str, epoch: int | None = None) -> Cursor:
         cursor = self._cursors.only(method)

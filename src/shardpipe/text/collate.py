@@ -19,14 +19,8 @@ from shardpipe.text import models
 _LABEL_TYPES = {torch.float64: torch.float32, torch.bool: torch.int64, torch.int32: torch.int64}
 #: What a field is for a sample that lacks it, given the sample's ids.
 _DEFAULTS: dict[str, Any] = {"labels": torch.clone, "attention_mask": torch.ones_like}
-_READ = {
-    *_DEFAULTS,
-    "input_ids",
-    "input_ids_lengths",
-    "attention_mask_lengths",
-    "label",
-    "num_tokens",
-}
+_COUNTS = ("input_ids_lengths", "attention_mask_lengths", "num_tokens")
+_READ = {"input_ids", "label", *_DEFAULTS, *_COUNTS}
 #: A trainer supplies its model again for each evaluation, by when it may have sharded it.
 _SUPPLIED: WeakKeyDictionary[Any, dict[bool, models.Needs]] = WeakKeyDictionary()
 
@@ -188,8 +182,7 @@ def _starts(positions: Any, real: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 
 def _masked(labels: torch.Tensor, ignored: NDArray[np.bool_]) -> torch.Tensor:
-    result = memory.empty(
-        labels.shape, torch.float32 if labels.is_floating_point() else torch.int64
-    )
+    dtype = torch.float32 if labels.is_floating_point() else torch.int64
+    result = memory.empty(labels.shape, dtype)
     result.copy_(labels).numpy()[ignored] = IGNORED_LABEL
     return result

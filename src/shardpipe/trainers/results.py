@@ -65,11 +65,10 @@ class Results:
         values = {name: kept.get_arrays() for name, kept in self._kept.items()}
         if self._joined:
             values = _ordered(values, np.argsort(self._positions, kind="stable"))
-        found = (
-            self._metrics(self._latest, compute_result=True)
-            if self._by_batch
-            else self._metrics(values)
-        )
+        if self._by_batch:
+            found = self._metrics(self._latest, compute_result=True)
+        else:
+            found = self._metrics(values)
         found = {
             name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value
             for name, value in self._utilities.denumpify_detensorize(found).items()
@@ -79,12 +78,8 @@ class Results:
                 losses = [pair for pair in losses if math.isfinite(pair[0])] or losses
             means, weights = zip(*losses, strict=True)
             found[f"{prefix}_loss"] = float(np.average(means, weights=weights))
-        return self._utilities.EvalLoopOutput(
-            values.get("predictions"),
-            values.get("label_ids"),
-            found | metrics,
-            len(self._positions),
-        )
+        arrays = values.get("predictions"), values.get("label_ids")
+        return self._utilities.EvalLoopOutput(*arrays, found | metrics, len(self._positions))
 
     def _add(self, part: "_Part") -> None:
         self._positions += part.positions
