@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -11,6 +12,7 @@ from shardpipe.errors import UsageError
 Function = Callable[[Any], Any]
 
 ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def spelled(name: str, value: object = None) -> str:
@@ -32,6 +34,18 @@ def whole_number(name: str, value: Any, least: int, most: int = (1 << 62) - 1) -
         bound = f"at least {least}" if int(value) < least else f"at most {most:,}"
         raise UsageError(f"{name} is {value}. Give a number that is {bound}.")
     return int(value)
+
+
+def parse_size(value: int | float | str, name: str) -> int:
+    """Read a positive number of bytes: 4096, "256MB" (decimal) or "1.5 GiB" (binary)."""
+    size = value
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = float(number) * (1024 if binary else 1000) ** power
+    if isinstance(size, bool) or not isinstance(size, int | float) or not 1 <= size < 1 << 62:
+        raise UsageError(f"{name} is {value!r}. Give a size such as 4096, 256MB or 2GiB.")
+    return int(size)
 
 
 @dataclasses.dataclass(frozen=True)

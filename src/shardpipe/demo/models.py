@@ -36,9 +36,8 @@ class Classifier(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.layers = nn.Sequential(
-            convolutions(len(SHAPES)), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-        )
+        scores = convolutions(len(SHAPES))
+        self.layers = nn.Sequential(scores, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
     def stream(self, data: sp.Dataset) -> sp.Stream:
         crop = vision.RandomResizedCrop(32, scale=(0.8, 1.0))

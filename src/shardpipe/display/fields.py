@@ -153,9 +153,7 @@ class _Brief(reprlib.Repr):
 
     def repr_Tensor(self, tensor: torch.Tensor, level: int) -> str:
         first = tensor.flatten()[:_BRIEF_NUMBERS].tolist()
-        listed = [
-            f"{each:.5g}" if isinstance(each, float | complex) else str(each) for each in first
-        ]
+        listed = [f"{n:.5g}" if isinstance(n, float | complex) else str(n) for n in first]
         more = ["…"] if tensor.numel() > len(first) else []
         kind = str(tensor.dtype).removeprefix("torch.")
         return " ".join([f"{kind}{list(tensor.shape)}", *listed, *more])

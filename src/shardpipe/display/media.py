@@ -51,15 +51,10 @@ def picture(pixels: NDArray[Any], boxes: Sequence[Box]) -> list[Content]:
     tiny = max(width, height) <= 128
     across, down = round(width * scale, 2), round(height * scale, 2)
     kept = boxes[:MAX_BOXES]
+    url = _embedded(image, "png" if tiny else "jpeg")
     drawn = tag(
         "svg.picture.tiny" if tiny else "svg.picture",
-        tag(
-            "image",
-            href=_embedded(image, "png" if tiny else "jpeg"),
-            width=across,
-            height=down,
-            preserveAspectRatio="none",
-        ),
+        tag("image", href=url, width=across, height=down, preserveAspectRatio="none"),
         # All outlines come first, so that none strikes through a label.
         *(_outline(box, scale) for box in kept),
         *(_label(box, scale, across, down) for box in kept),
@@ -67,10 +62,6 @@ def picture(pixels: NDArray[Any], boxes: Sequence[Box]) -> list[Content]:
         role="img",
     )
     return [drawn, cut_note(MAX_BOXES, len(boxes), "boxes"), facts]
-
-
-def _caption(box: Box) -> str:
-    return short(box.name, 40) + (f" ({box.flag})" if box.flag else "")
 
 
 def _outline(box: Box, scale: float) -> Element:
@@ -82,7 +73,8 @@ def _outline(box: Box, scale: float) -> Element:
 
 def _label(box: Box, scale: float, across: float, down: float) -> Element:
     """Return a box's name, with a second outline that shows while the pointer is on it."""
-    left, top, caption = box.corners[0] * scale, box.corners[1] * scale, _caption(box)
+    left, top = box.corners[0] * scale, box.corners[1] * scale
+    caption = short(box.name, 40) + (f" ({box.flag})" if box.flag else "")
     room = round(_LETTER * len(caption) + 6, 2)
     x = round(max(0, min(left - 1, across - room)), 2)
     y = round(min(top - _LINE if top >= _LINE else max(top, 0), down - _LINE), 2)

@@ -80,13 +80,12 @@ def keyphrase_document(
     for is_marked, run in itertools.groupby(range(len(kept)), marked.__getitem__):
         joined = " ".join(kept[place] for place in run)
         runs += [tag("mark", joined) if is_marked else joined, " "]
-    listed = (
-        " ".join(map(str, p)) if isinstance(p, list) else str(p) for p in phrases[:MAX_PHRASES]
-    )
+    listed = (" ".join(map(str, p)) if isinstance(p, list) else str(p) for p in phrases)
+    shown = itertools.islice(listed, MAX_PHRASES)
     return [
         tag("p.text", *runs[:-1]),
         cut_note(MAX_WORDS, len(words), "words"),
-        tag("div.chips", *(tag("span", short(phrase, 100)) for phrase in listed)),
+        tag("div.chips", *(tag("span", short(phrase, 100)) for phrase in shown)),
         cut_note(MAX_PHRASES, len(phrases), "keyphrases"),
     ]
 

@@ -41,11 +41,11 @@ def write_preview(
     url: str,
     out: Location,
     count: int,
-    index: str | None = None,
-    version: int | None = None,
-    pack: int | None = None,
-    whole: bool = False,
-    transform: str | None = None,
+    index: str | None,
+    version: int | None,
+    pack: int | None,
+    whole: bool,
+    transform: str | None,
 ) -> Written:
     """Write a page of at most `count` samples. Damaged ones are shown as such.
 

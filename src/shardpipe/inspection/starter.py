@@ -32,7 +32,8 @@ class Starter:
     def __init__(self, data: Dataset) -> None:
         view = view_of(data)
         manifests = [part.store.manifest for part in view.parts]
-        modes = [_keyphrase_mode(each.info) for each in manifests if each.kind == "keyphrase"]
+        options = [each.info.get("keyphrase") for each in manifests if each.kind == "keyphrase"]
+        modes = [each.get("mode") if isinstance(each, dict) else None for each in options]
         self._keyphrases = len(modes) == len(manifests) and all(modes)
         self._train = set(modes) == {"train"}
         self._uniform = _is_uniform(view)
@@ -107,11 +108,6 @@ def sample_rates(view: View) -> dict[int, int]:
             rates, found = np.unique(store.index["sample_rate"], return_counts=True)
             counts.update({int(r): int(n) for r, n in zip(rates, found, strict=True) if r > 0})
     return dict(counts.most_common())
-
-
-def _keyphrase_mode(info: dict[str, Any]) -> object:
-    options = info.get("keyphrase")
-    return options.get("mode") if isinstance(options, dict) else None
 
 
 def _is_uniform(view: View) -> bool:

@@ -1,4 +1,7 @@
-"""Describe a dataset from its manifests and index alone."""
+"""Describe a dataset from its manifests and index alone.
+
+`shardpipe info --json` prints a `Description`, and its help explains every field.
+"""
 
 import math
 from collections.abc import Sequence
@@ -41,8 +44,6 @@ class OneDataset(Struct):
 
 
 class FieldSummary(Struct):
-    """A field as a sample has it."""
-
     codec: str
     dtype: str | None
     shape: tuple[int | None, ...] | None
@@ -52,22 +53,16 @@ class FieldSummary(Struct):
 
 
 class SegmentSummary(Struct):
-    """What the samples of a dataset of segments are cut from."""
-
     length: int
     arrays: int
 
 
 class Total(Struct):
-    """The length of all stored samples together."""
-
     total: float
     unit: str
 
 
 class Packing(Struct):
-    """What `Dataset.pack` would make of the documents. The last two are from the first ones."""
-
     length: int
     rows: int
     whole_fill: float  # the share of a row that is no padding, under `whole=True`
@@ -88,8 +83,6 @@ class Histogram(Struct):
 
 
 class Description(Struct):
-    """What `shardpipe info --json` prints."""
-
     datasets: list[OneDataset]
     samples: int
     shards: int
@@ -151,13 +144,12 @@ def _packing(view: View, tokens: int) -> list[Packing]:
 def _one(store: Store, samples: int) -> OneDataset:
     manifest = store.manifest
     size = sum(shard.bytes for shard in (*manifest.shards, *manifest.added))
-    path, shards = str(store.shard_folder), len(manifest.shards)
     first = (manifest.history and read_manifest(store.folder)) or manifest
     versions = [OneVersion(1, first.samples, "first written")]
     versions += [OneVersion(n, v.samples, v.what) for n, v in enumerate(manifest.history, 2)]
-    return OneDataset(
-        path, manifest.kind, samples, shards, size, manifest.fingerprint, manifest.version, versions
-    )
+    path, kind, shards = str(store.shard_folder), manifest.kind, len(manifest.shards)
+    fingerprint = manifest.fingerprint
+    return OneDataset(path, kind, samples, shards, size, fingerprint, manifest.version, versions)
 
 
 def _fields(view: View) -> dict[str, FieldSummary]:

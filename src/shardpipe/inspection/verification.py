@@ -168,13 +168,11 @@ def _tasks(target: _Target, damaged: list[DamagedFile], *, decode: bool) -> Iter
 
 
 def _has_sound_pieces(folder: Location, part: TablePart) -> bool:
-    if (folder / part.paths[-1]).stat() is None:
-        return False
-    try:
-        deque(StoredTable(folder, [part]).scan_rows(np.arange(part.rows), ["key"]), maxlen=0)
-    except DataError:
-        return False
-    return True
+    if (folder / part.paths[-1]).stat() is not None:
+        with contextlib.suppress(DataError):
+            deque(StoredTable(folder, [part]).scan_rows(np.arange(part.rows), ["key"]), maxlen=0)
+            return True
+    return False
 
 
 def _read_part(

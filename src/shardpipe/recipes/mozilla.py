@@ -40,10 +40,8 @@ def mozilla_deepspeech(
 ) -> Stream:
     """Stream the batches of Mozilla's DeepSpeech.
 
-    A batch is `(ids, (x [B, T, 26], lengths [B]), labels)`.
-
-    Samples go from short to long. `ids` lists their keys, `x` is float32, `lengths` counts frames,
-    and `labels` is one sparse int32 tensor. The features are `speech.Resample()`,
+    A batch is `(ids, (x [B, T, 26], lengths [B]), labels)`, in which `ids` lists the keys; see
+    docs/recipes.md for the types and the order. The features are `speech.Resample()`,
     `speech.PowerSpectrogram()` and `speech.TensorFlowMFCC()`, with the augmentations between them.
 
     Args:
@@ -135,11 +133,6 @@ def _with_sparse_labels(batch: dict[str, Any]) -> tuple[Any, ...]:
     labels = batch.get("labels") or [torch.empty(0, dtype=torch.int32)] * len(ids)
     counts = torch.tensor([len(each) for each in labels])
     filled = torch.arange(int(counts.max())) < counts[:, None]
-    sparse = torch.sparse_coo_tensor(
-        filled.nonzero().T,
-        torch.cat(labels),
-        filled.shape,
-        is_coalesced=True,
-        check_invariants=False,
-    )
+    entries = filled.nonzero().T, torch.cat(labels), filled.shape
+    sparse = torch.sparse_coo_tensor(*entries, is_coalesced=True, check_invariants=False)
     return ids, (batch["features"], batch["features_lengths"].int()), sparse

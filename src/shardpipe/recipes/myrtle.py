@@ -29,12 +29,9 @@ def deepspeech1(
 ) -> Stream:
     """Stream the batches of Myrtle's DeepSpeech 1.
 
-    A batch is `((x [T, B, 494], lengths [B]), labels)`.
-
-    `x` is float32, with the longest sample first. Its features are `speech.MFCC()` and then
-    `speech.StackContext(normalize=True)`. `lengths` counts frames, and `labels` is a list of
-    tensors; both are int32. Transcripts are stripped and lower-cased. Audio that is shorter than
-    one window is padded.
+    A batch is `((x [T, B, 494], lengths [B]), labels)`; see docs/recipes.md for the types, the order
+    and the text. The features are `speech.MFCC()` and then `speech.StackContext(normalize=True)`.
+    Audio that is shorter than one window is padded.
 
     Args:
         data: Transcribed audio at 16 kHz, or the stored features of `speech.MFCC`.
@@ -69,10 +66,9 @@ def deepspeech2(
 ) -> Stream:
     """Stream the batches of Myrtle's DeepSpeech 2.
 
-    A batch is `((x [T, B, 161], lengths [B]), labels)`.
-
-    The features are `speech.LogSpectrogram()` and then `speech.Normalize()`. `lengths` counts the
-    frames that remain after the network's two convolutions. The rest is as in `deepspeech1`.
+    A batch is `((x [T, B, 161], lengths [B]), labels)`, where `lengths` counts the frames that
+    remain after the network's two convolutions. The features are `speech.LogSpectrogram()` and then
+    `speech.Normalize()`. The rest is as in `deepspeech1`.
 
     Args:
         data: Transcribed audio at 16 kHz, or the stored features of `speech.LogSpectrogram`.

@@ -41,10 +41,7 @@ def ssd(
     """Stream the batches of NNCF's SSD example.
 
     A batch is `(images, targets)`, followed in testing by the original heights and widths.
-
-    `images` is float32 RGB, `[B, 3, size, size]`. `targets` has a tensor `[n, 5]` for each image,
-    in which n may be 0. Its rows are x1, y1, x2, y2 and the label. The corners are fractions of the
-    image, except in testing on COCO, where they stay in the original pixels.
+    docs/recipes.md gives their shapes and units. An image's target may have no rows.
 
     Expanding, cropping, mirroring and resizing are done as one resampling. The hue step rounds to
     whole grey levels. If a `Loader` has a GPU as its device, images are copied there as uint8, and
@@ -133,14 +130,10 @@ class _Augment:
         if rng.random() < 0.5:
             boxes = draws.mirrored(boxes, crop.width)
             x, across = x + across * (self.size - 1), -across
-        pixels = cv2.warpAffine(
-            pixels,
-            np.array([[across, 0, x], [0, down, y]]),
-            (self.size, self.size),
-            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
-            borderMode=cv2.BORDER_REPLICATE if within else cv2.BORDER_CONSTANT,
-            borderValue=self.fill,
-        )
+        matrix, size = np.array([[across, 0, x], [0, down, y]]), (self.size, self.size)
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        mode = cv2.BORDER_REPLICATE if within else cv2.BORDER_CONSTANT
+        pixels = cv2.warpAffine(pixels, matrix, size, None, flags, mode, borderValue=self.fill)
         image, tone = colour.distort(pixels, rng)
         target = _target(boxes, labels if kept is None else labels[kept], crop.width, crop.height)
         return updated({}, {"image": image, "target": target, "tone": tone}, {"image": STACK})

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.errors import UsageError
+from shardpipe.options import parse_size
 from shardpipe.storage.local import LocalLocation
 from shardpipe.storage.location import Location, RangeReader, Stat
-from shardpipe.storage.sizes import parse_size
 
 __all__ = ["Location", "RangeReader", "Stat", "is_url", "locate"]
 

@@ -8,6 +8,7 @@ import xxhash
 
 from shardpipe.errors import UsageError
 from shardpipe.format import index
+from shardpipe.options import parse_size
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.mixing import Blend, Weighting
 from shardpipe.plan.order import BLOCK_BYTES, DEFAULT_WINDOW_BYTES, Shuffle, cut_blocks
@@ -17,7 +18,6 @@ from shardpipe.plan.state import Identity
 from shardpipe.reading.dataset import Dataset
 from shardpipe.reading.mixture import Joined, Mixture, sources_of
 from shardpipe.reading.view import View
-from shardpipe.storage.sizes import parse_size
 
 Arrangement = tuple[View, Planner, Identity]
 

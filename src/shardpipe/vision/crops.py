@@ -31,15 +31,12 @@ class RandomResizedCrop:
     """Crop at random and resize, with torchvision's distribution.
 
     It takes any `[C, H, W]` tensor, keeps its dtype, and resizes bilinearly with antialiasing.
-    Batches stack the results. Boxes are cut to the crop, and removed if they have no area inside
-    it.
+    Batches stack the results. Boxes are cut to the crop, and removed if no area is left.
 
-    As the first transform, it decodes little more of a JPEG than the crop, and at 1/2, 1/4 or 1/8
-    of its size if that leaves at least `size`. After another transform, or inside your own
-    function, it gets the whole image. A crop that is large enough to be reduced has its position
-    and size rounded down to multiples of the reduction, even in a PNG or a tensor. That changes
-    each by less than one pixel of the result. Where nothing is reduced, the pixels are
-    torchvision's for the same crop of a tensor.
+    Only as the first transform does it decode little more of a JPEG than it needs; see
+    docs/images.md. A crop that is large enough to be reduced has its position and size rounded down
+    to multiples of the reduction, even in a PNG or a tensor, and so by less than one pixel of the
+    result. Where nothing is reduced, the pixels are torchvision's for the same crop of a tensor.
 
     Args:
         size: The result's side, or its height and width.
@@ -92,8 +89,7 @@ class CenterCrop:
     """Crop the centre, optionally after resizing, as torchvision does.
 
     It takes any `[C, H, W]` tensor and keeps its dtype. A smaller image is padded with zeros.
-    Batches stack the results. Boxes are cut to the crop, and removed if they have no area inside
-    it.
+    Batches stack the results. Boxes are cut to the crop, and removed if no area is left.
 
     Args:
         size: The result's side, or its height and width.

@@ -28,10 +28,8 @@ class DecodeJpeg:
     """Decode, crop and resize a batch of JPEGs on the GPU.
 
     Pass it as a `device_transform`, and stream `data.decode({"image": "bytes"})`. `image` becomes
-    uint8 `[B, 3, height, width]`, on the device of the batch's other tensors. It calls nvJPEG
-    through torchcodec 0.16 or later, or else through torchvision, whose decoder is deprecated.
-
-    Each image is turned and put over white as its dataset does in the workers.
+    uint8 `[B, 3, height, width]`, upright as docs/images.md describes, on the device of the batch's
+    other tensors. It calls nvJPEG through torchcodec, or else torchvision's deprecated decoder.
 
     Only grey and YCbCr JPEGs with no trailing bytes go to nvJPEG. Other files, such as PNG and
     CMYK, are decoded on the CPU. So is a batch that the library refuses, with a warning.

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from shardpipe.vision.boxes import Boxes
 
+Bounds = Sequence[float]  # the least and the most
+
 _TRIES = 50
 _ROUNDS = 100
 #: The minimum IoU of each of SSD's crop modes. A sixth mode leaves the image whole.
@@ -81,11 +83,7 @@ def draw_crop(
 
 
 def draw_patch(
-    rng: np.random.Generator,
-    width: int,
-    height: int,
-    scale: Sequence[float],
-    ratio: Sequence[float],
+    rng: np.random.Generator, width: int, height: int, scale: Bounds, ratio: Bounds
 ) -> Window:
     """Return the window of torchvision's `RandomResizedCrop`."""
     for _ in range(10):

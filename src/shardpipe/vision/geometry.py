@@ -1,5 +1,6 @@
 """Transforms that move pixels, and boxes, masks and keypoints with them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,13 +53,8 @@ class Resize:
         scale = np.array([self.size[1] / image.shape[2], self.size[0] / image.shape[1]] * 2)
         fields = box_fields(sample, boxes_of(sample) * scale)
         fields["image"] = fitted(image, self.size, antialias=self.antialias)
-        return moved(
-            sample,
-            fields,
-            STACK,
-            masks=lambda masks: nearest(masks, self.size),
-            points=lambda points: points * scale[:2].astype(np.float32),
-        )
+        masks = functools.partial(nearest, size=self.size)
+        return moved(sample, fields, STACK, masks, lambda xy: xy * scale[:2].astype(np.float32))
 
 
 @dataclass(frozen=True)

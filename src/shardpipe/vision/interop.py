@@ -83,9 +83,8 @@ class Torchvision:
         def run(image: Any) -> tuple[Any, Mapping[str, Any]]:
             target = {}
             if "boxes" in sample:
-                target["boxes"] = tv_tensors.BoundingBoxes(
-                    torch.tensor(boxes), format="XYXY", canvas_size=size
-                )
+                xyxy = torch.tensor(boxes)
+                target["boxes"] = tv_tensors.BoundingBoxes(xyxy, format="XYXY", canvas_size=size)
                 # Pass the boxes' indices as "labels", to learn which ones the transform keeps.
                 target["labels"] = torch.arange(len(boxes))
             target |= {name: _sent(name, each, size, len(boxes)) for name, each in overlays.items()}

@@ -10,13 +10,12 @@ import msgspec
 
 from shardpipe import codecs
 from shardpipe.errors import UsageError
-from shardpipe.options import whole_number
+from shardpipe.options import parse_size, whole_number
 from shardpipe.reading import calls
 from shardpipe.reading.dataset import Dataset, view_of
 from shardpipe.reading.opening import open as open_dataset
 from shardpipe.reading.view import View
 from shardpipe.storage import locate
-from shardpipe.storage.sizes import parse_size
 from shardpipe.writing.hub import class_names, with_files
 from shardpipe.writing.items import ItemReader, encoded, listed
 from shardpipe.writing.settings import DEFAULT_SHARD_BYTES, Settings, parse_part, start_workers

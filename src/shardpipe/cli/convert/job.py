@@ -19,6 +19,7 @@ from shardpipe.cli.common import (
     say,
 )
 from shardpipe.errors import DataError
+from shardpipe.options import parse_size
 from shardpipe.progress import progress
 
 if TYPE_CHECKING:
@@ -82,7 +83,6 @@ class Job:
         ] = None,
     ) -> None:
         from shardpipe.storage import locate
-        from shardpipe.storage.sizes import parse_size
         from shardpipe.writing.settings import Settings, parse_part, start_workers
 
         self.out = locate(out)

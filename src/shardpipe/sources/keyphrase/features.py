@@ -40,7 +40,6 @@ class Options:
 
 def describe(options: Options, tokenizer: Tokenizer, *, keyphrases: bool) -> dict[str, Field]:
     """Return the fields of every sample. Types follow from the options, so all shards agree."""
-
     fields: dict[str, Field] = {}
 
     def add(name: str, bound: int, pad: int = 0, row: tuple[int, ...] = ()) -> None:

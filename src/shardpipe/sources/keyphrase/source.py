@@ -42,6 +42,7 @@ _WORDS = _Stage("a pre-tokenization record", ("doc_words",), document.parse, ("k
 _KP20K = _Stage("raw KP20k", ("abstract",), kp20k.parse, ("keyword", "keywords"), "kp20k")
 _OPENKP = _Stage("raw OpenKP", ("text",), openkp.parse, ("KeyPhrases",), "openkp")
 _ALIKE = "Give all records the same fields."
+_STALE = "Give the options that made the cache, or convert the raw or pre-tokenization file."
 _TEXTS = ("url", "text", "KeyPhrases", "title", "abstract", "keyword", "keywords")
 
 
@@ -92,18 +93,16 @@ def keyphrase_source(
     stamps, counts, sizes = zip(*surveys, strict=True)
     firsts = itertools.accumulate(counts[:-1], initial=0)
     listed = zip(rows.chunks_again(size, stamps), firsts, stamps, sizes, strict=True)
+    shaping = dataclasses.asdict(options)
+    info = {"keyphrase": shaping, "pad_id": tokenizer.pad_id, "tokenizer": tokenizer.describe()}
     return Source(
         name=name,
         items=(Item(size, f"{first} {own}", (first, chunk)) for chunk, first, own, size in listed),
         read=functools.partial(_read, schema, tokenizer),
         facts=Facts(
             kind="keyphrase",
-            options={**dataclasses.asdict(options), "tokenizer": tokenizer.name},
-            info={
-                "keyphrase": dataclasses.asdict(options),
-                "pad_id": tokenizer.pad_id,
-                "tokenizer": tokenizer.describe(),
-            },
+            options={**shaping, "tokenizer": tokenizer.name},
+            info=info,
             length=Length("length", "tokens"),
             attachments=tokenizer.attachments(),
         ),
@@ -197,10 +196,6 @@ def _read(
             yield Note(f"dropped documents {reason}")
         except DataError as error:
             yield error
-        except cached.StaleError as error:
-            yield DataError(
-                f"{place}: {error}. Give the options that made the cache, or convert the raw or "
-                "pre-tokenization file."
-            )
         except ValueError as error:
-            yield DataError(f"{place}: {error}. Correct the record.")
+            remedy = _STALE if isinstance(error, cached.StaleError) else "Correct the record."
+            yield DataError(f"{place}: {error}. {remedy}")

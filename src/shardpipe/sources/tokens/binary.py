@@ -218,9 +218,8 @@ def _read(
                     "--tokenizer that made them."
                 )
                 continue
-            wide = (
-                ids_field(int(own.max()), field.pad, dense=True) if outside(own, limit) else field
-            )
+            is_wide = outside(own, limit)
+            wide = ids_field(int(own.max()), field.pad, dense=True) if is_wide else field
             yield Note(WIDER, int(wide != field))
             yield from bundle(number, number + 1, wide).documents()
 

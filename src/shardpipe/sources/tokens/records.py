@@ -98,10 +98,8 @@ def first_schema(
     names = tuple(each for each in record if each == origin or each not in dropped)
     labels = _single_labels({each: record[each] for each in names})
     size = tokenizer.vocab_size if tokenizer else None
-    chosen = fields is not None
-    return Schema(
-        names, tuple(dropped), place, origin, form, labels, chosen, dense, size, tokenizer
-    )
+    chosen, left = fields is not None, tuple(dropped)
+    return Schema(names, left, place, origin, form, labels, chosen, dense, size, tokenizer)
 
 
 def checked(schema: Schema, place: str, found: dict[str, Any]) -> dict[str, Any]:

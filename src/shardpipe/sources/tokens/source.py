@@ -67,18 +67,11 @@ def tokens_source(
     tokenizer, pad_id = choices.tokenizer, choices.pad_id
     if pad_id is None:
         pad_id = tokenizer.pad_id if tokenizer else 0
-    source = Source(
-        name=", ".join(map(str, sources)),
-        items=[],
-        facts=Facts(
-            kind="tokens",
-            info={"pad_id": pad_id, **({"tokenizer": tokenizer.describe()} if tokenizer else {})},
-            length=Length("length", "tokens"),
-            attachments=tokenizer.attachments() if tokenizer else {},
-        ),
-        watched=watch(files),
-        notes=notes + splits.merged(files),
-    )
+    facts = Facts(kind="tokens", info={"pad_id": pad_id}, length=Length("length", "tokens"))
+    if tokenizer:
+        facts.info["tokenizer"], facts.attachments = tokenizer.describe(), tokenizer.attachments()
+    name, all_notes = ", ".join(map(str, sources)), notes + splits.merged(files)
+    source = Source(name=name, items=[], facts=facts, watched=watch(files), notes=all_notes)
     others = [file for file in files if not file.name.lower().endswith(BINARY_SUFFIXES)]
     if not others:
         return binary.described(source, files, choices, shard_bytes)

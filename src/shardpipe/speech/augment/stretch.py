@@ -1,5 +1,6 @@
 """Augmentations that stretch a spectrogram as an image."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from shardpipe.reading.sample import context
 from shardpipe.speech.augment.base import Augmentation, Draws, Ranged, plain, ranged
 
 HOP_LIMITS = (0.01, 10_000)
+_bicubic = functools.partial(functional.interpolate, mode="bicubic", align_corners=True)
+_sampled = functools.partial(functional.grid_sample, padding_mode="border", align_corners=True)
 
 
 def frame_ms(given: float | None) -> float:
@@ -102,11 +105,6 @@ class Warp(Augmentation):
             if deviation := strengths[axis] * size / (2 * (points[axis] + 1)):
                 coarse = functional.pad(normals[axis], (1, 1, 1, 1))
                 coarse *= deviation * 2 / max(1, size - 1)
-                shifts = functional.interpolate(
-                    coarse[None, None], values.shape, mode="bicubic", align_corners=True
-                )
-                places = places - shifts[0, 0]
+                places = places - _bicubic(coarse[None, None], values.shape)[0, 0]
             grid[..., 1 - axis] = places
-        return functional.grid_sample(
-            values[None, None], grid[None], padding_mode="border", align_corners=True
-        )[0, 0]
+        return _sampled(values[None, None], grid[None])[0, 0]
