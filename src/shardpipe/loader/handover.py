@@ -51,11 +51,6 @@ class SlotReceipt(NamedTuple):
     used: int  # how many of the slot's bytes are filled
     pickle: slice | bytes  # where the pickle is in the slot, or the pickle itself
 
-    @property
-    def size(self) -> int:
-        """All the bytes that are handed over."""
-        return self.used + (0 if isinstance(self.pickle, slice) else len(self.pickle))
-
 
 class SlotWriter:
     """A worker's end of one slot."""

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -105,7 +106,7 @@ class Loader(Resumable):
         self._pipeline, self._cursor = stream._pipeline, stream._cursors.attach(self)  # noqa: SLF001
         if self._device is not None and self._device.type != "cpu":
             self._device_stages[:0] = self._pipeline.stages.on_device
-            self._pipeline = self._pipeline.up_to_device()
+            self._pipeline = replace(self._pipeline, ends_on_host=True)
         self._home = calls.Home()
         self._running: _Running | None = None
         self._totals: defaultdict[str, float] = defaultdict(int)  # counts, and seconds too

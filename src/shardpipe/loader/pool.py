@@ -163,7 +163,7 @@ class Pool:
         # With remote shards, do not prefetch past the first epoch, which may be the only one.
         into_next_epoch = self._unasked is not None or not self._schedule.view.prefetch_bytes
         last_epoch = lane.epoch + 1 if into_next_epoch else lane.epoch
-        wanted = [(task.lane, task.start) for task, _, _ in self._pending][self._stale :]
+        wanted = [(task.lane, task.steps.start) for task, _, _ in self._pending][self._stale :]
         if wanted[:1] != [(lane, first)]:
             self._stale, self._unasked = len(self._pending), (lane, first)
         self._dispatch(lane, last_epoch)
@@ -190,7 +190,7 @@ class Pool:
                 return
             worker = self._workers[self._turn % len(self._workers)]
             slot, stop = worker.free_slot(), min(start + self._span, lane.stop)
-            task = Task(lane, start, stop, slot.number, early=lane != current)
+            task = Task(lane, range(start, stop), slot.number, early=lane != current)
             self._pending.append((task, worker, slot))
             self._unasked = self._schedule.following(lane, stop)
             self._turn += 1
@@ -216,7 +216,8 @@ class Pool:
         for stage, spent in seconds.items():
             self._seconds[stage] += spent
         busy = max(sum(seconds.values()) - seconds["idle"], 1e-6)
-        fitting = (task.stop - task.start) * min(_TASK_SECONDS / busy, _TASK_BYTES / receipt.size)
+        size = receipt.used + (0 if isinstance(receipt.pickle, slice) else len(receipt.pickle))
+        fitting = len(task.steps) * min(_TASK_SECONDS / busy, _TASK_BYTES / size)
         self._span = max(1, min(int(fitting), 2 * self._span, _TASK_STEPS))
         _release_inherited()
         _held.add(slot)

@@ -28,8 +28,7 @@ class Task(NamedTuple):
     """Steps of a lane, and the slot to put them in."""
 
     lane: Lane
-    start: int
-    stop: int
+    steps: range
     slot: int
     early: bool  # the steps are in an epoch that the trainer has not started, and may never start
 
@@ -92,7 +91,8 @@ def serve(
 
 def _run(pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter) -> SlotReceipt:
     slot.clear()
-    results: Iterator[Any] = _results(pipeline, task, slot, meter)
+    batches = pipeline.run(task.lane, task.steps, meter, slot.allocate, look_ahead=not task.early)
+    results: Iterator[Any] = _until_error(batches)
     if pipeline.stages.shows_batches:  # a user's function may reuse one buffer for every batch
         results = map(slot.snapshot, results)
     try:
@@ -105,12 +105,9 @@ def _run(pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter) -> Slot
         return slot.dump([unfit])
 
 
-def _results(
-    pipeline: Pipeline, task: Task, slot: SlotWriter, meter: Meter
-) -> Iterator[BatchResult | ShardpipeError]:
+def _until_error(results: Iterator[BatchResult]) -> Iterator[BatchResult | ShardpipeError]:
     try:
-        steps = range(task.start, task.stop)
-        yield from pipeline.run(task.lane, steps, meter, slot.allocate, look_ahead=not task.early)
+        yield from results
     except Exception as error:
         yield as_own(error, WorkerError, "A worker failed")
 

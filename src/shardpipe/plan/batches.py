@@ -214,9 +214,7 @@ class BucketBatches(Batches):
     window is enough to find any batch without building the earlier ones.
     """
 
-    def __init__(
-        self, order: Order, sizing: Sizing, buckets: Buckets, steps: int | None = None
-    ) -> None:
+    def __init__(self, order: Order, sizing: Sizing, buckets: Buckets, steps: int | None) -> None:
         super().__init__(order, sizing)
         self._of, self._sizes, self._groups = buckets.of, buckets.batch_sizes, buckets.groups
         windows, width = len(order.edges) - 1, len(self._sizes)

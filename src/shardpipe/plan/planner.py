@@ -178,11 +178,6 @@ class Planner:
             self._steps[sizing] = steps
         return self._steps[sizing]
 
-    def prepare(self, sizing: Sizing) -> None:
-        """Do the work that needs no world size now, so that forked workers share the result."""
-        if sizing.group or not (sizing.is_fixed or self.in_order):
-            self.buckets(sizing)
-
     def buckets(self, sizing: Sizing) -> Buckets:
         """Return the buckets of a sizing with a budget or groups."""
         key = replace(sizing, world_size=1, lanes=1)

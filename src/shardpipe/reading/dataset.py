@@ -19,8 +19,8 @@ from shardpipe.format import columns, index
 from shardpipe.format.manifest import Field
 from shardpipe.options import whole_number
 from shardpipe.plan.draws import compact
-from shardpipe.reading.packed import MAX_ROW_TOKENS, packed
-from shardpipe.reading.view import Decoder, View
+from shardpipe.reading.packed import MAX_ROW_TOKENS, PackedRows
+from shardpipe.reading.view import Decoder, Part, View
 
 _READ_AT_ONCE = 16
 _DECODERS = ["bytes", "raw", "pil"]
@@ -34,8 +34,7 @@ class Dataset:
     dataset as it was opened. If a decoder raises `Skip`, iteration leaves the sample out, and
     `data[i]` raises `Skip`.
 
-    A view is a `Dataset` that selects, orders or extends the samples of another. Making one reads
-    only the index, and every guarantee of a `Stream` holds on it.
+    A view is a `Dataset` that selects, orders or extends another's samples; see docs/streaming.md.
 
     Example:
         >>> len(data), data[2]["input_ids"]
@@ -205,7 +204,8 @@ class Dataset:
             tensor([0, 0, 1, 0, 1, 2])
         """
         length = whole_number("length", length, 1, MAX_ROW_TOKENS)
-        return Dataset(packed(self._view, length, bool(whole)))
+        rows = PackedRows(self._view, length, bool(whole))
+        return Dataset(View([Part(rows, rows.fields, 0)]))
 
     def split(
         self, shares: Mapping[str, float], *, by: str = "key", seed: int = 0

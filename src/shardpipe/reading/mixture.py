@@ -47,10 +47,9 @@ def mix(
 ) -> Mixture:
     """Mix datasets by weight.
 
-    Each source goes through all its samples before it repeats one, and continues across epochs. A
-    sample's `__source__` is its source's position in the list. An epoch is drawn a part at a time,
-    from the current shuffle window of each source, but with `max_batch_length` or `group_by` each
-    worker holds the plan of the whole epoch.
+    docs/streaming.md describes the draws and `__source__`. An epoch is drawn a part at a time, from
+    the current shuffle window of each source, but with `max_batch_length` or `group_by` each worker
+    holds the plan of the whole epoch.
 
     Between epochs, `load_state_dict(state, strict=False)` accepts other weights, sources and
     `epoch_size`, if the seed and the way of shuffling stay the same. Each source that the state

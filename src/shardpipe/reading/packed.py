@@ -33,11 +33,6 @@ _Shape = tuple[int, ...]
 _Layout = CutRows | CutIndex | ListedRows
 
 
-def packed(documents: View, length: int, whole: bool) -> View:
-    rows = PackedRows(documents, length, whole)
-    return View([Part(rows, rows.fields, 0)])
-
-
 def _check_documents(documents: View) -> None:
     for part in documents.parts:
         store, ids = part.store, part.fields.get(IDS)

@@ -25,6 +25,7 @@ from shardpipe.stream.ranks import has_process_group
 from shardpipe.stream.schedule import Schedule
 
 _EAGER_CHECKS = 32  # after this many without an answer, the steps between checks double
+_digest = xxhash.xxh3_64_hexdigest
 
 #: This rank's open passes. Another rank may have posted one of them sooner.
 _open: weakref.WeakSet["Agreement"] = weakref.WeakSet()
@@ -94,10 +95,6 @@ class Agreement:
                 "data and options, the seed included, since each gets its own samples and random "
                 "numbers anyway. Call set_epoch and load_state_dict on all ranks alike."
             )
-
-
-def _digest(facts: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(facts)
 
 
 def _differences(facts: bytes, others: bytes) -> list[str]:

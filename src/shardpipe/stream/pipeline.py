@@ -5,6 +5,7 @@ plan -> fetch and check -> decode -> transform -> collate -> batch_transform -> 
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,23 +40,21 @@ class BatchResult(NamedTuple):
     fillers: Sequence[bool]  # for each sample
 
 
+@dataclass(eq=False)
 class Pipeline:
     """Makes the batches of a schedule. It keeps no position."""
 
-    def __init__(
-        self, schedule: Schedule, stages: Stages, max_errors: int, *, device_stages: bool = True
-    ) -> None:
-        self.schedule = schedule
-        self.stages = stages
-        self.max_errors = max_errors
-        self._after_collate = [*stages.on_host, *(stages.on_device if device_stages else ())]
-        self._sample_bytes = schedule.view.mean_bytes
-        self._excerpts = Excerpts(schedule)
-        self._lookahead = Lookahead(self._announce) if schedule.view.prefetch_bytes else None
+    schedule: Schedule
+    stages: Stages
+    max_errors: int
+    ends_on_host: bool = False  # whether it leaves `stages.on_device` to its caller
 
-    def up_to_device(self) -> "Pipeline":
-        """Return a pipeline that leaves `stages.on_device` to its caller."""
-        return Pipeline(self.schedule, self.stages, self.max_errors, device_stages=False)
+    def __post_init__(self) -> None:
+        stages, view = self.stages, self.schedule.view
+        self._after_collate = [*stages.on_host, *(() if self.ends_on_host else stages.on_device)]
+        self._sample_bytes = view.mean_bytes
+        self._excerpts = Excerpts(self.schedule)
+        self._lookahead = Lookahead(self._announce) if view.prefetch_bytes else None
 
     def run(
         self,

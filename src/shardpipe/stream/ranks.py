@@ -71,7 +71,9 @@ class Place:
         Place.has_split_tasks |= self.find()[1] > 1
 
     def _of_job(self) -> tuple[int, int] | None:
-        return self._spawned_from.get(_trainer_id()) or _detect()
+        # The rank's own process is this one or, in a DataLoader worker, its parent.
+        parent = multiprocessing.parent_process() if get_worker_info() else None
+        return self._spawned_from.get((parent and parent.pid) or os.getpid()) or _detect()
 
 
 def check_can_gather() -> None:
@@ -101,12 +103,6 @@ def _detect() -> tuple[int, int] | None:
             "Call torch.distributed.init_process_group() first, or pass rank= and world_size=."
         )
     return _variable("RANK") if "RANK" in os.environ else 0, world_size
-
-
-def _trainer_id() -> int:
-    """Return the id of the rank's own process: this one or, in a DataLoader worker, its parent."""
-    parent = multiprocessing.parent_process() if get_worker_info() else None
-    return (parent and parent.pid) or os.getpid()
 
 
 def default_workers() -> int:

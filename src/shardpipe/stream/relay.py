@@ -40,9 +40,7 @@ _Board = system.SharedValue[tuple[dict[int, Position], dict[int, _Report]]]
 class WorkerLink:
     """A stream's connection with its copies in workers."""
 
-    def __init__(
-        self, cursors: Cursors, name: int | None = None, board: "_Board | None" = None
-    ) -> None:
+    def __init__(self, cursors: Cursors, name: int = 0, board: "_Board | None" = None) -> None:
         global _board
         self._cursors, self._name = cursors, name or id(cursors)
         self._fetcher: object = None

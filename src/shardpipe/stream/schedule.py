@@ -64,7 +64,8 @@ class Schedule:
             sizing = replace(sizing, budget=float(sizing.budget), length=length)
         if group_by is not None:
             sizing = replace(sizing, group=(group_by, self._groups_digest(group_by)))
-        self.planner.prepare(sizing)
+        if sizing.group or not (sizing.is_fixed or self.planner.in_order):
+            self.planner.buckets(sizing)  # now, so that forked workers share them
         if sizing.group and sizing.drop_last and (found := self.planner.unfilled_group(sizing)):
             value = self.view.column(sizing.group[0], "")[found[0]].as_py()
             raise UsageError(

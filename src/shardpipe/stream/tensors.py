@@ -37,15 +37,13 @@ def map_tensors(
         for key, each in value.items():
             result[key] = each if key in skip else map_tensors(each, function, plain=plain)
         return result
-    if isinstance(value, list | tuple) and value and not _all_text(value):
+    if isinstance(value, list | tuple) and value:
+        if isinstance(value[0], str) and set(map(type, value)) == {str}:  # as the keys are
+            return value
         items = [map_tensors(each, function, plain=plain) for each in value]
         if any(map(operator.is_not, items, value)):
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
-
-
-def _all_text(values: list[Any] | tuple[Any, ...]) -> bool:
-    return isinstance(values[0], str) and set(map(type, values)) == {str}
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

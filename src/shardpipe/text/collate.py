@@ -34,9 +34,8 @@ class ModelInputs(Collate):
     ids as labels, as causal language models take them. So plain text and chats can share a batch.
 
     The rows of `Dataset.pack` hold several documents, as do rows whose own `position_ids` restart
-    at 0, unless they have one label each. In place of a mask, their batch has `position_ids`,
-    `use_cache=False` and what else keeps the documents apart in this model. It is flattened if the
-    model needs that. The labels are -100 at each document's start and on padding.
+    at 0, unless they have one label each. docs/tokens.md says what their batch has in place of a
+    mask. Their labels are -100 at each document's start and on padding.
 
     Args:
         model: A `transformers` model, also inside DDP, PEFT or `torch.compile`. It is checked

@@ -182,14 +182,10 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if not isinstance(dataloader, EvaluationLoader):
             return super().evaluation_loop(*arguments)
         results = Results(self, dataloader, predicting=description == "Prediction")
-        with (
-            dataloader,
-            mock.patch.multiple(self, prediction_step=results.step),
-            # Averaged across ranks, the tokens of a filler would count in the others' losses.
-            mock.patch.multiple(
-                self.args, average_tokens_across_devices=False, include_for_metrics=[]
-            ),
-        ):
+        patch = mock.patch.multiple
+        # Averaged across ranks, the tokens of a filler would count in the others' losses.
+        settings = patch(self.args, average_tokens_across_devices=False, include_for_metrics=[])
+        with dataloader, patch(self, prediction_step=results.step), settings:
             output = super().evaluation_loop(*arguments)
         return results.output(output.metrics, metric_key_prefix)
 
