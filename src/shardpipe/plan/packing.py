@@ -63,17 +63,15 @@ class ListedRows:
     def __init__(self, fragments: Fragments) -> None:
         firsts = np.flatnonzero(np.diff(fragments.rows, prepend=-1))
         self.size, self._edges = len(firsts), np.append(firsts, len(fragments.rows))
-        self._documents, self._starts, self._counts = (
-            compact(each, int(each.max(initial=0))) for each in fragments[1:]
-        )
-        self._num_tokens = np.add.reduceat(self._counts, firsts)
+        #: The fragments' documents, starts and counts.
+        self._columns = [compact(each, int(each.max(initial=0))) for each in fragments[1:]]
+        self._num_tokens = np.add.reduceat(self._columns[-1], firsts)
 
     def fragments(self, rows: Ints) -> Fragments:
         first = self._edges[rows]
         places, within = numbered(self._edges[1:][rows] - first)
         at = first[places] + within
-        columns = (self._documents, self._starts, self._counts)
-        return Fragments(places, *(column[at].astype(np.int64) for column in columns))
+        return Fragments(places, *(column[at].astype(np.int64) for column in self._columns))
 
     def num_tokens(self, rows: Ints) -> Ints:
         return self._num_tokens[rows]

@@ -21,11 +21,9 @@ class Progress:
 
     def __init__(self, blend: Blend | None, buckets: Buckets | None) -> None:
         self._blend = blend
-        pairs = zip(blend.ids, blend.patterns(buckets), strict=True) if blend else ()
-        self._unchanged = tuple(
-            SourceProgress(name[:_ID_DIGITS], n, 0, pattern)
-            for n, (name, pattern) in enumerate(pairs)
-        )
+        ids = [name[:_ID_DIGITS] for name in blend.ids] if blend else []
+        patterns = blend.patterns(buckets) if blend else []
+        self._unchanged = tuple(SourceProgress(ids[n], n, 0, own) for n, own in enumerate(patterns))
 
     def saved(self, sources: Sources, epoch: int) -> Sources:
         """Return a position's sources as a state saves them, with their total draws before `epoch`."""

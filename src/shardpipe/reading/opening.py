@@ -198,10 +198,8 @@ def check_codecs(store: Store) -> None:
 
 def trusting(fields: Mapping[str, Field]) -> dict[str, Field]:
     """Return fields that unpickle what is pickled."""
-    return {
-        name: replace(field, codec=Trusted.name) if codecs.of(field).is_foreign else field
-        for name, field in fields.items()
-    }
+    foreign = (name for name, field in fields.items() if codecs.of(field).is_foreign)
+    return {**fields, **{name: replace(fields[name], codec=Trusted.name) for name in foreign}}
 
 
 def _dataset_or_shards(

@@ -70,10 +70,8 @@ class PackedRows(Samples):
             raise UsageError("There is nothing to pack: the view has no tokens. Loosen the filter.")
         first = documents.narrowed(np.arange(min(documents.size, _DOCUMENTS_MEASURED)))
         parts, first_lengths = documents.used_parts(), _token_counts(first)
-        fields = {
-            name: _row_field(parts, name, length, documents.batching[name].pad)
-            for name in _per_token(parts, first_lengths)
-        }
+        pads = {name: documents.batching[name].pad for name in _per_token(parts, first_lengths)}
+        fields = {name: _row_field(parts, name, length, pad) for name, pad in pads.items()}
         fields[_POSITIONS] = Field(_POSITIONS, npy.PACKED_CODEC, dtype="int64", shape=(length,))
         fields[_NUM_TOKENS] = Field(_NUM_TOKENS, npy.PACKED_CODEC, dtype="int64", shape=())
         super().__init__(parts[0].store)

@@ -98,12 +98,9 @@ class Agreement:
 
 
 def _differences(facts: bytes, others: bytes) -> list[str]:
-    theirs = json.loads(others)
-    return [
-        f"{name} is {value} here and {theirs.get(name)} there"
-        for name, value in json.loads(facts).items()
-        if value != theirs.get(name)
-    ]
+    ours, theirs = json.loads(facts), json.loads(others)
+    names = (name for name in ours if ours[name] != theirs.get(name))
+    return [f"{name} is {ours[name]} here and {theirs.get(name)} there" for name in names]
 
 
 def _collectives() -> int:

@@ -121,9 +121,8 @@ class Collate:
                     f"Collate needs dicts, but a sample is a {type(sample).__name__}. Return the "
                     "sample from your transform, or pass a collate_fn of your own."
                 )
-            if sample.keys() != first.keys() and (
-                odd := sorted(filter(self._wants, first.keys() ^ sample.keys()))
-            ):
+            differs = sample.keys() != first.keys()
+            if differs and (odd := sorted(filter(self._wants, first.keys() ^ sample.keys()))):
                 raise UsageError(
                     f"Samples {first.get('__key__')!r} and {sample.get('__key__')!r} differ in the "
                     f"fields {odd}. Keep the samples that have them with data.require(), or leave "

@@ -75,10 +75,7 @@ def pool_small(batch: Any) -> Any:
     groups: dict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
     for tensor in filter(_is_small, found):
         groups[tensor.dtype].append(tensor.flatten())
-    pieces = {
-        dtype: iter(torch.cat(group).split([len(each) for each in group]))
-        for dtype, group in groups.items()
-    }
+    pieces = {dtype: iter(torch.cat(own).split([*map(len, own)])) for dtype, own in groups.items()}
 
     def pooled(tensor: torch.Tensor) -> Any:
         return next(pieces[tensor.dtype]).view(tensor.shape) if _is_small(tensor) else tensor

@@ -157,17 +157,14 @@ class Stream(Resumable, IterableDataset[Any]):
         self._given = sources_of(data)[0]  # in their own order, which shuffling does not start from
         arranged = arrange(data, bool(shuffle), shuffle_window, seed, virtual_ranks)
         schedule = Schedule(arranged, sizing, place, group_by)
-        schedule.view.load()
-        stages = Stages(
-            schedule.view,
-            transforms,
-            collate if self._batched else None,
-            options.functions("batch_transform", batch_transform),
-            options.functions("device_transform", device_transform),
-        )
+        view = schedule.view
+        view.load()
+        on_host = options.functions("batch_transform", batch_transform)
+        on_device = options.functions("device_transform", device_transform)
+        stages = Stages(view, transforms, collate if self._batched else None, on_host, on_device)
         if stages.keeps_columns and batch_size != 1 and isinstance(collate, Collate):
-            collate._check_same_fields(schedule.view)  # noqa: SLF001
-        rates.check_index(data, schedule.view, stages, mixes=batch_size != 1 and group_by is None)
+            collate._check_same_fields(view)  # noqa: SLF001
+        rates.check_index(data, view, stages, mixes=batch_size != 1 and group_by is None)
         if rank is not None and world_size is not None:
             _ = schedule.sizing  # raises early if the rank or virtual_ranks does not fit
         self._schedule = schedule
