@@ -35,13 +35,9 @@ def with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return a table with just these columns and types. Those that it lacks are null."""
     if table.schema == schema:
         return table
-    columns = [
-        table[each.name].cast(each.type)
-        if each.name in table.column_names
-        else pa.nulls(table.num_rows, each.type)
-        for each in schema
-    ]
-    return pa.table(columns, schema=schema)
+    for name in set(schema.names).difference(table.column_names):
+        table = table.append_column(name, pa.nulls(table.num_rows, schema.field(name).type))
+    return pa.table([table[each.name].cast(each.type) for each in schema], schema=schema)
 
 
 def with_rows(table: pa.Table, places: NDArray[Any], new: pa.Table) -> pa.Table:

@@ -50,9 +50,8 @@ def filled(table: pa.Table, fills: Iterable[Fill]) -> pa.Table:
         known = [table[each] for each in sources if each in table.column_names]
         if plus is not None:  # a missing size counts as -1
             total = np.full(table.num_rows, plus + len(known) - len(sources))
-            known = [
-                index.from_numpy(sum((index.to_numpy(each, missing=-1) for each in known), total))
-            ]
+            sizes = (index.to_numpy(each, missing=-1) for each in known)
+            known = [index.from_numpy(sum(sizes, total))]
         table = table.append_column(name, known[0]) if known else table
     return table
 

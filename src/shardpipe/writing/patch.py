@@ -189,9 +189,8 @@ class Patching:
         given = values.is_valid().to_numpy()
         places, cells = np.flatnonzero(given), np.zeros((len(_EXTENT), len(given)), np.uint64)
         while first < len(sizes):
-            stop = max(
-                first + 1, int(edges.searchsorted(edges[first] + _PACKED_BYTES, "right")) - 1
-            )
+            fitting = int(edges.searchsorted(edges[first] + _PACKED_BYTES, "right")) - 1
+            stop = max(first + 1, fitting)
             joined, own = data[edges[first] : edges[stop]].tobytes(), slice(first, stop)
             starts = edges[own] - edges[first]
             extent: Any = starts + BLOCK, sizes[own], dense.hashes(joined, starts, sizes[own])

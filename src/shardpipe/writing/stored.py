@@ -108,10 +108,8 @@ def stored_source(
         facts.info |= {name: view.info[name] for name in CLASS_FACTS if name in view.info}
     if first.length and (transform is None or first.length.unit == "seconds"):
         facts.length = first.length
-    if first.items:
-        facts.segments = SegmentList(
-            first.items.field, first.items.length, lambda: _segments(stores)
-        )
+    if items := first.items:
+        facts.segments = SegmentList(items.field, items.length, lambda: _segments(stores))
     known = _folded_fields(view.parts[0].fields)
     fit = functools.partial(conform, known=known, across_rules=pictures.redrawn)
     total = sum(shard.bytes for each in manifests for shard in each.shards)
@@ -237,16 +235,14 @@ def _payloads(run: _Run) -> Iterator[dict[str, bytes]]:
 
 def _read(run: _Run, transform: RecordTransform | None) -> Iterator[Found]:
     fields = _folded_fields(run.fields)
+    needed = {} if transform else {n: f.member for n, f in fields.items() if not f.partial}
     for number, members in enumerate(run.payloads or _payloads(run)):
         sample = run.samples[number]
         try:
             members = {name: each.checked(members[name]) for name, each in sample.members.items()}
             record = _folded(run, sample, members, fields)
             records = transform(record, run.position + number) if transform else [record]
-            lacking = [
-                n for n, f in fields.items() if not (f.partial or f.member in record.members)
-            ]
-            if lacking and not transform:
+            if lacking := [name for name, member in needed.items() if member not in record.members]:
                 raise ValueError(
                     f"it lacks {lacking[0]!r}, and all samples of a dataset need the same fields. "
                     "Keep the common ones with --fields, or fill the gap in a --transform"

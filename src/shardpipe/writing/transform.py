@@ -169,11 +169,8 @@ def _in_old_forms(result: Mapping[str, Any], given: Given) -> Record:
             continue
         if name in (*SEQUENCES, "image") or "length" not in columns:
             columns |= new.columns
-        if (
-            codec.in_json
-            and encode.is_number(name, new.field)
-            and name not in ("length", "duration")
-        ):
+        is_number = codec.in_json and encode.is_number(name, new.field)
+        if is_number and name not in ("length", "duration"):
             columns[name] = new.payload
         kept[name] = new._replace(payload=old) if is_kept else new
     # Of the fields that share a file, a changed one decides: `mask.png` must not undo `mask`.
