@@ -215,12 +215,12 @@ STUCK = """
 import os, time
 from shardpipe.cli import main
 from shardpipe.storage.local import LocalLocation as Local
-def read(self, read=Local.read):
+def read(self, status, read=Local.read_unchanged):
     if str(self) == os.environ["STUCK"]:
         open(os.environ["STUCK"] + ".reached", "w").close()
         time.sleep(600)
-    return read(self)
-Local.read = read
+    return read(self, status)
+Local.read_unchanged = read
 main()
 """
 
