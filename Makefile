@@ -47,7 +47,7 @@ GPU_ARCH ?= x86_64
 GPU_WHEELS ?= benchmarks/.wheels
 GPU_PACKAGES = braceexpand cffi defusedxml isal miniaudio msgspec pycparser soundfile soxr webdataset \
 	xopen zlib-ng $(if $(filter 3.11 3.12 3.13,$(GPU_PYTHON)),backports.zstd)
-GPU_IMPORTS := import shardpipe.cli, shardpipe.format.audio, shardpipe.stream, hypothesis, psutil, pytest, \
+GPU_IMPORTS := import shardpipe.cli, shardpipe.codecs.files.audio, shardpipe.stream, hypothesis, psutil, pytest, \
 	torchaudio, torchvision, webdataset
 KERNELS := src/shardpipe/kernels/_native.abi3.so
 # One build serves every Python. The checksum in its name keeps one of other sources from being used.

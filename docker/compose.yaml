@@ -53,8 +53,8 @@ services:
       - python
       - -c
       - |
-        import pathlib, shardpipe.demo.corpus
-        shardpipe.demo.corpus.make_corpus(pathlib.Path("tones"))
+        import pathlib, shardpipe.demo.made_up
+        shardpipe.demo.made_up.make_tones(pathlib.Path("tones"))
 
   convert:
     <<: *job
