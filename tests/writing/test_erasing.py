@@ -44,9 +44,11 @@ def test_a_next_release_brings_back_no_one_who_withdrew(tmp_path, run_cli):
     clips(url := tmp_path / "data", range(4))
     delete(run_cli, url, ["k1"], tmp_path, "--erase")
     sp.write(sp.open(url), tmp_path / "folded")
-    for each in (url, tmp_path / "folded"):
+    clips(tmp_path / "merged", [4])
+    sp.write(sp.open(url), tmp_path / "merged", append=True)
+    for each in (url, tmp_path / "folded", tmp_path / "merged"):
         data = clips(each, range(6), append=True, new_keys=True)
-        assert data.index["key"].to_pylist() == ["k0", "k2", "k3", "k4", "k5"]
+        assert sorted(data.index["key"].to_pylist()) == ["k0", "k2", "k3", "k4", "k5"]
 
 
 def test_an_append_is_known_again_after_erasing_and_folding(tmp_path, run_cli):

@@ -74,7 +74,7 @@ def _add(delivery: Delivery, staging: Staging) -> Manifest:
     with delivery.described() as (new, path):
         tables = list(StoredTable(scratch := locate(path), new.index).scan())
         items = list(StoredTable(scratch, new.items.parts).scan()) if new.items else []
-        names = repeats.names(scratch, new)
+        names, gone = repeats.names(scratch, new), deleted.read(scratch, new)
     keys, new_keys = (rows := pa.concat_tables(tables))["key"], staging.settings.new_keys
 
     def build(revision: Revision) -> Manifest | None:
@@ -90,7 +90,8 @@ def _add(delivery: Delivery, staging: Staging) -> Manifest:
             for n, each in enumerate(new.shards)
         ]
         required = [n for n in first.fields if n not in first.options.get(ADDED_FIELDS, ())]
-        return graft(revision, replace(new, shards=shards), tables, items, required)
+        grown = graft(revision, replace(new, shards=shards), tables, items, required)
+        return replace(grown, attachments=deleted.record(revision, gone)) if gone else grown
 
     manifest, changed = staging.transaction.extend("append", " ".join(names), build)
     summary.appended, summary.unchanged = new.samples * changed, not changed

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from shardpipe.errors import DataError
 from shardpipe.format import versions
-from shardpipe.format.manifest import Manifest, read_attachment
+from shardpipe.format.manifest import Attachment, Manifest, read_attachment
 from shardpipe.format.parts import StoredTable
 from shardpipe.storage import Location
+from shardpipe.writing.revision import Revision
 
 FOLDED_NAME = "attached-deleted.json"
 
@@ -53,7 +54,14 @@ def encode(deleted: Mapping[str, Iterable[int]]) -> bytes:
     return msgspec.json.encode(texts)
 
 
-def is_recorded(manifest: Manifest) -> bool:
+def record(revision: Revision, now: Deleted) -> list[Attachment]:
+    """Return the next version's attachments, with one for these keys."""
+    before = {} if _is_recorded(revision.base) else read(revision.folder, revision.base)
+    both = {path: before.get(path, set()) | now.get(path, set()) for path in before | now}
+    return [*revision.base.attachments, revision.attach("deleted", encode(both))]
+
+
+def _is_recorded(manifest: Manifest) -> bool:
     """Tell whether a version's deletions are all on record, unlike those that release 0.2 made."""
     has_record = any(each.path.startswith(versions.ADDED) for each in manifest.attachments)
     return has_record or all(change.what != "delete" for change in manifest.history)
@@ -67,7 +75,7 @@ def read(folder: Location, manifest: Manifest) -> Deleted:
             found = msgspec.json.decode(read_attachment(folder, each), type=dict[str, list[str]])
             for path, texts in found.items():
                 deleted[path].update(int(text, 16) for text in texts)
-    for number, change in enumerate([] if is_recorded(manifest) else manifest.history, 1):
+    for number, change in enumerate([] if _is_recorded(manifest) else manifest.history, 1):
         if change.what == "delete":
             before = versions.read_version(folder, number) or manifest
             after = versions.read_version(folder, number + 1) or manifest

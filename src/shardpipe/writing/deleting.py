@@ -73,12 +73,9 @@ def delete(
                 "Delete with --keep-bytes, copy the rest with `shardpipe convert shards`, and remove "
                 "the old folder."
             )
-        if not deleted.is_recorded(base):
-            now = {path: before.get(path, set()) | now.get(path, set()) for path in before | now}
-        record = revision.attach("deleted", deleted.encode(now))
         new = _without(revision, gone, _Eraser(revision, shards, gone, holding) if erase else None)
         options = base.options | ({repeats.HAD: repeats.names_had(folder, base)} if erase else {})
-        return replace(new, attachments=[*base.attachments, record], options=options)
+        return replace(new, attachments=deleted.record(revision, now), options=options)
 
     manifest, changed = transaction.extend(versions.ERASE if erase else "delete", id, build)
     if erase:
