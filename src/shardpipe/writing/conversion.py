@@ -117,8 +117,6 @@ class Staging:
         advance: Callable[[int], object],
         purpose: Purpose,
     ) -> None:
-        if source.work.opaque and settings.part[1] > 1 and purpose != "comparison":
-            source = probed(source, settings)
         self.source, self.transaction, self.settings = source, transaction, settings
         self.summary = Summary()
         self._folder, self._advance, self._purpose = transaction.folder, advance, purpose
@@ -174,6 +172,8 @@ class Staging:
 
     def run(self) -> Delivery | None:
         """Stage this part's shards. Return those of all parts, unless some are still missing."""
+        if self.source.work.opaque and self.settings.part[1] > 1 and self._purpose != "comparison":
+            self.source = probed(self.source, self.settings)
         self._pack()
         for file, status in self.source.watched.items():
             if file.stat() != status:
@@ -435,5 +435,5 @@ def _is_current(origin: str, file: Location) -> bool:
     try:
         receipt = read_whole(file)
         return receipt.origin == origin and not any(each.has_changed() for each in receipt.used)
-    except (StorageError, msgspec.DecodeError):  # cleared up by a commit, or not that of a group
+    except (StorageError, msgspec.DecodeError):  # cleared up by a commit, or damaged
         return False
