@@ -270,7 +270,11 @@ def test_only_tar_files_that_were_left_out_on_purpose_may_be_missing_from_an_ind
         assert len(sp.open(folder, index=index)) == count and not caplog.text
 
     (index or folder).joinpath("shardpipe-left-out.json").unlink()  # as earlier releases left it
-    assert len(sp.open(folder, index=index)) == 3 and "y/test.tar" in caplog.text
+    with pytest.raises(sp.ShardpipeError, match=r"not in its index: 2, such as y/test\.tar"):
+        sp.open(folder, index=index)
+    run_cli(*command)
+    data = sp.open(folder, index=index)
+    assert (len(data), data.version) == (3, 2)
 
 
 def test_shards_indexed_on_the_spot_reach_workers(tmp_path):

@@ -166,21 +166,15 @@ def check_complete(folder: Location, shards: Sequence[Shard], index: Location) -
     """Refuse tar files that have come beside adopted shards since those were indexed."""
     listed = _tars_beside(folder, [shard.path for shard in shards if shard.end is not None])
     others = listed.keys() - {shard.path for shard in shards}
-    record = index / LEFT_OUT_NAME
-    is_recorded = bool(others and record.stat())
-    if is_recorded:
+    if others and (record := index / LEFT_OUT_NAME).stat():
         with contextlib.suppress(ValueError):
             others -= msgspec.json.decode(record.read(), type=set[str])
-    if not others:
-        return
-    message = (
-        f"{folder} has tar files that are not in its index: {len(others):,}, such as {min(others)}. "
-        "Run `shardpipe index` again: on the folder to add them, or on the indexed shards by name to "
-        "leave them out."
-    )
-    if is_recorded:
-        raise DataError(message)
-    log.warning("%s", message)  # earlier releases did not record what was left out on purpose
+    if others:
+        raise DataError(
+            f"{folder} has tar files that are not in its index: {len(others):,}, such as "
+            f"{min(others)}. Run `shardpipe index` again: on the folder to add them, or on the "
+            "indexed shards by name to leave them out."
+        )
 
 
 def _was_appended_to(file: Location, shard: Shard) -> bool:
